@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(ge_emu LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+function(add_ge_library name)
+  add_library(${name} MODULE ${ARGN})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -fno-math-errno)
+  # nodelete: threads keep scratch memory whose destructors live in the library.
+  target_link_options(${name} PRIVATE
+    -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map -Wl,-z,nodelete)
+  install(TARGETS ${name} LIBRARY DESTINATION ge_emu/lib)
+endfunction()
+
+# The kernels, once for each instruction set. ort/dispatch.cc picks one at load time.
+function(add_kernels instruction_set)
+  add_ge_library(ge_emu_${instruction_set}
+    cube/conv_group.cc cube/direct.cc cube/gemm.cc cube/matmul.cc cube/winograd.cc
+    transdata/transdata.cc
+    vector/elementwise.cc vector/pool.cc vector/program.cc vector/reduce.cc)
+  target_compile_options(ge_emu_${instruction_set} PRIVATE -ffp-contract=fast ${ARGN})
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
+    -mprefer-vector-width=512)
+endif()
+
+find_package(Threads REQUIRED)
+add_ge_library(ge_emu ort/custom_ops.cc ort/dispatch.cc ort/python_bridge.cc)
+target_link_libraries(ge_emu PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)

@@ -1,0 +1,56 @@
+// The ways to compute a convolution's fp32 sums, before the epilogue rounds them.
+#pragma once
+
+#include "cube/gemm.h"
+#include "window.h"
+
+namespace ge {
+
+// The lanes that pad the input's last channel block may hold anything: no result depends on them.
+struct Convolution {
+  Image x;
+  Window window;
+  PackedWeights weights;  // the depth runs over kernel rows, kernel columns, then channels
+  const float* bias;
+  Index channels, filters, groups;
+
+  Index filter_blocks() const { return ceil_div(filters, kC0); }
+};
+
+// A rectangle of one sample's outputs, for a few channel blocks.
+struct Work {
+  Index sample;
+  Rect rect;
+  Span blocks;
+  Index region;  // equal for work that differs in its blocks alone
+};
+
+class Algorithm {
+ public:
+  virtual ~Algorithm() = default;
+  // How many output pixels a task should cover.
+  virtual Index preferred_area() const = 0;
+  // Rectangles start on multiples of this, and end on one or at the edge.
+  virtual Index alignment() const { return 1; }
+  // Writes sums as [blocks][rows][columns][kC0].
+  virtual void compute(const Work& work, float* sums) const = 0;
+};
+
+std::unique_ptr<Algorithm> make_direct(const Convolution& convolution, Context& context);
+std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution);
+
+// The direct sums of a small rectangle, with no set-up beforehand.
+void compute_patch(const Convolution& convolution, const Work& work, float* sums);
+
+// Filters transformed for Winograd F(4x4, 3x3).
+struct WinogradFilters {
+  explicit WinogradFilters(const Convolution& convolution);
+  Buffer values;
+  bool finite = true;
+};
+
+bool suits_winograd(const Convolution& convolution);
+std::unique_ptr<Algorithm> make_winograd(const Convolution& convolution,
+                                         const WinogradFilters& filters);
+
+}  // namespace ge

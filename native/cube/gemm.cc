@@ -1,0 +1,149 @@
+#include "cube/gemm.h"
+
+#include <array>
+#include <atomic>
+
+namespace ge {
+namespace {
+
+struct Tile {
+  const float* base;
+  const Index* offsets;
+  const Depth::Chunk* chunk;
+  const float* panel;
+  const float* initial;  // null: go on from what `output` holds
+  float* output;
+  Index block_stride;
+  std::uintptr_t prefetch;
+  Index prefetch_step;
+};
+
+template <int RowCount, int Blocks>
+void multiply(const Tile& tile) {
+  constexpr int kVecs = Blocks * kBlockVecs;
+  const auto place = [&](int row, int vec) {
+    return tile.output + vec / kBlockVecs * tile.block_stride + row * kC0 + vec % kBlockVecs * kLanes;
+  };
+  Vec sums[RowCount][kVecs];
+  if (tile.initial) {
+    GE_UNROLL for (int v = 0; v < kVecs; ++v)
+      GE_UNROLL for (int r = 0; r < RowCount; ++r) sums[r][v] = load(tile.initial + v * kLanes);
+  } else {
+    GE_UNROLL for (int v = 0; v < kVecs; ++v)
+      GE_UNROLL for (int r = 0; r < RowCount; ++r) sums[r][v] = load(place(r, v));
+  }
+  const float* rows[RowCount];
+  GE_UNROLL for (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
+  const float* panel = tile.panel;
+  std::uintptr_t prefetch = tile.prefetch;
+  const Index step = tile.prefetch_step;
+  for (const Depth::Run& run : tile.chunk->runs) {
+    Index term = run.offset;
+    const Index end = term + run.length;
+    // The next tile's rows usually follow this one's.
+    GE_UNROLL for (int r = 0; r < RowCount; ++r) __builtin_prefetch(rows[r] + term + kTileRows * kC0);
+    do {
+      Vec weights[kVecs];
+      GE_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
+      GE_UNROLL for (int r = 0; r < RowCount; ++r) {
+        const Vec x = splat(rows[r][term]);
+        GE_UNROLL for (int v = 0; v < kVecs; ++v) sums[r][v] += x * weights[v];
+      }
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
+      prefetch += step;
+      panel += kVecs * kLanes;
+    } while (++term < end);
+  }
+  GE_UNROLL for (int v = 0; v < kVecs; ++v)
+    GE_UNROLL for (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
+}
+
+template <std::size_t... I>
+constexpr auto tile_functions(std::index_sequence<I...>) {
+  return std::array{&multiply<I % kTileRows + 1, I / kTileRows + 1>...};
+}
+
+constexpr auto kMultiply = tile_functions(std::make_index_sequence<kTileRows * kPanelBlocks>{});
+
+template <class Element>
+Panel unpack(const Element* source, Index block_stride, Index blocks, Index depth, float* panel) {
+  for (Index block = 0; block < blocks; ++block)
+    for (Index term = 0; term < depth; ++term)
+      GE_UNROLL for (Index lane = 0; lane < kC0; lane += kLanes)
+        store(panel + (term * blocks + block) * kC0 + lane,
+              load(source + block * block_stride + term * kC0 + lane));
+  constexpr Index kSize = sizeof(Element);
+  return {panel, source + depth * kC0, blocks, block_stride * kSize, kC0 * kSize};
+}
+
+}  // namespace
+
+void Depth::append(Index offset, Index length) {
+  while (length > 0) {
+    if (chunks_.back().depth == kChunkDepth)
+      chunks_.push_back({{}, chunks_.back().start + kChunkDepth, 0});
+    Chunk& chunk = chunks_.back();
+    const Index taken = std::min(length, kChunkDepth - chunk.depth);
+    if (!chunk.runs.empty() && chunk.runs.back().offset + chunk.runs.back().length == offset)
+      chunk.runs.back().length += taken;
+    else
+      chunk.runs.push_back({offset, taken});
+    chunk.depth += taken, offset += taken, length -= taken;
+  }
+}
+
+void Depth::append_channels(Index offset, Index first, Index count, Index block_stride) {
+  for (Index channel = first; channel < first + count;) {
+    const Index length = std::min(kC0 - channel % kC0, first + count - channel);
+    append(offset + channel / kC0 * block_stride + channel % kC0, length);
+    channel += length;
+  }
+}
+
+PackedWeights::PackedWeights(const Tensor& tensor, Index blocks, Index depth)
+    : data_(tensor.data), depth_(depth), half_(tensor.type == kFloat16) {
+  require(half_ || tensor.type == kFloat32, "weights must be float16 or float32");
+  require_shape(tensor.shape, {blocks, depth, kC0}, "the packed weight");
+}
+
+Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index depth,
+                           float* scratch) const {
+  const Index offset = (first_block * depth_ + start) * kC0;
+  if (half_) return unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+  return unpack(static_cast<const float*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+}
+
+void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
+          Index blocks, const float* bias, float* output) {
+  alignas(64) static constexpr float kZeros[kPanelBlocks * kC0] = {};
+  alignas(64) float scratch[kChunkDepth * kPanelBlocks * kC0];
+  // Tiles of nearly equal height: a last tile of one row would leave the multipliers idle.
+  const Index tiles = ceil_div(rows.count, kTileRows);
+  if (tiles == 0) return;
+  const Index short_height = rows.count / tiles, tall_tiles = rows.count % tiles;
+  for (Index done = 0; done < blocks; done += kPanelBlocks) {
+    const Index block = first_block + done, width = std::min<Index>(kPanelBlocks, blocks - done);
+    const float* initial = bias ? bias + block * kC0 : kZeros;
+    for (const Depth::Chunk& chunk : depth.chunks()) {
+      const Panel panel = weights.panel(block, width, chunk.start, chunk.depth, scratch);
+      for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+        const Index height = short_height + (tile < tall_tiles);
+        const bool fetches = tile < panel.streams;
+        const auto prefetch = reinterpret_cast<std::uintptr_t>(fetches ? panel.next : panel.data);
+        kMultiply[(width - 1) * kTileRows + height - 1](
+            {rows.base, rows.offsets + row, &chunk, panel.data, initial,
+             output + (done * rows.count + row) * kC0, rows.count * kC0,
+             prefetch + (fetches ? tile * panel.stream_stride : 0), fetches ? panel.step : 0});
+        row += height;
+      }
+      initial = nullptr;
+    }
+  }
+}
+
+std::uint64_t SharedInput::new_call() {
+  static std::atomic<std::uint64_t> calls{0};
+  return ++calls;
+}
+
+}  // namespace ge

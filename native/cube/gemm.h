@@ -1,0 +1,94 @@
+// The matrix product under convolution, Winograd and MatMul. Every output is one running fp32 sum
+// in ascending depth, however the work is cut up.
+#pragma once
+
+#include "simd.h"
+
+namespace ge {
+
+constexpr Index kTaskBlocks = 4;  // output channel blocks in a task
+constexpr Index kChunkDepth = 64;  // this much of a panel stays in the L1 cache
+
+// Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.
+class Depth {
+ public:
+  struct Run {
+    Index offset, length;
+  };
+  struct Chunk {
+    std::vector<Run> runs;
+    Index start = 0, depth = 0;
+  };
+
+  void append(Index offset, Index length);
+  // Channels [first, first + count) of a pixel whose blocks lie `block_stride` apart.
+  void append_channels(Index offset, Index first, Index count, Index block_stride);
+  const std::vector<Chunk>& chunks() const { return chunks_; }
+
+ private:
+  std::vector<Chunk> chunks_ = {Chunk{}};
+};
+
+// One chunk of the right-hand side as [depth][blocks * kC0], and memory worth prefetching for the
+// next: `streams` stretches, `stream_stride` bytes apart, read `step` bytes for each term.
+struct Panel {
+  const float* data;
+  const void* next = nullptr;
+  Index streams = 0, stream_stride = 0, step = 0;
+};
+
+class Weights {
+ public:
+  virtual Panel panel(Index first_block, Index blocks, Index start, Index depth,
+                      float* scratch) const = 0;
+
+ protected:
+  ~Weights() = default;
+};
+
+// A constant stored as [blocks][depth][kC0], in fp16 or fp32.
+class PackedWeights final : public Weights {
+ public:
+  PackedWeights(const Tensor& tensor, Index blocks, Index depth);
+  Panel panel(Index first_block, Index blocks, Index start, Index depth,
+              float* scratch) const override;
+  Vec at(Index block, Index term, Index lane) const {
+    const Index offset = (block * depth_ + term) * kC0 + lane;
+    return half_ ? load(static_cast<const Half*>(data_) + offset)
+                 : load(static_cast<const float*>(data_) + offset);
+  }
+
+ private:
+  const void* data_;
+  Index depth_;
+  bool half_;
+};
+
+struct Rows {
+  const float* base;
+  const Index* offsets;
+  Index count;
+};
+
+// output[block][row][kC0] = bias + rows x weights, for blocks [first_block, first_block + blocks).
+// `bias` starts at block 0 and may be null.
+void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
+          Index blocks, const float* bias, float* output);
+
+// Lets the tasks of one kernel call that land on the same thread share a prepared left-hand side.
+class SharedInput {
+ public:
+  static std::uint64_t new_call();
+  // True once for each change of call or part: the caller must then prepare the input again.
+  bool is_stale(std::uint64_t call, Index part) {
+    const bool stale = call != call_ || part != part_;
+    call_ = call, part_ = part;
+    return stale;
+  }
+
+ private:
+  std::uint64_t call_ = 0;
+  Index part_ = 0;
+};
+
+}  // namespace ge

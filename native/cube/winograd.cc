@@ -1,0 +1,258 @@
+// Winograd F(4x4, 3x3): a 6x6 input tile gives 4x4 outputs in a quarter of the multiplications.
+#include "cube/convolution.h"
+
+namespace ge {
+namespace {
+
+// Interpolation at 0, +-kA, +-kB and infinity. These lose fewer bits than the usual 1 and 2.
+constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
+constexpr Index kOut = 4, kIn = 6, kPoints = kIn * kIn;
+
+// Winograd spreads each input's rounding error over the whole tile. A tile goes to the direct
+// kernel if it holds a value this many times the largest that one of its outputs reads.
+constexpr float kOutlierRatio = 32.0f;
+constexpr float kLargestSafe = 1e30f;
+
+GE_INLINE void transform_input(const Vec (&d)[kIn], Vec (&v)[kIn]) {
+  const Vec even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];
+  const Vec even_b = d[4] - kA2 * d[2], odd_b = d[3] - kA2 * d[1];
+  v[0] = d[4] - (kA2 + kB2) * d[2] + kA2 * kB2 * d[0];
+  v[1] = even_a + kA * odd_a, v[2] = even_a - kA * odd_a;
+  v[3] = even_b + kB * odd_b, v[4] = even_b - kB * odd_b;
+  v[5] = d[5] - (kA2 + kB2) * d[3] + kA2 * kB2 * d[1];
+}
+
+GE_INLINE void transform_filter(const Vec (&g)[3], Vec (&u)[kIn]) {
+  constexpr float kScaleA = 1 / (2 * kA2 * (kA2 - kB2)), kScaleB = 1 / (2 * kB2 * (kB2 - kA2));
+  const Vec even_a = g[0] + kA2 * g[2], even_b = g[0] + kB2 * g[2];
+  u[0] = g[0] * (1 / (kA2 * kB2));
+  u[1] = (even_a + kA * g[1]) * kScaleA, u[2] = (even_a - kA * g[1]) * kScaleA;
+  u[3] = (even_b + kB * g[1]) * kScaleB, u[4] = (even_b - kB * g[1]) * kScaleB;
+  u[5] = g[2];
+}
+
+GE_INLINE void transform_output(const Vec (&m)[kIn], Vec (&y)[kOut]) {
+  const Vec sum_a = m[1] + m[2], difference_a = m[1] - m[2];
+  const Vec sum_b = m[3] + m[4], difference_b = m[3] - m[4];
+  y[0] = m[0] + sum_a + sum_b;
+  y[1] = kA * difference_a + kB * difference_b;
+  y[2] = kA2 * sum_a + kB2 * sum_b;
+  y[3] = m[5] + kA2 * kA * difference_a + kB2 * kB * difference_b;
+}
+
+// Applies a 1-D transform down the columns, then along the rows.
+template <Index From, Index To, auto Transform, class Read, class Write>
+GE_INLINE void transform_2d(Read read, Write write) {
+  Vec middle[To][From], from[From], to[To];
+  GE_UNROLL for (Index j = 0; j < From; ++j) {
+    GE_UNROLL for (Index i = 0; i < From; ++i) from[i] = read(i, j);
+    Transform(from, to);
+    GE_UNROLL for (Index i = 0; i < To; ++i) middle[i][j] = to[i];
+  }
+  GE_UNROLL for (Index i = 0; i < To; ++i) {
+    Transform(middle[i], to);
+    GE_UNROLL for (Index j = 0; j < To; ++j) write(i, j, to[j]);
+  }
+}
+
+// The transformed filters lie as [panel][point][channel][the panel's filters], in reading order.
+Index panel_offset(Index first_block, Index blocks, Index point, Index channel, Index channels) {
+  return (first_block * kPoints * channels + (point * channels + channel) * blocks) * kC0;
+}
+
+struct PointWeights final : Weights {
+  PointWeights(const float* values, Index point, Index channels)
+      : values(values), point(point), channels(channels) {}
+  Panel panel(Index first_block, Index blocks, Index start, Index depth, float*) const override {
+    const float* const data = values + panel_offset(first_block, blocks, point, start, channels);
+    constexpr Index kLine = kC0 * sizeof(float);
+    return {data, data + depth * blocks * kC0, blocks, depth * kLine, kLine};
+  }
+  const float* values;
+  Index point, channels;
+};
+
+// The tiles of one rectangle, transformed. Strides have a spare line, to spread over cache sets.
+struct TileSet {
+  SharedInput shared;
+  Buffer values, patch, magnitudes;
+  std::vector<Rect> tiles, direct_tiles;
+  std::vector<Index> offsets;
+  Depth depth;
+  Index point_stride = 0;
+};
+
+class Winograd final : public Algorithm {
+ public:
+  Winograd(const Convolution& c, const WinogradFilters& filters) : c_(c), filters_(filters) {}
+
+  // Big filters stream from memory, so they are shared among more tiles.
+  Index preferred_area() const override {
+    return kOut * kOut * (c_.channels * c_.filters <= 128 * 64 ? 18 : c_.channels <= 128 ? 30 : 49);
+  }
+  Index alignment() const override { return kOut; }
+
+  void compute(const Work& work, float* sums) const override {
+    static thread_local TileSet set;
+    static thread_local Buffer buffer;
+    if (set.shared.is_stale(call_, work.region)) prepare(work, set);
+    const Index count = set.tiles.size(), blocks = work.blocks.size();
+    const Index stride = (blocks * count + 1) * kC0, plane = work.rect.area() * kC0;
+    float* const products = buffer.reserve(kPoints * stride + kOut * kOut * blocks * kC0);
+    for (Index point = 0; point < kPoints; ++point)
+      gemm({set.values.data() + point * set.point_stride, set.offsets.data(), count}, set.depth,
+           PointWeights(filters_.values.data(), point, c_.channels), work.blocks.begin, blocks,
+           nullptr, products + point * stride);
+
+    const Index row_size = work.rect.columns.size() * kC0;
+    for (Index block = 0; block < blocks; ++block) {
+      for (Index t = 0; t < count; ++t) {
+        const Rect& tile = set.tiles[t];
+        const Index height = tile.rows.size(), width = tile.columns.size();
+        for (Index lane = 0; lane < kC0; lane += kLanes) {
+          const float* const source = products + (block * count + t) * kC0 + lane;
+          float* const target =
+              sums + block * plane + work.rect.offset(tile.rows.begin, tile.columns.begin) + lane;
+          const Vec bias = load(c_.bias + (work.blocks.begin + block) * kC0 + lane);
+          transform_2d<kIn, kOut, transform_output>(
+              [&](Index i, Index j) { return load(source + (i * kIn + j) * stride); },
+              [&](Index i, Index j, Vec y) {
+                if (i < height && j < width) store(target + i * row_size + j * kC0, y + bias);
+              });
+        }
+      }
+    }
+    for (const Rect& tile : set.direct_tiles) {
+      compute_patch(c_, {work.sample, tile, work.blocks, work.region}, products);
+      const float* source = products;
+      for (Index block = 0; block < blocks; ++block)
+        for (Index y = tile.rows.begin; y < tile.rows.end; ++y, source += tile.columns.size() * kC0)
+          std::copy_n(source, tile.columns.size() * kC0,
+                      sums + block * plane + work.rect.offset(y, tile.columns.begin));
+    }
+  }
+
+ private:
+  void prepare(const Work& work, TileSet& set) const {
+    const Rect& rect = work.rect;
+    const Index down = ceil_div(rect.rows.size(), kOut), across = ceil_div(rect.columns.size(), kOut);
+    const Index count = down * across;
+    const Rect read = c_.window.reads({{rect.rows.begin, rect.rows.begin + down * kOut},
+                                       {rect.columns.begin, rect.columns.begin + across * kOut}});
+    const Index row_size = read.columns.size() * kC0;
+    const auto corner = [&](Index t) { return (t / across * read.columns.size() + t % across) * kOut; };
+    const Index stride = set.point_stride = (c_.x.blocks * count + 1) * kC0;
+    float* const values = set.values.reserve(kPoints * stride);
+    float* const patch = set.patch.reserve(read.area() * kC0);
+    float* const magnitudes = set.magnitudes.reserve(read.area() * kLanes);
+    std::fill_n(magnitudes, read.area() * kLanes, 0.0f);
+    std::vector<Index> corners(count);
+    for (Index t = 0; t < count; ++t) corners[t] = corner(t);
+
+    for (Index block = 0; block < c_.x.blocks; ++block) {
+      c_.x.copy_padded(work.sample, block, read, kC0, patch);
+      note_magnitudes(patch, read.area(), c_.channels - block * kC0, magnitudes);
+      for (Index t = 0; t < count; ++t) {
+        for (Index lane = 0; lane < kC0; lane += kLanes) {
+          const float* const source = patch + corners[t] * kC0 + lane;
+          float* const target = values + (block * count + t) * kC0 + lane;
+          transform_2d<kIn, kIn, transform_input>(
+              [&](Index i, Index j) { return load(source + i * row_size + j * kC0); },
+              [&](Index i, Index j, Vec v) { store(target + (i * kIn + j) * stride, v); });
+        }
+      }
+    }
+
+    set.tiles.clear(), set.direct_tiles.clear(), set.offsets.clear();
+    for (Index t = 0; t < count; ++t) {
+      const Index y = rect.rows.begin + t / across * kOut, x = rect.columns.begin + t % across * kOut;
+      const Rect tile{Span{y, y + kOut}.within(rect.rows.end), Span{x, x + kOut}.within(rect.columns.end)};
+      set.tiles.push_back(tile);
+      set.offsets.push_back(t * kC0);
+      if (!is_even(tile, magnitudes + corners[t] * kLanes, read.columns.size()))
+        set.direct_tiles.push_back(tile);
+    }
+    set.depth = {};
+    set.depth.append_channels(0, 0, c_.channels, count * kC0);
+  }
+
+  // Keeps each pixel's largest magnitudes. Compared as integers, a NaN is the largest of all.
+  static void note_magnitudes(const float* patch, Index pixels, Index channels, float* magnitudes) {
+    for (Index lane = 0; lane < kC0; lane += kLanes) {
+      Ints mask{};
+      for (int i = 0; i < kLanes; ++i) mask[i] = lane + i < channels ? INT32_MAX : 0;
+      for (Index pixel = 0; pixel < pixels; ++pixel) {
+        const Ints value = bits(load(patch + pixel * kC0 + lane)) & mask;
+        store(magnitudes + pixel * kLanes, larger(from_bits(value), load(magnitudes + pixel * kLanes)));
+      }
+    }
+  }
+
+  static GE_INLINE Vec larger(Vec a, Vec b) { return from_bits(bits(a) > bits(b) ? bits(a) : bits(b)); }
+
+  static GE_INLINE float largest(Vec x) {
+    Ints order{};
+    GE_UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i;
+    GE_UNROLL for (int step = 1; step < kLanes; step *= 2) x = larger(x, __builtin_shuffle(x, order ^ step));
+    return x[0];
+  }
+
+  static bool is_even(const Rect& tile, const float* magnitudes, Index width) {
+    Vec across[kIn][kOut], all{};
+    for (Index i = 0; i < kIn; ++i) {
+      for (Index j = 0; j < kOut; ++j) {
+        const float* const first = magnitudes + (i * width + j) * kLanes;
+        across[i][j] = larger(larger(load(first), load(first + kLanes)), load(first + 2 * kLanes));
+        all = larger(all, across[i][j]);
+      }
+    }
+    const float peak = largest(all);
+    if (!(peak < kLargestSafe)) return false;
+    for (Index i = 0; i < tile.rows.size(); ++i)
+      for (Index j = 0; j < tile.columns.size(); ++j)
+        if (peak > kOutlierRatio * largest(larger(larger(across[i][j], across[i + 1][j]), across[i + 2][j])))
+          return false;
+    return true;
+  }
+
+  const Convolution& c_;
+  const WinogradFilters& filters_;
+  const std::uint64_t call_ = SharedInput::new_call();
+};
+
+}  // namespace
+
+WinogradFilters::WinogradFilters(const Convolution& c) {
+  float* const data = values.reserve(c.filter_blocks() * kPoints * c.channels * kC0);
+  Ints unsafe{};
+  for (Index first = 0; first < c.filter_blocks(); first += kPanelBlocks) {
+    const Index blocks = std::min<Index>(kPanelBlocks, c.filter_blocks() - first);
+    for (Index channel = 0; channel < c.channels; ++channel) {
+      for (Index filter = 0; filter < blocks * kC0; filter += kLanes) {
+        transform_2d<3, kIn, transform_filter>(
+            [&](Index i, Index j) {
+              return c.weights.at(first + filter / kC0, (i * 3 + j) * c.channels + channel, filter % kC0);
+            },
+            [&](Index i, Index j, Vec u) {
+              unsafe |= ~(abs(u) < kLargestSafe);
+              store(data + panel_offset(first, blocks, i * kIn + j, channel, c.channels) + filter, u);
+            });
+      }
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) finite = finite && !unsafe[lane];
+}
+
+// Decided from one sample's shape alone, so a result does not change with the batch size.
+bool suits_winograd(const Convolution& c) {
+  for (const WindowAxis& axis : {c.window.rows, c.window.columns})
+    if (axis.kernel != 3 || axis.stride != 1 || axis.dilation != 1 || axis.output < 3) return false;
+  return c.groups == 1 && c.channels >= kC0 && c.filters >= kC0 && c.window.output().area() >= 100;
+}
+
+std::unique_ptr<Algorithm> make_winograd(const Convolution& convolution,
+                                         const WinogradFilters& filters) {
+  return std::make_unique<Winograd>(convolution, filters);
+}
+
+}  // namespace ge

@@ -1,0 +1,193 @@
+// Presents the kernels to onnxruntime as the custom ops of the domain ge_emu.
+#include <atomic>
+#include <mutex>
+
+#include "ort/api.h"
+#include "ort/factories.h"
+
+namespace ge {
+namespace {
+
+void check(ort::Status* status) {
+  if (!status) return;
+  const std::runtime_error error(ort::GetErrorMessage(status));
+  ort::ReleaseStatus(status);
+  throw error;
+}
+
+template <class Body>
+ort::Status* as_status(Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return ort::CreateStatus(ort::kFail, "out of memory");
+  } catch (const std::exception& error) {
+    return ort::CreateStatus(ort::kFail, error.what());
+  }
+}
+
+class NodeAttributes final : public Attributes {
+ public:
+  explicit NodeAttributes(const ort::KernelInfo* info) : info_(info) {}
+
+  Index integer(const char* name) const override {
+    Index value;
+    check(ort::KernelInfoGetAttribute_int64(info_, name, &value));
+    return value;
+  }
+  float real(const char* name) const override {
+    float value;
+    check(ort::KernelInfoGetAttribute_float(info_, name, &value));
+    return value;
+  }
+  Shape integers(const char* name) const override {
+    return list<Shape>(ort::KernelInfoGetAttributeArray_int64, name);
+  }
+  std::string text(const char* name) const override {
+    return list<std::string>(ort::KernelInfoGetAttribute_string, name).c_str();
+  }
+
+ private:
+  template <class List, class Getter>
+  List list(Getter get, const char* name) const {
+    std::size_t size = 0;
+    check(get(info_, name, nullptr, &size));
+    List values(size, 0);
+    check(get(info_, name, values.data(), &size));
+    return values;
+  }
+
+  const ort::KernelInfo* info_;
+};
+
+class NodeContext final : public Context {
+ public:
+  explicit NodeContext(ort::KernelContext* context) : context_(context) {}
+
+  Index input_count() const override {
+    std::size_t count;
+    check(ort::KernelContext_GetInputCount(context_, &count));
+    return count;
+  }
+
+  Tensor input(Index index) const override {
+    const ort::Value* value = nullptr;
+    if (index < input_count()) check(ort::KernelContext_GetInput(context_, index, &value));
+    require(value, "an input is missing");
+    ort::ShapeInfo* info;
+    check(ort::GetTensorTypeAndShape(value, &info));
+    const std::unique_ptr<ort::ShapeInfo, decltype(ort::ReleaseTensorTypeAndShapeInfo)> owner(info);
+    Tensor tensor{0, {}, data_of(value)};
+    std::size_t rank;
+    check(ort::GetTensorElementType(info, &tensor.type));
+    check(ort::GetDimensionsCount(info, &rank));
+    tensor.shape.resize(rank);
+    check(ort::GetDimensions(info, tensor.shape.data(), rank));
+    return tensor;
+  }
+
+  void* allocate(Index index, const Shape& shape) override {
+    ort::Value* value = nullptr;
+    check(ort::KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+    require(value, "an output is missing");
+    return data_of(value);
+  }
+
+  void parallel_for(Index count, const std::function<void(Index)>& task) override {
+    if (count == 1) return task(0);
+    if (count == 0) return;
+    // An exception must not leave a worker thread. After one, the remaining tasks are skipped.
+    struct Job {
+      const std::function<void(Index)>& task;
+      std::atomic<bool> failed{false};
+      std::exception_ptr error{};
+    } job{task};
+    const auto run = [](void* pointer, std::size_t index) {
+      Job& job = *static_cast<Job*>(pointer);
+      try {
+        if (!job.failed) job.task(index);
+      } catch (...) {
+        if (!job.failed.exchange(true)) job.error = std::current_exception();
+      }
+    };
+    check(ort::KernelContext_ParallelFor(context_, run, count, 0, &job));
+    if (job.error) std::rethrow_exception(job.error);
+  }
+
+ private:
+  static void* data_of(const ort::Value* value) {
+    void* data;
+    check(ort::GetTensorMutableData(value, &data));
+    return data;
+  }
+
+  ort::KernelContext* context_;
+};
+
+// Every op takes a list of tensors of any type, and its kernel checks them. A native kernel gives
+// one float32 tensor; the model declares the types that the Python bridge gives.
+struct HostOp : ort::CustomOp {
+  const char* op_name;
+  bool is_python;
+
+  static const HostOp& of(const CustomOp* op) { return *static_cast<const HostOp*>(op); }
+
+  HostOp(const char* op_name, bool is_python = false)
+      : CustomOp{}, op_name(op_name), is_python(is_python) {
+    version = ort::kApiVersion;
+    name = [](const CustomOp* op) { return of(op).op_name; };
+    execution_provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
+    input_count = output_count = [](const CustomOp*) { return std::size_t{1}; };
+    input_type = [](const CustomOp*, std::size_t) { return ort::kAnyType; };
+    output_type = [](const CustomOp* op, std::size_t) {
+      return of(op).is_python ? ort::kAnyType : kFloat32;
+    };
+    input_characteristic = [](const CustomOp*, std::size_t) { return ort::kVariadic; };
+    output_characteristic = [](const CustomOp* op, std::size_t) {
+      return of(op).is_python ? ort::kVariadic : ort::kRequired;
+    };
+    input_memory_type = [](const CustomOp*, std::size_t) { return ort::kDefaultMemory; };
+    least_inputs = least_outputs = start_version = end_version = [](const CustomOp*) { return 1; };
+    inputs_homogeneous = outputs_homogeneous = [](const CustomOp*) { return 0; };
+    create_kernel = [](const CustomOp* op, ort::Table, const ort::KernelInfo* info, void** kernel) {
+      return as_status([&] {
+        const NodeAttributes attributes(info);
+        *kernel = of(op).is_python ? make_python_kernel(attributes)
+                                   : make_native_kernel(of(op).op_name, attributes);
+      });
+    };
+    compute = [](void* kernel, ort::KernelContext* ort_context) {
+      return as_status([&] {
+        NodeContext context(ort_context);
+        static_cast<Kernel*>(kernel)->run(context);
+      });
+    };
+    destroy_kernel = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+};
+
+ort::Domain* make_domain() {
+  static const HostOp ops[] = {{"HostConv"},      {"HostMatMul"},    {"HostVector"},
+                               {"HostPool"},      {"HostReduce"},    {"HostSoftmax"},
+                               {"HostLayerNorm"}, {"HostTransData"}, {"HostPython", true}};
+  ort::Domain* domain;
+  check(ort::CreateCustomOpDomain("ge_emu", &domain));
+  for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));
+  return domain;
+}
+
+}  // namespace
+}  // namespace ge
+
+GE_EXPORT ge::ort::Status* RegisterCustomOps(ge::ort::SessionOptions* options,
+                                             const ge::ort::ApiBase* base) {
+  using namespace ge;
+  static std::once_flag once;
+  std::call_once(once, [&] { ort::table = base->get_api(ort::kApiVersion); });
+  if (!ort::table) return nullptr;  // onnxruntime has already said that it is too old
+  return as_status([&] {
+    static ort::Domain* const domain = make_domain();
+    check(ort::AddCustomOpDomain(options, domain));
+  });
+}

@@ -1,0 +1,63 @@
+// Picks the kernels' instruction set. Each set is a library of its own, beside this one: linked
+// together, one set's copy of an inline function could be chosen for all of them.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "ort/factories.h"
+
+namespace ge {
+namespace {
+
+// Best first.
+std::vector<std::string> supported_sets() {
+  std::vector<std::string> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      sets.push_back("avx512");
+    sets.push_back("avx2");
+  }
+#endif
+  sets.push_back("baseline");
+  return sets;
+}
+
+const std::string& supported_list() {
+  static const std::string list = [] {
+    std::string text;
+    for (const std::string& set : supported_sets()) text += (text.empty() ? "" : " ") + set;
+    return text;
+  }();
+  return list;
+}
+
+std::string chosen_set() {
+  const auto sets = supported_sets();
+  const char* const forced = std::getenv("GE_EMU_ISA");
+  if (!forced || !*forced) return sets.front();
+  if (std::find(sets.begin(), sets.end(), forced) == sets.end())
+    throw std::invalid_argument("GE_EMU_ISA is '" + std::string(forced) +
+                                "', but this CPU runs only: " + supported_list());
+  return forced;
+}
+
+}  // namespace
+
+Kernel* make_native_kernel(const std::string& name, const Attributes& attributes) {
+  Dl_info self{};
+  require(dladdr(reinterpret_cast<void*>(&chosen_set), &self), "cannot locate the kernel library");
+  const std::string own_path = self.dli_fname;
+  const std::string path =
+      own_path.substr(0, own_path.rfind('/') + 1) + "libge_emu_" + chosen_set() + ".so";
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const factory = library ? dlsym(library, ("ge_emu_" + name).c_str()) : nullptr;
+  if (!factory) throw std::runtime_error(dlerror());
+  return reinterpret_cast<KernelFactory*>(factory)(attributes);
+}
+
+}  // namespace ge
+
+GE_EXPORT const char* ge_emu_instruction_sets() { return ge::supported_list().c_str(); }

@@ -1,0 +1,139 @@
+// The one place that knows the instruction set: vector types, register budget, fp16 conversion.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <new>
+
+#include "kernel.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define GE_INLINE inline __attribute__((always_inline))
+#define GE_UNROLL _Pragma("GCC unroll 16")
+
+namespace ge {
+
+// kTileRows x kPanelBlocks channel blocks of accumulators fill the register file.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 6, kPanelBlocks = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kPanelBlocks = 1;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 6, kPanelBlocks = 1;
+#else
+constexpr int kLanes = 4, kTileRows = 2, kPanelBlocks = 1;
+#endif
+
+constexpr Index kC0 = 16;  // channels in a block of NC1HWC0
+constexpr int kBlockVecs = kC0 / kLanes;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
+using Half = std::uint16_t;
+
+GE_INLINE Vec splat(float value) { return value - Vec{}; }
+GE_INLINE Ints bits(Vec x) { return reinterpret_cast<Ints>(x); }
+GE_INLINE Vec from_bits(Ints x) { return reinterpret_cast<Vec>(x); }
+GE_INLINE Vec abs(Vec x) { return from_bits(bits(x) & 0x7fffffff); }
+GE_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
+  return from_bits(bits(magnitude) | (bits(sign) & INT32_MIN));
+}
+
+// These two keep a NaN in x, and ignore one in the bound.
+GE_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
+GE_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
+// These two keep a NaN from either side.
+GE_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
+GE_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
+
+GE_INLINE Vec load(const float* source) {
+  Vec x;
+  std::memcpy(&x, source, sizeof x);
+  return x;
+}
+
+GE_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
+
+GE_INLINE Vec load(const Half* source) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+#else
+  Ints half{};
+  for (int lane = 0; lane < kLanes; ++lane) half[lane] = source[lane];
+  const Ints magnitude = half & 0x7fff;
+  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-24f;
+  const Ints exponent_shift = magnitude >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23);
+  const Vec value = magnitude < 0x400 ? subnormal : from_bits((magnitude << 13) + exponent_shift);
+  return half > 0x7fff ? -value : value;
+#endif
+}
+
+// The nearest fp16 value, ties to even, as a float.
+GE_INLINE Vec round_to_half(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  // Adding 2^13 times x's power of two pushes the bits that fp16 lacks out of the mantissa.
+  const Vec magnitude = abs(x);
+  const Vec power = at_least(from_bits(bits(magnitude) & 0x7f800000), splat(0x1p-14f));
+  const Vec rounded = (magnitude + power * 0x1p13f) - power * 0x1p13f;
+  return with_sign_of(x, magnitude >= 65520.0f ? splat(kInfinity) : rounded);
+#endif
+}
+
+GE_INLINE Vec round_to_bfloat(Vec x) {
+  const Ints magnitude = bits(at_most(x == x ? abs(x) : Vec{}, splat(kInfinity)));
+  const Ints rounded = (magnitude + 0x7fff + ((magnitude >> 16) & 1)) & ~0xffff;
+  return x == x ? with_sign_of(x, from_bits(rounded)) : x;
+}
+
+template <class Function>
+GE_INLINE Vec each_lane(Vec x, Function function) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);
+  return x;
+}
+
+GE_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return each_lane(x, [](float value) { return std::sqrt(value); });
+#endif
+}
+
+// Cache-aligned working memory that only grows. Contents do not survive growth.
+class Buffer {
+ public:
+  float* reserve(Index count) {
+    if (count > capacity_) {
+      data_.reset();
+      capacity_ = 0;
+      data_.reset(static_cast<float*>(::operator new(count * sizeof(float), kAlignment)));
+      capacity_ = count;
+    }
+    return data();
+  }
+  float* data() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(float* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<float, Free> data_;
+  Index capacity_ = 0;
+};
+
+}  // namespace ge

@@ -1,0 +1,89 @@
+// HostTransData: NCHW to NC1HWC0 and back. The rank of the input says which.
+// `channels` 0 stands for as many as the input has room for.
+#include "window.h"
+
+namespace ge {
+namespace {
+
+constexpr Index kStrip = 4096;  // pixels in a task
+
+// Transposes a square of kLanes x kLanes by interleaving its halves log2(kLanes) times.
+GE_INLINE void transpose(const float* source, Index source_stride, float* target,
+                         Index target_stride) {
+  Vec rows[kLanes], mixed[kLanes];
+  Ints low{};
+  GE_UNROLL for (int i = 0; i < kLanes; ++i) {
+    low[i] = i / 2 + i % 2 * kLanes;
+    rows[i] = load(source + i * source_stride);
+  }
+  GE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    GE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low);
+      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low + kLanes / 2);
+    }
+    GE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+  GE_UNROLL for (int i = 0; i < kLanes; ++i) store(target + i * target_stride, rows[i]);
+}
+
+// target[column][row] = source[row][column]
+void transpose(const float* source, Index source_stride, Index rows, Index columns, float* target,
+               Index target_stride) {
+  for (Index row = 0; row < rows; row += kLanes) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      const float* const from = source + row * source_stride + column;
+      float* const to = target + column * target_stride + row;
+      const Index height = std::min<Index>(kLanes, rows - row);
+      const Index width = std::min<Index>(kLanes, columns - column);
+      if (height == kLanes && width == kLanes)
+        transpose(from, source_stride, to, target_stride);
+      else
+        for (Index j = 0; j < width; ++j)
+          for (Index i = 0; i < height; ++i) to[j * target_stride + i] = from[i * source_stride + j];
+    }
+  }
+}
+
+class HostTransData final : public Kernel {
+ public:
+  explicit HostTransData(const Attributes& attributes) : stated_(attributes.integer("channels")) {
+    require(stated_ >= 0, "the number of channels is negative");
+  }
+
+  void run(Context& context) const override {
+    const Tensor input = context.input(0);
+    const Shape& shape = input.shape;
+    require(shape.size() == 4 || shape.size() == 5, "expected an NCHW or NC1HWC0 tensor");
+    const bool packs = shape.size() == 4;
+    const Index channels = stated_ ? stated_ : shape[1] * (packs ? 1 : kC0);
+    const Index blocks = ceil_div(channels, kC0), pixels = shape[2] * shape[3];
+    const Shape plain{shape[0], channels, shape[2], shape[3]};
+    const Shape blocked{shape[0], blocks, shape[2], shape[3], kC0};
+    require_shape(shape, packs ? plain : blocked, "the input");
+    const float* const x = input.floats();
+    float* const y = context.output(packs ? blocked : plain);
+
+    const Index strips = ceil_div(pixels, kStrip);
+    context.parallel_for(shape[0] * blocks * strips, [&](Index task) {
+      const Index plane = task / strips, start = task % strips * kStrip;
+      const Index channel = plane % blocks * kC0, lanes = std::min(kC0, channels - channel);
+      const Index count = std::min(kStrip, pixels - start);
+      const Index in_plain = (plane / blocks * channels + channel) * pixels + start;
+      const Index in_blocked = (plane * pixels + start) * kC0;
+      if (packs) {
+        if (lanes < kC0) std::fill_n(y + in_blocked, count * kC0, 0.0f);
+        transpose(x + in_plain, pixels, lanes, count, y + in_blocked, kC0);
+      } else {
+        transpose(x + in_blocked, kC0, count, lanes, y + in_plain, pixels);
+      }
+    });
+  }
+
+ private:
+  Index stated_;
+};
+
+}  // namespace
+}  // namespace ge
+
+GE_EXPORT_KERNEL(HostTransData)

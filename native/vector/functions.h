@@ -1,0 +1,72 @@
+// Vector forms of the functions that networks spend time in, each good to a few fp32 ULPs.
+#pragma once
+
+#include "simd.h"
+
+namespace ge {
+
+// Coefficients run from the highest power down.
+template <class... Rest>
+GE_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
+  Vec sum = splat(first);
+  ((sum = sum * x + rest), ...);
+  return sum;
+}
+
+// exp(r) - 1 for |r| <= ln(2) / 2, by its Taylor series.
+GE_INLINE Vec small_expm1(Vec r) {
+  return r + r * r * polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f);
+}
+
+GE_INLINE Vec exp(Vec x) {
+  // Lanes that come out as zero are computed at 0: subnormal products are very slow.
+  const Ints vanishes = x < -104.0f;
+  const Vec clamped = vanishes ? Vec{} : at_most(x, splat(89.0f));
+  constexpr float kToInteger = 0x1.8p23f;
+  const Vec shifted = clamped * 1.44269504f + kToInteger;
+  const Vec n = shifted - kToInteger;
+  // ln 2 in two parts, the first short enough that n times it is exact.
+  const Vec r = (clamped - n * 0.693145752f) - n * 1.42860677e-6f;
+  // 2^n in two factors, since n can lie outside the exponent's range.
+  const Ints power = x == x ? bits(shifted) - bits(splat(kToInteger)) : Ints{};
+  const Ints first = power >> 1;
+  const Vec result = (small_expm1(r) + 1.0f) * from_bits((first + 127) << 23) *
+                     from_bits((power - first + 127) << 23);
+  return vanishes ? Vec{} : result;
+}
+
+GE_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1.0f; }
+
+GE_INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp(-abs(x));
+  return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
+}
+
+GE_INLINE Vec tanh(Vec x) {
+  const Vec e = expm1(at_most(abs(x), splat(10.0f)) * 2.0f);
+  return with_sign_of(x, e / (e + 2.0f));
+}
+
+// max(x, 0) + log(1 + e) with e = exp(-|x|), and log(1 + e) = 2 atanh(e / (2 + e)) as a series.
+GE_INLINE Vec softplus(Vec x) {
+  const Vec e = exp(-abs(x));
+  const Vec s = e / (2.0f + e);
+  const Vec series =
+      polynomial(s * s, 2.f / 15, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.0f);
+  return at_least(x, Vec{}) + s * series;
+}
+
+// Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 on [0, 1], and log(erfc(x)) in
+// x - 2.5 on [1, 4]. Past 4, erf is 1 in fp32.
+GE_INLINE Vec erf(Vec x) {
+  const Vec a = at_most(abs(x), splat(4.0f));
+  const Vec near = a * polynomial(a * a,
+      7.88249711e-05f, -8.01885499e-04f, 5.18931194e-03f, -2.68543288e-02f, 1.12835975e-01f,
+      -3.76126269e-01f, 1.12837917e+00f);
+  const Vec far = 1.0f - exp(polynomial(a - 2.5f,
+      1.61406161e-06f, -1.33093904e-05f, 7.73944255e-05f, -4.20144568e-04f, 2.16516031e-03f,
+      -1.08585170e-02f, -9.43893640e-01f, -5.35268068e+00f, -7.80681528e+00f));
+  return with_sign_of(x, a < 1.0f ? near : far);
+}
+
+}  // namespace ge

@@ -1,0 +1,181 @@
+#include "vector/program.h"
+
+#include <map>
+
+#include "vector/functions.h"
+
+namespace ge {
+namespace {
+
+template <auto Function, std::size_t... I>
+GE_INLINE void apply(const Operand* operands, Rounding rounding, Index count, float* output,
+                     std::index_sequence<I...>) {
+  const float* const data[] = {operands[I].data...};
+  const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
+  with_rounding(rounding, [&](auto round) {
+    for (Index i = 0; i < count; i += kLanes)
+      store(output + i, round(Function(load(data[I] + (i & mask[I]))...)));
+  });
+}
+
+struct Opcode {
+  Program::Loop* loop;
+  std::size_t arity;
+};
+
+template <auto Function, std::size_t Arity = 1>
+constexpr Opcode opcode() {
+  return {[](const Operand* operands, Rounding rounding, Index count, float* output) {
+            apply<Function>(operands, rounding, count, output, std::make_index_sequence<Arity>{});
+          },
+          Arity};
+}
+
+GE_INLINE Vec copy(Vec x) { return x; }
+GE_INLINE Vec negate(Vec x) { return -x; }
+GE_INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
+GE_INLINE Vec sign(Vec x) { return x > 0.0f ? splat(1.0f) : x < 0.0f ? splat(-1.0f) : x; }
+GE_INLINE Vec add(Vec a, Vec b) { return a + b; }
+GE_INLINE Vec subtract(Vec a, Vec b) { return a - b; }
+GE_INLINE Vec multiply(Vec a, Vec b) { return a * b; }
+GE_INLINE Vec divide(Vec a, Vec b) { return a / b; }
+GE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+GE_INLINE Vec clip(Vec x, Vec low, Vec high) { return minimum(maximum(x, low), high); }
+GE_INLINE Vec if_negative(Vec x, Vec then, Vec otherwise) { return x < 0.0f ? then : otherwise; }
+
+Vec power(Vec base, Vec exponent) {
+  for (int lane = 0; lane < kLanes; ++lane) base[lane] = std::pow(base[lane], exponent[lane]);
+  return base;
+}
+
+// For functions too rare to deserve a vector form.
+template <float (*Function)(float)>
+Vec scalar(Vec x) {
+  return each_lane(x, Function);
+}
+
+const Opcode& find_opcode(const std::string& name) {
+  static const std::map<std::string, Opcode> table = {
+      {"copy", opcode<copy>()},
+      {"neg", opcode<negate>()},
+      {"abs", opcode<abs>()},
+      {"sign", opcode<sign>()},
+      {"relu", opcode<relu>()},
+      {"sqrt", opcode<sqrt>()},
+      {"exp", opcode<exp>()},
+      {"expm1", opcode<expm1>()},
+      {"sigmoid", opcode<sigmoid>()},
+      {"tanh", opcode<tanh>()},
+      {"softplus", opcode<softplus>()},
+      {"erf", opcode<erf>()},
+      {"log", opcode<scalar<::logf>>()},
+      {"floor", opcode<scalar<::floorf>>()},
+      {"ceil", opcode<scalar<::ceilf>>()},
+      {"round", opcode<scalar<::rintf>>()},
+      {"sin", opcode<scalar<::sinf>>()},
+      {"cos", opcode<scalar<::cosf>>()},
+      {"tan", opcode<scalar<::tanf>>()},
+      {"asin", opcode<scalar<::asinf>>()},
+      {"acos", opcode<scalar<::acosf>>()},
+      {"atan", opcode<scalar<::atanf>>()},
+      {"sinh", opcode<scalar<::sinhf>>()},
+      {"cosh", opcode<scalar<::coshf>>()},
+      {"add", opcode<add, 2>()},
+      {"sub", opcode<subtract, 2>()},
+      {"mul", opcode<multiply, 2>()},
+      {"div", opcode<divide, 2>()},
+      {"max", opcode<maximum, 2>()},
+      {"min", opcode<minimum, 2>()},
+      {"pow", opcode<power, 2>()},
+      {"muladd", opcode<multiply_add, 3>()},
+      {"clip", opcode<clip, 3>()},
+      {"if_negative", opcode<if_negative, 3>()},
+  };
+  const auto found = table.find(name);
+  if (found == table.end()) throw std::invalid_argument("unknown opcode '" + name + "'");
+  return found->second;
+}
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts(1);
+  for (char letter : text) {
+    if (letter == separator)
+      parts.emplace_back();
+    else
+      parts.back() += letter;
+  }
+  return parts;
+}
+
+}  // namespace
+
+Program::Program(const std::string& text) {
+  for (const std::string& line : split(text, '\n')) {
+    const auto words = split(line, ' ');
+    const Opcode& code = find_opcode(words[0]);
+    require(words.size() == code.arity + 2, "an instruction has the wrong number of operands");
+    Instruction instruction{code.loop, parse_rounding(words[1]), {}, 0};
+    for (std::size_t i = 2; i < words.size(); ++i)
+      instruction.sources.push_back(parse_source(words[i]));
+    instructions_.push_back(std::move(instruction));
+  }
+  assign_slots();
+}
+
+Program::Source Program::parse_source(const std::string& word) {
+  const char kind = word.at(0);
+  const auto number = std::stoul(word.substr(1));
+  if (kind == 'c') {
+    const auto pattern = static_cast<std::uint32_t>(number);
+    float value;
+    std::memcpy(&value, &pattern, sizeof value);
+    constants_.insert(constants_.end(), kC0, value);
+    return {kind, static_cast<int>(constants_.size() - kC0)};
+  }
+  require((kind == 'i' && number < kMaxInputs) || (kind == 'r' && number < instructions_.size()),
+          "an instruction names an operand that does not exist");
+  if (kind == 'i') input_count_ = std::max(input_count_, static_cast<int>(number) + 1);
+  return {kind, static_cast<int>(number)};
+}
+
+// Results share tiles once they are dead, which keeps a long chain inside the L1 cache.
+void Program::assign_slots() {
+  std::vector<std::size_t> last_use(instructions_.size());
+  for (std::size_t line = 0; line < instructions_.size(); ++line)
+    for (const Source& source : instructions_[line].sources)
+      if (source.kind == 'r') last_use[source.index] = line;
+  std::vector<std::size_t> busy_until;
+  for (std::size_t line = 0; line < instructions_.size(); ++line) {
+    auto slot = std::find_if(busy_until.begin(), busy_until.end(),
+                             [&](std::size_t until) { return until <= line; });
+    if (slot == busy_until.end()) slot = busy_until.emplace(slot);
+    *slot = last_use[line];
+    instructions_[line].slot = static_cast<int>(slot - busy_until.begin());
+  }
+  slot_count_ = static_cast<int>(busy_until.size());
+}
+
+void Program::run(const Operand* inputs, Index count, float* output) const {
+  static thread_local Buffer buffer;
+  float* const slots = buffer.reserve(slot_count_ * kTile);
+  for (Index start = 0; start < count; start += kTile) {
+    for (const Instruction& instruction : instructions_) {
+      Operand operands[3];
+      Operand* operand = operands;
+      for (const auto& [kind, index] : instruction.sources) {
+        if (kind == 'r')
+          *operand++ = {slots + instructions_[index].slot * kTile, false};
+        else if (kind == 'c')
+          *operand++ = {&constants_[index], true};
+        else
+          *operand++ = inputs[index].repeats ? inputs[index]
+                                             : Operand{inputs[index].data + start, false};
+      }
+      const bool last = &instruction == &instructions_.back();
+      instruction.loop(operands, instruction.rounding, std::min(kTile, count - start),
+                       last ? output + start : slots + instruction.slot * kTile);
+    }
+  }
+}
+
+}  // namespace ge

@@ -1,0 +1,130 @@
+// The geometry of a sliding window over an NC1HWC0 image, shared by convolution and pooling.
+#pragma once
+
+#include "simd.h"
+
+namespace ge {
+
+struct Span {
+  Index begin, end;
+  Index size() const { return end - begin; }
+  Span within(Index limit) const {
+    const Index first = std::clamp<Index>(begin, 0, limit);
+    return {first, std::clamp(end, first, limit)};
+  }
+};
+
+struct Rect {
+  Span rows, columns;
+  Index area() const { return rows.size() * columns.size(); }
+  // Where a pixel lies in a buffer that holds one channel block of this rectangle.
+  Index offset(Index row, Index column) const {
+    return ((row - rows.begin) * columns.size() + column - columns.begin) * kC0;
+  }
+};
+
+struct WindowAxis {
+  Index kernel, stride, dilation, pad_begin, pad_end;
+  Index input = 0, output = 0;
+
+  Index extent() const { return (kernel - 1) * dilation + 1; }
+  // The input positions that these outputs read, padding included.
+  Span reads(Span outputs) const {
+    return {outputs.begin * stride - pad_begin, (outputs.end - 1) * stride - pad_begin + extent()};
+  }
+};
+
+struct Window {
+  WindowAxis rows, columns;
+  Index taps() const { return rows.kernel * columns.kernel; }
+  Rect reads(const Rect& outputs) const {
+    return {rows.reads(outputs.rows), columns.reads(outputs.columns)};
+  }
+  Rect input() const { return {{0, rows.input}, {0, columns.input}}; }
+  Rect output() const { return {{0, rows.output}, {0, columns.output}}; }
+};
+
+// A window as a node states it. Its padding can depend on the size of the image.
+class WindowSpec {
+ public:
+  WindowSpec(const Attributes& attributes, const std::string& prefix)
+      : auto_pad_(attributes.text((prefix + "auto_pad").c_str())),
+        ceil_mode_(attributes.integer((prefix + "ceil_mode").c_str())) {
+    const auto read = [&](const char* name, std::size_t count, Index least) {
+      const Shape values = attributes.integers((prefix + name).c_str());
+      require(values.size() == count, "a window attribute has the wrong length");
+      for (Index value : values)
+        require(value >= least && value < (1 << 24), "a window attribute is out of range");
+      return values;
+    };
+    const Shape kernel = read("kernel", 2, 1), strides = read("strides", 2, 1);
+    const Shape dilations = read("dilations", 2, 1), pads = read("pads", 4, 0);
+    stated_ = {{kernel[0], strides[0], dilations[0], pads[0], pads[1]},
+               {kernel[1], strides[1], dilations[1], pads[2], pads[3]}};
+  }
+
+  Window over(Index height, Index width) const {
+    return {fit(stated_.rows, height), fit(stated_.columns, width)};
+  }
+
+ private:
+  WindowAxis fit(WindowAxis axis, Index size) const {
+    if (auto_pad_ == "SAME_UPPER" || auto_pad_ == "SAME_LOWER") {
+      const Index needed = (ceil_div(size, axis.stride) - 1) * axis.stride + axis.extent();
+      const Index total = std::max<Index>(needed - size, 0);
+      axis.pad_begin = auto_pad_ == "SAME_UPPER" ? total / 2 : total - total / 2;
+      axis.pad_end = total - axis.pad_begin;
+    }
+    const Index slack = size + axis.pad_begin + axis.pad_end - axis.extent();
+    // With ceil_mode the last window may hang over the end, but must not start in the padding.
+    const Index travel =
+        ceil_mode_ ? std::min(slack + axis.stride - 1, size + axis.pad_begin - 1) : slack;
+    if (travel < 0 || size == 0)
+      throw std::invalid_argument("a window of " + std::to_string(axis.extent()) +
+                                  " does not fit an input of size " + std::to_string(size));
+    axis.input = size;
+    axis.output = travel / axis.stride + 1;
+    return axis;
+  }
+
+  std::string auto_pad_;
+  bool ceil_mode_;
+  Window stated_;
+};
+
+struct Image {
+  const float* data;
+  Index batch, blocks, height, width;
+
+  explicit Image(const Tensor& tensor) : data(tensor.floats()) {
+    require(tensor.shape.size() == 5 && tensor.shape[4] == kC0, "expected an NC1HWC0 tensor");
+    batch = tensor.shape[0], blocks = tensor.shape[1];
+    height = tensor.shape[2], width = tensor.shape[3];
+  }
+  Index plane_size() const { return height * width * kC0; }
+  const float* plane(Index sample, Index block) const {
+    return data + (sample * blocks + block) * plane_size();
+  }
+
+  // Copies the first `lanes` channels of a rectangle, with zeros where it leaves the image.
+  void copy_padded(Index sample, Index block, const Rect& rect, Index lanes, float* target) const {
+    const Span inside = rect.columns.within(width);
+    const Index row_size = rect.columns.size() * lanes;
+    for (Index row = rect.rows.begin; row < rect.rows.end; ++row, target += row_size) {
+      if (row < 0 || row >= height || inside.size() == 0) {
+        std::fill_n(target, row_size, 0.0f);
+        continue;
+      }
+      const float* source = plane(sample, block) + (row * width + inside.begin) * kC0;
+      float* next = std::fill_n(target, (inside.begin - rect.columns.begin) * lanes, 0.0f);
+      if (lanes == kC0)
+        next = std::copy_n(source, inside.size() * kC0, next);
+      else
+        for (Index i = 0; i < inside.size(); ++i)
+          for (Index lane = 0; lane < lanes; ++lane) *next++ = source[i * kC0 + lane];
+      std::fill(next, target + row_size, 0.0f);
+    }
+  }
+};
+
+}  // namespace ge
