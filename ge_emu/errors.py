@@ -1,0 +1,35 @@
+"""The errors and warnings that users see."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class GeError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class Unsupported(GeError):
+    """An op's definition does not cover this dtype or attribute value."""
+
+
+class GeWarning(UserWarning):
+    """The model runs, but a real card or compiler would treat it differently."""
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def unknown_name(what: str, name: object, choices: Iterable[str]) -> GeError:
+    """An error for a name that is not among `choices`, with all of them or the nearest."""
+    known = list(choices)
+    if len(known) <= 12:
+        return GeError(f"unknown {what} {name!r}; the choices are: {', '.join(known) or 'none'}")
+    near = difflib.get_close_matches(str(name), known)
+    hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+    return GeError(f"unknown {what} {name!r}{hint}")

@@ -1,0 +1,1 @@
+"""What everything else is written in: op definitions, tensors, nodes, numerics and chips."""

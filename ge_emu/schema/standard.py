@@ -1,0 +1,197 @@
+"""Standard ONNX nodes that have no GE definition: onnx and onnxruntime answer for them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+from ge_emu.errors import GeError
+from ge_emu.schema import dims
+from ge_emu.schema.dtypes import HALVES, is_among
+from ge_emu.schema.graphs import label, subgraphs, values_read
+from ge_emu.schema.op import DOMAIN
+from ge_emu.schema.tensor import KNOWN, Tensor, dtype_of, holds
+
+# Lowered graphs are written for this opset or later. It is the newest that ATC promises to read.
+BASE_OPSET = 18
+IR_VERSION = 10
+
+ORT_ERRORS = tuple(
+    member
+    for member in vars(_pybind_state).values()
+    if isinstance(member, type) and issubclass(member, Exception)
+) + (RuntimeError,)
+
+
+def session_options(threads: int = 1) -> Any:
+    """onnxruntime's rewrites may drop a rounding or merge nodes, so all of them are off."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    return options
+
+
+def open_session(model: bytes | str, options: Any) -> Any:
+    return onnxruntime.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def ort_reason(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split())
+
+
+@contextlib.contextmanager
+def ort_errors(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except ORT_ERRORS as error:
+        raise GeError(f"{prefix}: {ort_reason(error)}") from error
+
+
+def serialized(model: ir.Model) -> bytes:
+    return ir.serde.serialize_model(model).SerializeToString()
+
+
+def loads(model: ir.Model) -> bool:
+    try:
+        open_session(serialized(model), session_options())
+    except ORT_ERRORS:
+        return False
+    return True
+
+
+@functools.cache
+def runnable_opset(wanted: int) -> int:
+    """`wanted`, or the newest opset below it that both onnx and onnxruntime have."""
+    x = ir.val("x", ir.DataType.FLOAT, [])
+    node = ir.node("Neg", [x])
+    for opset in range(min(wanted, onnx.defs.onnx_opset_version()), BASE_OPSET, -1):
+        if loads(alone(node, {"": opset})):
+            return opset
+    return BASE_OPSET
+
+
+@functools.cache
+def _ort_schemas() -> dict[tuple[str, str], Any]:
+    return {(s.domain, s.name): s for s in _pybind_state.get_all_operator_schema()}
+
+
+def onnx_schema(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    version = opsets.get(node.domain, 1)
+    if node.domain == DOMAIN or not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    return onnx.defs.get_schema(node.op_type, version, node.domain)
+
+
+def any_schema(node: ir.Node, opsets: Mapping[str, int]) -> Any:
+    """ONNX's schema, or that of one of onnxruntime's own ops; None for an unknown op."""
+    schema = onnx_schema(node, opsets)
+    if schema or onnx.defs.has(node.op_type, node.domain):
+        return schema
+    return _ort_schemas().get((node.domain, node.op_type))
+
+
+def computes_in_float32(node: ir.Node) -> bool:
+    """Whether float32 may stand in for the node's fp16 and bf16 tensors."""
+    values = [*values_read(node), *node.outputs]
+    only_tensors = all(v.type is None or isinstance(v.type, ir.TensorType) for v in values)
+    return only_tensors and not subgraphs(node) and node.op_type != "BitCast"
+
+
+def alone(
+    node: ir.Node, opsets: Mapping[str, int], *, constants: bool = False, widen: bool = False
+) -> ir.Model:
+    """A model of just this node, whose inputs follow the order of `distinct_reads`."""
+    inputs, initializers, stand_ins = [], [], {}
+    for index, value in enumerate(distinct_reads(node)):
+        name = value.name if subgraphs(node) else f"in{index}"
+        stand_in = stand_ins[value] = ir.Value(name=name, type=value.type, shape=value.shape)
+        tensor = Tensor(value)
+        if widen and is_among(dtype_of(value), HALVES):
+            stand_in.type = ir.TensorType(ir.DataType.FLOAT)
+        if constants and holds(lambda t=tensor: t.value.size <= 1024):  # type: ignore[misc]
+            stand_in.const_value = ir.tensor(tensor.value, name=name)
+            initializers.append(stand_in)
+        else:
+            inputs.append(stand_in)
+    outputs = [
+        ir.Value(name="" if value.name == "" else f"ge_emu.out{index}")
+        for index, value in enumerate(node.outputs)
+    ]
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        [value and stand_ins[value] for value in node.inputs],
+        node.attributes.values(),
+        outputs=outputs,
+        name=node.name,
+    )
+    graph = ir.Graph(
+        inputs,
+        [value for value in outputs if value.name],
+        nodes=[copy],
+        initializers=initializers,
+        name="alone",
+        opset_imports={domain: v for domain, v in opsets.items() if domain != DOMAIN},
+    )
+    return ir.Model(graph, ir_version=IR_VERSION)
+
+
+def distinct_reads(node: ir.Node) -> list[ir.Value]:
+    return list(dict.fromkeys(values_read(node)))
+
+
+def infer(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    model = alone(node, opsets, constants=True)
+    outputs = [value for value in node.outputs if value.name != ""]
+    inferred = onnx.shape_inference.infer_shapes(ir.serde.serialize_model(model)).graph.output
+    for value, info in zip(outputs, inferred):
+        value.meta.pop(KNOWN, None)
+        value.type = ir.serde.deserialize_type_proto_for_type(info.type) or value.type
+        shape = ir.serde.deserialize_type_proto_for_shape(info.type)
+        # onnx numbers the sizes it cannot name from zero in every model.
+        value.shape = shape and dims.to_ir(
+            (None if str(dim).startswith("unk__") else dim for dim in dims.from_ir(shape)),
+            value.name,
+        )
+    if all(value.type for value in outputs):
+        return
+    with ort_errors(label(node)):
+        described = open_session(serialized(model), session_options()).get_outputs()
+    for value, info in zip(outputs, described):
+        element = info.type.removeprefix("tensor(").removesuffix(")").upper()
+        if value.type is None and element in ir.DataType.__members__:
+            value.type = ir.TensorType(ir.DataType[element])
+            sizes = [size if isinstance(size, int) else None for size in info.shape]
+            value.shape = dims.to_ir(sizes, value.name) if sizes else None
+
+
+class Runner:
+    """Runs one standard node on numpy arrays. Floats come back unrounded, in float32."""
+
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int]) -> None:
+        self._label, self._widen = label(node), computes_in_float32(node)
+        self._kept = [value.name != "" for value in node.outputs]
+        model = alone(node, opsets, widen=self._widen)
+        self._names = [value.name for value in model.graph.inputs]
+        for value in model.graph.inputs:
+            value.shape = None
+        with ort_errors(self._label):
+            self._session = open_session(serialized(model), session_options())
+
+    def __call__(self, reads: Sequence[Any]) -> list[Any]:
+        def widened(item: Any) -> Any:
+            is_half = isinstance(item, np.ndarray) and item.dtype in HALVES
+            return item.astype(np.float32) if self._widen and is_half else item
+
+        with ort_errors(self._label):
+            results = iter(self._session.run(None, dict(zip(self._names, map(widened, reads)))))
+        return [next(results) if kept else None for kept in self._kept]

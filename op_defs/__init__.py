@@ -1,0 +1,27 @@
+"""Every op's one definition, a file for each family. Importing this package registers them."""
+
+from ge_emu.op_defs import (  # noqa: F401
+    activation,
+    arithmetic,
+    conv,
+    convert,
+    detection,
+    generate,
+    indexing,
+    logic,
+    matmul,
+    movement,
+    normalization,
+    pool,
+    ranking,
+    recurrent,
+    reduce,
+    resize,
+    softmax,
+    unary,
+    view,
+)
+from ge_emu.schema.onnx_schemas import register_schema
+from ge_emu.schema.op import for_every_op
+
+for_every_op(register_schema)

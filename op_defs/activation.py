@@ -1,0 +1,212 @@
+"""Activations with a formula of several steps, or with attributes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ge_emu.op_defs.unary import Unary, erf
+from ge_emu.schema.chips import Chip
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOATS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Elementwise,
+    Emitter,
+    Input,
+    Output,
+    Program,
+    Tensor,
+)
+
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+class LeakyRelu(Unary):
+    """x, times `negative_slope` where it is negative."""
+
+    negative_slope = Attr(0.0, onnx="alpha")
+    onnx = "LeakyRelu"
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < 0, x * self.negative_slope, x)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("if_negative", x, p("mul", x, self.negative_slope), x)
+
+
+class PRelu(Elementwise):
+    """x, times `weight` where it is negative."""
+
+    x = Input(FLOATS)
+    weight = Input(like=x, weight=True)
+    y = Output(like=x)
+    onnx = "PRelu"
+
+    def reference(self, x: Array, weight: Array) -> Array:
+        return np.where(x < 0, x * weight, x)
+
+    def vectorize(self, p: Program, x: Tensor, weight: Tensor) -> Any:
+        return p("if_negative", x, p("mul", x, weight), x)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape()
+        return {"x": draw.tensor(shape), "weight": draw.tensor(draw.stretched(shape))}
+
+
+class Elu(Unary):
+    """x, or alpha (e^x - 1) where it is negative."""
+
+    alpha = Attr(1.0)
+    onnx = "Elu"
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(x), x)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("if_negative", x, p("mul", p("expm1", x), self.alpha), x)
+
+    def error_scale(self, x: Array) -> float:
+        return self.alpha
+
+
+class Selu(Elu):
+    """Elu, times gamma."""
+
+    alpha = Attr(1.6732632423543772)
+    gamma = Attr(1.0507009873554805)
+    onnx = "Selu"
+
+    def reference(self, x: Array) -> Array:
+        return self.gamma * super().reference(x)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("mul", super().vectorize(p, x), self.gamma)
+
+
+class Celu(Elu):
+    """x, or alpha (e^(x / alpha) - 1) where it is negative."""
+
+    onnx = "Celu"
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(x / self.alpha), x)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("if_negative", x, p("mul", p("expm1", p("div", x, self.alpha)), self.alpha), x)
+
+
+class Mish(Unary):
+    """x tanh(softplus(x))"""
+
+    onnx = "Mish"
+    ulps = 8
+
+    def reference(self, x: Array) -> Array:
+        return x * np.tanh(np.logaddexp(0, x))
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("mul", x, p("tanh", p("softplus", x)))
+
+
+class Softsign(Unary):
+    """x / (1 + |x|)"""
+
+    onnx = "Softsign"
+
+    def reference(self, x: Array) -> Array:
+        return x / (1 + np.abs(x))
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("div", x, p("add", p("abs", x), 1.0))
+
+
+class HardSigmoid(Elementwise):
+    """alpha x + beta, kept within 0 and 1."""
+
+    input_x = Input(FLOATS)
+    output_y = Output(like=input_x)
+    alpha = Attr(0.16666666)
+    beta = Attr(0.5)
+    onnx = "HardSigmoid"
+
+    def reference(self, x: Array) -> Array:
+        return np.clip(self.alpha * x + self.beta, 0, 1)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("clip", p("muladd", x, self.alpha, self.beta), 0.0, 1.0)
+
+    def error_scale(self, x: Array) -> float:
+        return self.beta
+
+
+class HardSwish(Unary):
+    """x times (x / 6 + 1/2) kept within 0 and 1."""
+
+    onnx = "HardSwish"
+
+    def reference(self, x: Array) -> Array:
+        return x * np.clip(x / 6 + 0.5, 0, 1)
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("mul", x, p("div", p("clip", p("add", x, 3.0), 0.0, 6.0), 6.0))
+
+
+class Shrink(Elementwise):
+    """Zero within `lambd` of zero; elsewhere x, moved toward zero by `bias`."""
+
+    input_x = Input(FLOATS)
+    output_y = Output(like=input_x)
+    lambd = Attr(0.5)
+    bias = Attr(0.0)
+    onnx = "Shrink"
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x < -self.lambd, x + self.bias, np.where(x > self.lambd, x - self.bias, 0))
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        above = p("if_negative", p("sub", self.lambd, x), p("sub", x, self.bias), 0.0)
+        return p("if_negative", p("add", x, self.lambd), p("add", x, self.bias), above)
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        if x.dtype in CARRIED:
+            return super().lower(g, x)
+        # onnxruntime's Shrink rounds float64 to float32.
+        above = g.Where(g.Greater(x, self.lambd), g.Sub(x, self.bias), 0.0)
+        return g.Where(g.Less(x, -self.lambd), g.Add(x, self.bias), above)
+
+
+class Gelu(Unary):
+    """x times the normal distribution at x. Every chip computes the tanh form."""
+
+    approximate = Attr("none", choices=("none", "tanh"))
+    onnx = "Gelu"
+
+    def reference(self, x: Array) -> Array:
+        if self.approximate == "tanh":
+            return x * (1 + np.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x**3))) / 2
+        return x * (1 + erf(x / math.sqrt(2))) / 2
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+            slope = p("muladd", p("mul", x, x), 2 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE)
+            return p("mul", x, p("sigmoid", p("mul", x, slope)))
+        return p("mul", x, p("muladd", p("erf", p("mul", x, math.sqrt(0.5))), 0.5, 0.5))
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        if self.approximate == "tanh":
+            slope = g.Add(g.Mul(g.Mul(x, x), _TANH_SCALE * _TANH_CUBIC), _TANH_SCALE)
+            odd = g.Tanh(g.Mul(x, slope))
+        else:
+            odd = g.Erf(g.Mul(x, math.sqrt(0.5)))
+        return g.Mul(g.Mul(x, 0.5), g.Add(odd, 1.0))
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        return {} if chip.is_ideal else {"approximate": "tanh"}
+
+    def error_scale(self, x: Array) -> Array:
+        return np.minimum(np.abs(x), 6)

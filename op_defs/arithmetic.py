@@ -1,0 +1,206 @@
+"""Arithmetic on tensors that broadcast."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Elementwise,
+    Emitter,
+    GeError,
+    Input,
+    Output,
+    Program,
+    SourceNode,
+    Tensor,
+    holds,
+    imports,
+)
+
+
+class Binary(Elementwise, abstract=True):
+    x1 = Input(NUMBERS)
+    x2 = Input(like=x1)
+    y = Output(like=x1)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape()
+        return {port.name: draw.tensor(draw.stretched(shape)) for port in cls.signature.inputs}
+
+
+class Add(Binary):
+    """x1 + x2"""
+
+    onnx, opcode, computes_shapes = "Add", "add", True
+    reference = staticmethod(np.add)
+
+
+class Sub(Binary):
+    """x1 - x2"""
+
+    onnx, opcode, computes_shapes = "Sub", "sub", True
+    reference = staticmethod(np.subtract)
+
+
+class Mul(Binary):
+    """x1 x2"""
+
+    onnx, opcode, computes_shapes = "Mul", "mul", True
+    reference = staticmethod(np.multiply)
+
+
+class Maximum(Binary):
+    """The larger of x1 and x2."""
+
+    onnx, opcode = "Max", "max"
+    reference = staticmethod(np.maximum)
+
+
+class Minimum(Binary):
+    """The smaller of x1 and x2."""
+
+    onnx, opcode = "Min", "min"
+    reference = staticmethod(np.minimum)
+
+
+class Division(Binary, abstract=True):
+    def check_divisor(self, divisor: Array) -> None:
+        if divisor.dtype in INTEGERS and not divisor.all():
+            raise GeError("integer division by zero")
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        case: dict[str, Any] = super().draw_case(draw)
+        if draw.dtype in INTEGERS:
+            case["x2"][case["x2"] == 0] = 3
+        return case
+
+
+class RealDiv(Division):
+    """x1 / x2. Integers round toward zero."""
+
+    onnx, opcode = "Div", "div"
+
+    def reference(self, x1: Array, x2: Array) -> Array:
+        self.check_divisor(x2)
+        return (x1 - np.fmod(x1, x2)) // x2 if x1.dtype in INTEGERS else x1 / x2
+
+
+class Mod(Division):
+    """The remainder, with the sign of x1; or of x2 if `fmod` is off."""
+
+    fmod = Attr(True)
+    onnx = "Mod"
+
+    def reference(self, x1: Array, x2: Array) -> Array:
+        self.check_divisor(x2)
+        return np.fmod(x1, x2) if self.fmod else np.mod(x1, x2)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return super().draw_case(draw) | {"fmod": draw.dtype in FLOATS or draw.flag()}
+
+
+class Pow(Binary):
+    """x1 to the power x2, in x1's dtype."""
+
+    x2 = Input(NUMBERS)
+    onnx = "Pow"
+
+    def reference(self, x1: Array, x2: Array) -> Array:
+        return np.power(x1.astype(np.float64), x2.astype(np.float64))
+
+    def vectorize(self, p: Program, x1: Tensor, x2: Tensor) -> Any:
+        if holds(
+            lambda: x2.is_scalar_constant and x2.rank <= x1.rank and x2.value.item() in (2, 3)
+        ):
+            square = p("mul", x1, x1)
+            return square if x2.value.item() == 2 else p("mul", square, x1)
+        return p("pow", x1, x2)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        exponent = np.array(draw.choice(0, 2, 3), draw.choice(draw.dtype, INT64))
+        case = super().draw_case(draw)
+        return case if draw.dtype in FLOATS and draw.flag() else case | {"x2": exponent}
+
+
+class ClipByValue(Elementwise):
+    """x, kept within two bounds."""
+
+    x = Input(NUMBERS)
+    clip_value_min = Input(like=x, weight=True)
+    clip_value_max = Input(like=x, weight=True)
+    y = Output(like=x)
+    opcode = "clip"
+
+    def reference(self, x: Array, low: Array, high: Array) -> Array:
+        return np.minimum(np.maximum(x, low), high)
+
+    def lower(self, g: Emitter, x: Tensor, low: Tensor, high: Tensor) -> Any:
+        if holds(lambda: low.rank == high.rank == 0):
+            return g.Clip(x, low, high)
+        return g.Min(g.Max(x, low), high)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor()
+        low, high = (draw.tensor(draw.choice([], draw.stretched(x.shape))) for _ in range(2))
+        return {"x": x, "clip_value_min": low, "clip_value_max": high}
+
+
+class AccumulateNV2(Elementwise):
+    """The sum of a list of tensors, rounded once."""
+
+    x = Input(FLOATS, many=True)
+    y = Output(like=x)
+    N = Attr(1)
+
+    def reference(self, x: list[Array]) -> Array:
+        return functools.reduce(np.add, x)
+
+    def vectorize(self, p: Program, x: list[Tensor]) -> Any:
+        return functools.reduce(functools.partial(p, "add"), x)
+
+    def lower(self, g: Emitter, x: list[Tensor]) -> Any:
+        return g.Sum(*x)
+
+    def error_scale(self, x: list[Array]) -> Array:
+        return self.reference([np.abs(term) for term in x])
+
+
+@imports("Max", "Min")
+def _import_extreme(n: SourceNode) -> Any:
+    op = Maximum if n.node.op_type == "Max" else Minimum
+    return functools.reduce(functools.partial(n.add, op), n.inputs)
+
+
+@imports("Sum", "Mean")
+def _import_sum(n: SourceNode) -> Any:
+    count = len(n.inputs)
+    total = n.add(AccumulateNV2, n.inputs, N=count)
+    return total if n.node.op_type == "Sum" else n.add("Muls", total, value=1 / count)
+
+
+@imports("Clip")
+def _import_clip(n: SourceNode) -> Any:
+    x, low, high = n.first(3)
+    if n.version < 11:
+        low, high = (
+            n.scalar(n.attrs[k]) if k in n.node.attributes else None for k in ("min", "max")
+        )
+    if low is not None and high is not None:
+        return n.add(ClipByValue, x, low, high)
+    if low is not None:
+        return n.add(Maximum, x, low)
+    return x if high is None else n.add(Minimum, x, high)

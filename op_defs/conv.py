@@ -1,0 +1,370 @@
+"""Convolutions. A channels-first filter is [out, in / groups, ...]; a channels-last one is HWCN."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_emu.op_defs.matmul import pack_columns
+from ge_emu.op_defs.window import (
+    SAME_MODES,
+    Window,
+    Windowed,
+    import_window,
+    split_padding,
+    with_height,
+    without_height,
+)
+from ge_emu.schema.layouts import C0
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOATS,
+    INDEX_TYPES,
+    Array,
+    Attr,
+    Case,
+    Dim,
+    Draw,
+    Emitter,
+    GeError,
+    Input,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    holds,
+    imports,
+)
+
+
+class Convolution(Windowed, abstract=True):
+    strides = Attr(kind=list[int])
+    pads = Attr(kind=list[int])
+    dilations = Attr([1, 1, 1, 1])
+    groups = Attr(1)
+    data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
+    unmodelled, ulps = {"offset_x": 0}, 16
+
+    @property
+    def filter_order(self) -> Sequence[int]:
+        *spatial, inner, outer = self.axes
+        return (outer, inner, *spatial) if self.channels_last else self.axes
+
+    def filter_shape(self, filter: Tensor | Array) -> Shape:
+        return tuple(filter.shape[axis] for axis in self.filter_order)
+
+    def window(self, filter: Tensor | Array) -> Window:
+        kernel = self.filter_shape(filter)[2:]
+        if not dims.is_static(*kernel):
+            raise Unknown
+        auto_pad = self.attrs.get("auto_pad", "NOTSET")
+        return Window(
+            kernel, self.spatial("strides"), self.spatial("dilations"), self.pad_pairs(), auto_pad
+        )
+
+    def check_channels(
+        self, x: Tensor, filter: Tensor, bias: Tensor | None, taken: Dim, given: Dim
+    ) -> None:
+        uneven = self.groups < 1 or dims.differ(self.filter_shape(filter)[0] % self.groups, 0)
+        if uneven or dims.differ(self.to_first(x.shape)[1], taken):
+            raise GeError(
+                f"filter {dims.show(filter.shape)} with groups={self.groups} "
+                f"does not fit input {dims.show(x.shape)}"
+            )
+        if bias:
+            dims.check_same(bias.shape, (given,), "the bias")
+
+    def grouped(self, x: Array, filter: Array) -> tuple[Array, Array]:
+        """Both channels first, with an axis for the groups."""
+        x, filter = x.transpose(self.to_first(self.axes)), filter.transpose(self.filter_order)
+        return x, filter.reshape(self.groups, len(filter) // self.groups, *filter.shape[1:])
+
+    def with_bias(self, y: Array, bias: Array | None) -> Array:
+        if bias is not None:
+            y = y + bias.reshape(-1, *[1] * self.spatial_rank)
+        return y.transpose(self.from_first(self.axes))
+
+    def as_onnx(
+        self, g: Emitter, op_type: str, x: Tensor, filter: Tensor, bias: Any, **attrs: Any
+    ) -> Any:
+        inputs = [
+            self.transposed(g, x, self.to_first(self.axes)),
+            self.transposed(g, filter, self.filter_order),
+        ]
+        attrs |= self.window(filter).onnx_attributes() | {"group": self.groups}
+        return self.transposed(
+            g, g.node(op_type, [*inputs, bias], attrs), self.from_first(self.axes)
+        )
+
+    def error_scale(self, *inputs: Array | None) -> Array:
+        return self.reference(*(None if x is None else np.abs(x) for x in inputs))
+
+
+class Conv(Convolution, abstract=True):
+    auto_pad = Attr("NOTSET", choices=("NOTSET", *SAME_MODES))
+
+    def infer(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> Shape:
+        (batch, _, *sizes), (filters, depth, *_) = self.to_first(x.shape), self.filter_shape(filter)
+        self.check_channels(x, filter, bias, depth * self.groups, filters)
+        return self.from_first([batch, filters, *self.window(filter).output_sizes(tuple(sizes))])
+
+    def reference(self, x: Array, filter: Array, bias: Array | None) -> Array:
+        window = self.window(filter)
+        x, filter = self.grouped(x, filter)
+        batch, (groups, filters, depth), sizes = (
+            len(x),
+            filter.shape[:3],
+            window.output_sizes(x.shape[2:]),
+        )
+        y = np.zeros((batch, groups, filters, math.prod(sizes)))
+        for position, seen in window.taps(x, 0):
+            weights = np.ascontiguousarray(filter[(..., *position)])
+            y += weights @ seen.reshape(batch, groups, depth, math.prod(sizes))
+        return self.with_bias(y.reshape(batch, groups * filters, *sizes), bias)
+
+    def lower(self, g: Emitter, x: Tensor, filter: Tensor, bias: Tensor | None) -> Any:
+        return self.as_onnx(g, "Conv", x, filter, bias)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        rank = cls.spatial_rank
+        kernel, strides = draw.integers(rank, 1, 4), draw.integers(rank, 1, 3)
+        dilations, sizes = draw.integers(rank, 1, 2), draw.integers(rank, 7, 20 if rank == 2 else 8)
+        groups, depth, filters = draw.choice(1, 1, 2, 3), draw.size(), draw.choice(draw.size(), 70)
+        kind = draw.choice("any", "any", "1x1", "3x3", "depthwise") if rank == 2 else "any"
+        if kind == "depthwise":
+            groups, depth, filters = draw.size(), 1, draw.choice(1, 1, 2)
+        elif kind == "1x1":
+            kernel = [1, 1]
+        elif kind == "3x3":  # large enough for Winograd
+            kernel, strides, dilations, sizes = [3, 3], [1, 1], [1, 1], draw.integers(2, 12, 30)
+            groups, depth, filters = 1, draw.choice(16, 19, 80), draw.choice(16, 21, 70)
+        case = {
+            "x": draw.tensor([draw.choice(0, 1, 1, 1, 2, 2), groups * depth, *sizes]),
+            "filter": draw.tensor([groups * filters, depth, *kernel], special=False),
+            "bias": draw.maybe(draw.tensor([groups * filters])),
+            "strides": [1, 1, *strides],
+            "pads": draw.integers(2 * rank, 0, draw.choice(0, 2)),
+            "dilations": [1, 1, *dilations],
+            "groups": groups,
+            "auto_pad": draw.choice("NOTSET", "NOTSET", *SAME_MODES)
+            if max(dilations) == 1
+            else None,
+        }
+        return cls.in_drawn_format(draw, case)
+
+
+class Conv2D(Conv):
+    """2-D cross-correlation, summed in fp32. `pads` is top, bottom, left, right."""
+
+    x = Input(FLOATS, rank=4)
+    filter = Input(like=x, rank=4, weight=True)
+    bias = Input(FLOATS, rank=1, optional=True, weight=True)
+    y = Output(like=x)
+    needs_blocks = True
+
+    def blocked_inputs(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> list[Tensor]:
+        if self.channels_last:
+            return []
+        # The filter gives the number of channels where the input leaves it open.
+        x.shape = dims.with_dim(x.shape, 1, filter.shape[1] * self.groups)
+        return [x]
+
+    def is_native(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> bool:
+        constant = filter.is_constant and (bias is None or bias.is_constant)
+        return constant and x.dtype in CARRIED and filter.size > 0 and not self.channels_last
+
+    def native(self, g: Emitter, x: Tensor, filter: Tensor, bias: Tensor | None) -> Any:
+        filters, depth = filter.shape[:2]
+        padded_bias = np.zeros(dims.ceil_div(filters, C0) * C0, np.float32)
+        padded_bias[:filters] = bias.value if bias else 0
+        packed = g.constant(
+            filter.derived("packed", lambda w: pack_columns(w.transpose(2, 3, 1, 0)))
+        )
+        return g.kernel(
+            "HostConv",
+            [x, packed, padded_bias, *g.program_inputs(g.epilogue, blocked=True)],
+            channels=depth * self.groups,
+            filters=filters,
+            groups=self.groups,
+            program=str(g.epilogue),
+            **self.window(filter).kernel_attributes(),
+            **(g.pool or {"pool": "none"}),
+        )
+
+
+class Conv3D(Conv):
+    """3-D cross-correlation, summed in fp32."""
+
+    x = Input(FLOATS, rank=5)
+    filter = Input(like=x, rank=5, weight=True)
+    bias = Input(FLOATS, rank=1, optional=True, weight=True)
+    y = Output(like=x)
+    dilations = Attr([1] * 5)
+    data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
+    spatial_rank = 3
+
+
+class ConvTranspose(Convolution, abstract=True):
+    output_padding = Attr([0] * 4)
+
+    def output_sizes(self, window: Window, sizes: Sequence[Dim]) -> list[Dim]:
+        axes = zip(
+            sizes, window.strides, window.extents, window.pads, self.spatial("output_padding")
+        )
+        return [
+            (n - 1) * stride + extent - sum(pads) + extra for n, stride, extent, pads, extra in axes
+        ]
+
+    def infer(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Tensor | None) -> Shape:
+        (batch, _, *sizes), (channels, width, *_) = (
+            self.to_first(x.shape),
+            self.filter_shape(filter),
+        )
+        self.check_channels(x, filter, bias, channels, width * self.groups)
+        shape = self.from_first(
+            [batch, width * self.groups, *self.output_sizes(self.window(filter), sizes)]
+        )
+        if holds(lambda: any(input_size.ints)):
+            dims.check_same(input_size.sizes, shape, "input_size")
+        return shape
+
+    def reference(self, input_size: Array, x: Array, filter: Array, bias: Array | None) -> Array:
+        window = self.window(filter)
+        x, filter = self.grouped(x, filter)
+        (batch, _, *counts), (groups, depth, width) = x.shape, filter.shape[:3]
+        sizes = self.output_sizes(window, counts)
+        y = np.zeros(
+            (batch, groups * width, *(n + sum(pads) for n, pads in zip(sizes, window.pads)))
+        )
+        columns = x.reshape(batch, groups, depth, math.prod(counts))
+        for position in np.ndindex(*window.kernel):
+            spread = np.ascontiguousarray(filter[(..., *position)].swapaxes(1, 2)) @ columns
+            y[window.seen_at(position, counts)] += spread.reshape(batch, groups * width, *counts)
+        inside = (slice(begin, begin + n) for n, (begin, _) in zip(sizes, window.pads))
+        return self.with_bias(y[(..., *inside)], bias)
+
+    def lower(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
+        extra = self.spatial("output_padding")
+        return self.as_onnx(g, "ConvTranspose", x, filter, bias, output_padding=extra)
+
+    def is_native(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
+        fits = all(map(operator.lt, self.spatial("output_padding"), self.spatial("strides")))
+        # onnxruntime's Col2Im is wrong in three dimensions.
+        is_planar = self.data_format == "NCHW"
+        return fits and is_planar and x.dtype in CARRIED and dims.is_static(*filter.shape)
+
+    def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
+        """A matrix product gives every input pixel's contributions, and Col2Im adds them up."""
+        window, (channels, width, *kernel) = self.window(filter), filter.shape
+        groups, depth, rows = self.groups, channels // self.groups, width * math.prod(kernel)
+        counts = g.sizes(x, 2)
+        pixels = g.ReduceProd(counts)
+        weights = g.Reshape(filter, [groups, depth, rows])
+        columns = g.Reshape(x, g.join([0, groups, depth], pixels))
+        spread = g.matmul(weights, columns, transpose_a=True)
+        sizes = g.Add(g.Mul(counts, window.strides), self.output_sizes(window, [0] * len(kernel)))
+        attrs = window.onnx_attributes()
+        del attrs["kernel_shape"]
+        y = g.Col2Im(g.Reshape(spread, g.join([0, groups * rows], pixels)), sizes, kernel, **attrs)
+        if bias is None:
+            return g.round(y)
+        per_channel = g.Reshape(bias, [-1, *[1] * len(kernel)])
+        return g.kernel("HostVector", [y, per_channel], program=f"add {g.rounding} i0 i1")
+
+    def keeps_blocks(self, *inputs: Tensor | None) -> bool:
+        return False
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        rank, groups, depth, width = (
+            cls.spatial_rank,
+            draw.choice(1, 1, 3),
+            draw.size(),
+            draw.size(),
+        )
+        strides = draw.integers(rank, 1, 3)
+        case = {
+            "input_size": draw.ints([0] * (rank + 2)),
+            "x": draw.tensor([draw.integer(1, 2), groups * depth, *draw.integers(rank, 3, 6)]),
+            "filter": draw.tensor(
+                [groups * depth, width, *draw.integers(rank, 1, 3)], special=False
+            ),
+            "bias": draw.maybe(draw.tensor([groups * width])),
+            "strides": [1, 1, *strides],
+            "pads": draw.integers(2 * rank, 0, 1),
+            "dilations": [1, 1, *draw.integers(rank, 1, 2)],
+            "output_padding": [0, 0, *(draw.integer(0, stride - 1) for stride in strides)],
+            "groups": groups,
+        }
+        return cls.in_drawn_format(draw, case)
+
+
+class Conv2DTranspose(ConvTranspose):
+    """The transpose of Conv2D, with filter [in, out / groups, h, w]. `input_size` may be zeros."""
+
+    input_size = Input(INDEX_TYPES, weight=True)
+    x = Input(FLOATS, rank=4)
+    filter = Input(like=x, rank=4, weight=True)
+    bias = Input(FLOATS, rank=1, optional=True, weight=True)
+    y = Output(like=x)
+    needs_blocks = True
+
+    def blocked_inputs(self, input_size: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
+        return [] if self.channels_last else [x]
+
+
+class Conv3DTranspose(ConvTranspose):
+    """The transpose of Conv3D."""
+
+    input_size = Input(INDEX_TYPES, weight=True)
+    x = Input(FLOATS, rank=5)
+    filter = Input(like=x, rank=5, weight=True)
+    bias = Input(FLOATS, rank=1, optional=True, weight=True)
+    y = Output(like=x)
+    dilations = Attr([1] * 5)
+    data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
+    output_padding = Attr([0] * 5)
+    spatial_rank = 3
+
+
+@imports("Conv")
+def _import_conv(n: SourceNode) -> Any:
+    x, filter, bias = n.first(3)
+    rank, auto_pad = filter.rank - 2, n.attrs["auto_pad"]
+    n.require(dims.is_static(*filter.shape[2:]))
+    attrs = import_window(n, rank) | {"auto_pad": auto_pad if auto_pad in SAME_MODES else None}
+    inputs = with_height(n, x, rank), with_height(n, filter, rank), bias
+    y = n.add(Conv3D if rank == 3 else Conv2D, *inputs, groups=n.attrs["group"], **attrs)
+    return without_height(n, y, rank)
+
+
+@imports("ConvTranspose")
+def _import_conv_transpose(n: SourceNode) -> Any:
+    x, filter, bias = n.first(3)
+    rank, auto_pad, wanted = filter.rank - 2, n.attrs["auto_pad"], n.attrs.get("output_shape")
+    n.require(dims.is_static(*filter.shape[2:]))
+    attrs = import_window(n, rank)
+    extra = list(n.attrs.get("output_padding") or [0] * rank)
+    if wanted or auto_pad in SAME_MODES:  # the pads are whatever makes the output that size
+        for i in range(-rank, 0):
+            size, stride = x.shape[i], attrs["strides"][i]
+            full = (
+                (size - 1) * stride + (filter.shape[i] - 1) * attrs["dilations"][i] + 1 + extra[i]
+            )
+            total = dims.simple(full - (wanted[i] if wanted else size * stride))
+            n.require(dims.is_static(total) and (total >= 0 or wanted))
+            attrs["pads"][2 * i], attrs["pads"][2 * i + 1] = split_padding(max(total, 0), auto_pad)
+            extra[i] += max(-total, 0)
+            n.require(extra[i] < stride)
+    axes = len(attrs["strides"])
+    inputs = np.zeros(axes, np.int32), with_height(n, x, rank), with_height(n, filter, rank), bias
+    op = Conv3DTranspose if rank == 3 else Conv2DTranspose
+    y = n.add(
+        op, *inputs, groups=n.attrs["group"], output_padding=[0] * (axes - rank) + extra, **attrs
+    )
+    return without_height(n, y, rank)

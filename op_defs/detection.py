@@ -1,0 +1,156 @@
+"""Ops of object detectors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOAT32,
+    FLOATS,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    imports,
+)
+
+
+class ROIAlign(Op):
+    """Average bilinear samples over a grid in each box (x1, y1, x2, y2) of sample `rois_n`."""
+
+    features = Input(FLOATS, rank=4)
+    rois = Input(FLOATS, rank=2, parameter=True)
+    rois_n = Input([INT64], rank=1)
+    y = Output(like=features)
+    spatial_scale = Attr(kind=float)
+    pooled_height = Attr(kind=int)
+    pooled_width = Attr(kind=int)
+    sample_num = Attr(2)
+    half_pixel = Attr(False)
+    needs_blocks, ulps = True, 64
+
+    def infer(self, features: Tensor, rois: Tensor, rois_n: Tensor) -> Shape:
+        return rois.shape[0], features.shape[1], self.pooled_height, self.pooled_width
+
+    def _weights(self, start: float, end: float, bins: int, size: int) -> Array:
+        """[bins, size]: how much each pixel along one axis counts in each bin."""
+        length = end - start if self.half_pixel else max(end - start, 1)
+        samples = self.sample_num or max(math.ceil(length / bins), 0)
+        places = start + (np.arange(bins * samples) + 0.5) * length / max(bins * samples, 1)
+        near = np.maximum(1 - np.abs(places.clip(0, size - 1)[:, None] - np.arange(size)), 0)
+        near[(places < -1) | (places > size)] = 0
+        return near.reshape(bins, samples, size).sum(1) / max(samples, 1)
+
+    def reference(self, features: Array, rois: Array, rois_n: Array) -> Array:
+        _, channels, height, width = features.shape
+        y = np.zeros((len(rois), channels, self.pooled_height, self.pooled_width))
+        for i, (x1, y1, x2, y2) in enumerate(rois * self.spatial_scale - 0.5 * self.half_pixel):
+            rows = self._weights(y1, y2, self.pooled_height, height)
+            y[i] = rows @ features[rois_n[i]] @ self._weights(x1, x2, self.pooled_width, width).T
+        return y
+
+    def lower(self, g: Emitter, features: Tensor, rois: Tensor, rois_n: Tensor) -> Any:
+        return g.RoiAlign(
+            features,
+            g.cast(rois, features.dtype),
+            rois_n,
+            spatial_scale=self.spatial_scale,
+            output_height=self.pooled_height,
+            output_width=self.pooled_width,
+            sampling_ratio=self.sample_num,
+            coordinate_transformation_mode="half_pixel" if self.half_pixel else "output_half_pixel",
+        )
+
+    def blocked_inputs(self, features: Tensor, *boxes: Tensor) -> list[Tensor]:
+        return [features]
+
+    def error_scale(self, features: Array, *boxes: Array) -> float:
+        return np.abs(features).max()
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        count, (height, width) = draw.integer(0, 4), draw.integers(2, 1, 4)
+        corners = draw.rng.integers(0, 24, (count, 2)) / 4
+        return {
+            "features": draw.tensor([2, draw.size(), 12, 13], special=False),
+            "rois": np.hstack([corners, corners + draw.rng.integers(1, 20, (count, 2)) / 4]).astype(
+                draw.dtype
+            ),
+            "rois_n": draw.ints(draw.integers(count, 0, 1)),
+            "spatial_scale": draw.choice(0.5, 1.0),
+            "pooled_height": height,
+            "pooled_width": width,
+            "sample_num": draw.integer(0, 2),
+            "half_pixel": draw.flag(),
+        }
+
+
+class NonMaxSuppressionV6(Op):
+    """Rows (sample, class, box) of the boxes that no better one overlaps too much."""
+
+    boxes = Input(CARRIED, rank=3)
+    scores = Input(like=boxes, rank=3)
+    max_output_size = Input([INT64], optional=True, weight=True)
+    iou_threshold = Input([FLOAT32], optional=True, parameter=True, weight=True)
+    score_threshold = Input([FLOAT32], optional=True, parameter=True, weight=True)
+    selected_indices = Output(INT64)
+    center_point_box = Attr(0, choices=(0, 1))
+    onnx = "NonMaxSuppression"
+
+    def infer(self, *inputs: Tensor | None) -> Shape:
+        return None, 3
+
+    def reference(self, boxes: Array, scores: Array, *limits: Array | None) -> Array:
+        most, iou, least = (d if v is None else v.item() for v, d in zip(limits, (0, 0, -np.inf)))
+        a, b = boxes[..., :2], boxes[..., 2:]
+        a, b = (a - b / 2, a + b / 2) if self.center_point_box else (a, b)
+        rows = []
+        for sample, label in np.ndindex(*scores.shape[:2]):
+            low, high = np.minimum(a[sample], b[sample]), np.maximum(a[sample], b[sample])
+            area, score = (high - low).prod(-1), scores[sample, label]
+            order = np.argsort(-score, kind="stable")[: np.count_nonzero(score > least)]
+            for _ in range(min(most, len(order))):
+                if not len(order):
+                    break
+                best, order = order[0], order[1:]
+                rows.append((sample, label, best))
+                sides = np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])
+                shared = sides.clip(0).prod(-1)
+                order = order[~(shared / (area[best] + area[order] - shared) > iou)]
+        return np.reshape(rows, (-1, 3))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        batch, classes, count = draw.integer(1, 2), draw.integer(1, 3), draw.size()
+        return {
+            "boxes": draw.rng.integers(1, 9, (batch, count, 4)).astype(draw.dtype),
+            "scores": draw.uniform([batch, classes, count], 0, 1),
+            "max_output_size": draw.ints([draw.integer(0, 9)]),
+            "iou_threshold": draw.maybe(np.array([0.4142], np.float32)),
+            "score_threshold": draw.maybe(np.array([0.3], np.float32)),
+            "center_point_box": draw.integer(0, 1),
+        }
+
+
+@imports("RoiAlign")
+def _import_roi_align(n: SourceNode) -> Any:
+    n.require(n.attrs["mode"] == "avg")
+    return n.add(
+        ROIAlign,
+        *n.inputs,
+        spatial_scale=n.attrs["spatial_scale"],
+        pooled_height=n.attrs["output_height"],
+        pooled_width=n.attrs["output_width"],
+        sample_num=n.attrs["sampling_ratio"],
+        half_pixel=n.attrs.get("coordinate_transformation_mode") == "half_pixel",
+    )

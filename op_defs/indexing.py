@@ -1,0 +1,278 @@
+"""Ops that read or write by index. A negative index counts from the end."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    ALL_TYPES,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INDEX_TYPES,
+    INT64,
+    NUMBERS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    Role,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    import_as,
+    imports,
+)
+
+
+class GatherV2(Op):
+    """Take slices along one axis."""
+
+    x = Input(ALL_TYPES)
+    indices = Input(INDEX_TYPES)
+    axis = Input(INDEX_TYPES, weight=True)
+    y = Output(like=x)
+    negative_index_support = Attr(False)
+    unmodelled = {"batch_dims": 0, "is_preprocessed": False}
+    role, computes_shapes = Role.MOVEMENT, True
+
+    def infer(self, x: Tensor, indices: Tensor, axis: Tensor) -> Shape:
+        return dims.with_dim(x.shape, axis.ints[0], *indices.shape)
+
+    def reference(self, x: Array, indices: Array, axis: Array) -> Array:
+        return np.take(x, indices, axis.item())
+
+    def lower(self, g: Emitter, x: Tensor, indices: Tensor, axis: Tensor) -> Any:
+        if g.has_kernels and x.is_constant and x.dtype == FLOAT16:
+            # An embedding table stays in fp16, and only the rows that are read get widened.
+            return g.cast(g.Gather(g.constant(x.value), indices, axis=axis.ints[0]), FLOAT32)
+        return g.Gather(x, indices, axis=axis.ints[0])
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(1, 3, empty=False))
+        axis = draw.axis(x.ndim)
+        indices = draw.indices(draw.shape(0, 2), -x.shape[axis], x.shape[axis])
+        return {"x": x, "indices": indices, "axis": draw.ints(axis), "negative_index_support": True}
+
+
+def _along(indices: Array, axis: int) -> tuple[Array, ...]:
+    """Each element's own position, with its index in place of one axis."""
+    return dims.with_dim(np.indices(indices.shape, sparse=True), axis, indices)
+
+
+def _draw_elements(draw: Draw) -> tuple[Array, Array, int]:
+    x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
+    axis = draw.axis(x.ndim)
+    shape = [draw.integer(1, size) for size in x.shape]
+    return x, draw.indices(shape, -x.shape[axis], x.shape[axis]), axis
+
+
+class GatherElements(Op):
+    """Take one element for each index, along one axis."""
+
+    x = Input(ALL_TYPES)
+    index = Input(INDEX_TYPES)
+    y = Output(like=x)
+    dim = Attr(0, onnx="axis")
+    onnx, role = "GatherElements", Role.MOVEMENT
+
+    def infer(self, x: Tensor, index: Tensor) -> Shape:
+        return index.shape
+
+    def reference(self, x: Array, index: Array) -> Array:
+        return x[_along(index, self.dim)]
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return dict(zip(("x", "index", "dim"), _draw_elements(draw)))
+
+
+def _draw_positions(draw: Draw) -> tuple[Array, Array]:
+    """A tensor, and distinct positions in its leading axes."""
+    x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
+    leading = x.shape[: draw.integer(1, x.ndim)]
+    flat = draw.rng.permutation(math.prod(leading))[: draw.size()]
+    return x, np.stack(np.unravel_index(flat, leading), -1) - draw.choice(0, np.array(leading))
+
+
+class GatherNd(Op):
+    """Take the slices that the last axis of `indices` points at."""
+
+    x = Input(ALL_TYPES)
+    indices = Input([INT64])
+    y = Output(like=x)
+    onnx, role = "GatherND", Role.MOVEMENT
+
+    def infer(self, x: Tensor, indices: Tensor) -> Shape:
+        if not dims.is_static(indices.shape[-1]):
+            raise Unknown
+        return indices.shape[:-1] + x.shape[indices.shape[-1] :]
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        return x[tuple(np.moveaxis(indices, -1, 0))]
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return dict(zip(("x", "indices"), _draw_positions(draw)))
+
+
+_REDUCTIONS = {
+    "none": None,
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    result, combine = x.copy(), _REDUCTIONS[reduction]
+    if combine is None:
+        result[index] = updates
+    else:
+        combine.at(result, index, updates)
+    return result
+
+
+class ScatterElements(Op):
+    """Write or combine one element for each index, along one axis."""
+
+    data = Input(ALL_TYPES)
+    indices = Input(INDEX_TYPES)
+    updates = Input(like=data)
+    y = Output(like=data)
+    axis = Attr(0)
+    reduction = Attr("none", choices=tuple(_REDUCTIONS))
+    onnx, ulps = "ScatterElements", 16
+
+    def reference(self, data: Array, indices: Array, updates: Array) -> Array:
+        return _scatter(data, _along(indices, self.axis), updates, self.reduction)
+
+    def error_scale(self, data: Array, indices: Array, updates: Array) -> Any:
+        return self.reference(abs(data), indices, abs(updates)) if self.reduction == "add" else 0.0
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        data, indices, axis = _draw_elements(draw)
+        reduction = "none" if draw.dtype == BOOL else draw.choice(*_REDUCTIONS)
+        updates = draw.tensor(indices.shape, special=False)
+        return {
+            "data": data,
+            "indices": indices,
+            "updates": updates,
+            "axis": axis,
+            "reduction": reduction,
+        }
+
+
+class TensorMove(Op):
+    """A copy of x, for a scatter to write into."""
+
+    x = Input(ALL_TYPES)
+    y = Output(like=x)
+    role = Role.MOVEMENT
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        return x
+
+
+class ScatterNd(Op, abstract=True):
+    var = Input(NUMBERS)
+    indices = Input([INT64])
+    updates = Input(like=var)
+    result = Output(like=var, name="var")
+    kernel_name = "ScatterNdUpdate"
+    reduction: ClassVar[str]
+
+    def reference(self, var: Array, indices: Array, updates: Array) -> Array:
+        return _scatter(var, tuple(np.moveaxis(indices, -1, 0)), updates, self.reduction)
+
+    def lower(self, g: Emitter, *inputs: Tensor) -> Any:
+        return g.ScatterND(*inputs, reduction=self.reduction)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        var, indices = _draw_positions(draw)
+        shape = indices.shape[:-1] + var.shape[indices.shape[-1] :]
+        return {"var": var, "indices": indices, "updates": draw.tensor(shape, special=False)}
+
+
+class ScatterNdUpdate(ScatterNd):
+    """Write the slices that the last axis of `indices` points at."""
+
+    reduction, role = "none", Role.MOVEMENT
+
+
+class ScatterNdAdd(ScatterNd):
+    """Add to the slices that the last axis of `indices` points at."""
+
+    reduction = "add"
+
+
+class ScatterNdMax(ScatterNd):
+    """Raise the slices that the last axis of `indices` points at."""
+
+    reduction = "max"
+
+
+class ScatterNdMin(ScatterNd):
+    """Lower the slices that the last axis of `indices` points at."""
+
+    reduction = "min"
+
+
+class NonZero(Op):
+    """The positions of the elements that are not zero: a row each, or a column if transposed."""
+
+    x = Input(ALL_TYPES)
+    y = Output(INT64)
+    transpose = Attr(False)
+
+    def infer(self, x: Tensor) -> Shape:
+        return (x.rank, None) if self.transpose else (None, x.rank)
+
+    def reference(self, x: Array) -> Array:
+        return np.argwhere(x).T if self.transpose else np.argwhere(x)
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        return g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return {"x": draw.tensor(draw.shape(1)), "transpose": draw.flag()}
+
+
+@imports("Gather")
+def _import_gather(n: SourceNode) -> Any:
+    axis = np.array(n.attrs["axis"], np.int32)
+    return n.add(GatherV2, *n.inputs, axis, negative_index_support=True)
+
+
+@imports("Scatter")
+def _import_scatter(n: SourceNode) -> Any:
+    return import_as(ScatterElements, n)
+
+
+@imports("ScatterND")
+def _import_scatter_nd(n: SourceNode) -> Any:
+    ops = {op.reduction: op for op in ScatterNd.__subclasses__()}
+    (data, indices, updates), reduction = n.inputs, n.attrs.get("reduction", "none")
+    n.require(reduction in ops)
+    return n.add(ops[reduction], n.add(TensorMove, data), indices, updates)
+
+
+@imports("NonZero")
+def _import_non_zero(n: SourceNode) -> Any:
+    n.require(n.inputs[0].rank > 0)
+    return n.add(NonZero, *n.inputs, transpose=True)

@@ -1,0 +1,459 @@
+"""Ops that copy elements to new places."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.layouts import C0
+from ge_emu.schema.toolkit import (
+    ALL_TYPES,
+    INDEX_TYPES,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    Dim,
+    Draw,
+    Emitter,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Role,
+    Shape,
+    SourceNode,
+    Tensor,
+    dims,
+    holds,
+    imports,
+)
+
+
+class Movement(Op, abstract=True):
+    x = Input(ALL_TYPES)
+    y = Output(like=x)
+    role = Role.MOVEMENT
+
+
+class Transpose(Movement):
+    """Output axis i is input axis perm[i]."""
+
+    perm = Input(INDEX_TYPES, weight=True)
+
+    def infer(self, x: Tensor, perm: Tensor) -> Shape:
+        order = perm.ints
+        if not holds(lambda: x.shape is not None):
+            return dims.unknown_shape(len(order))
+        if len(dims.axis_indices(order, x.rank)) != x.rank or len(order) != x.rank:
+            raise GeError(f"{order} is no order of the axes of {dims.show(x.shape)}")
+        return tuple(x.shape[axis] for axis in order)
+
+    def reference(self, x: Array, perm: Array) -> Array:
+        return np.transpose(x, perm)
+
+    def lower(self, g: Emitter, x: Tensor, perm: Tensor) -> Any:
+        return g.Transpose(x, perm=[axis % perm.size for axis in perm.ints])
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor()
+        return {"x": x, "perm": draw.ints(draw.axes(x.ndim, least=x.ndim))}
+
+
+class ConcatD(Op):
+    """Join tensors along an axis."""
+
+    x = Input(ALL_TYPES, many=True)
+    y = Output(like=x)
+    concat_dim = Attr(kind=int)
+    N = Attr(1)
+    role, computes_shapes = Role.MOVEMENT, True
+
+    def infer(self, x: list[Tensor]) -> Shape:
+        shapes = [dims.with_dim(part.shape, self.concat_dim, dims.unknown()) for part in x]
+        for shape in shapes:
+            dims.check_same(shape, shapes[0], "the parts' other axes")
+        best = [min(sizes, key=lambda size: not dims.is_static(size)) for sizes in zip(*shapes)]
+        return dims.with_dim(best, self.concat_dim, sum(p.shape[self.concat_dim] for p in x))
+
+    def reference(self, x: list[Array]) -> Array:
+        return np.concatenate(x, self.concat_dim)
+
+    def lower(self, g: Emitter, x: list[Tensor]) -> Any:
+        return g.Concat(*x, axis=self.concat_dim % 4 if x[0].layout else self.concat_dim)
+
+    def blocked_inputs(self, x: list[Tensor]) -> list[Tensor]:
+        if any(part.rank != 4 for part in x):
+            return []
+        whole_blocks = all(part.shape[1] % C0 == 0 for part in x[:-1])
+        return x if self.concat_dim % 4 != 1 or whole_blocks else []
+
+    def keeps_blocks(self, x: list[Tensor]) -> bool:
+        return True
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape(1, 4, empty=False)
+        axis, sizes = draw.axis(len(shape)), [draw.choice(16, draw.size(True)) for _ in range(3)]
+        parts = [draw.tensor(dims.with_dim(shape, axis, n)) for n in sizes[: draw.integer(1, 3)]]
+        return {"x": parts, "concat_dim": axis, "N": len(parts)}
+
+
+class Split(Op):
+    """Cut into equal parts. The last is shorter if they do not divide the axis."""
+
+    split_dim = Input(INDEX_TYPES, weight=True)
+    x = Input(ALL_TYPES)
+    num_split = Attr(kind=int)
+    y = Output(like=x, count=num_split)
+    role = Role.MOVEMENT
+
+    def infer(self, split_dim: Tensor, x: Tensor) -> list[Shape]:
+        (axis,), others = split_dim.ints, self.num_split - 1
+        total = x.shape[dims.axis_index(axis, x.rank)]
+        part = dims.ceil_div(total, self.num_split)
+        return [dims.with_dim(x.shape, axis, n) for n in [part] * others + [total - part * others]]
+
+    def reference(self, split_dim: Array, x: Array) -> list[Array]:
+        part = math.ceil(x.shape[split_dim.item()] / self.num_split)
+        return np.split(x, [part * i for i in range(1, self.num_split)], split_dim.item())
+
+    def lower(self, g: Emitter, split_dim: Tensor, x: Tensor) -> Any:
+        return g.nodes(
+            "Split", [x], self.num_split, axis=split_dim.ints[0], num_outputs=self.num_split
+        )
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape, count = draw.shape(1), draw.integer(1, 3)
+        axis = draw.axis(len(shape))
+        shape[axis] = count * draw.integer(2, 5) - draw.integer(0, 1)
+        return {"split_dim": draw.ints(axis), "x": draw.tensor(shape), "num_split": count}
+
+
+class SplitV(Op):
+    """Cut into parts of the given sizes."""
+
+    x = Input(ALL_TYPES)
+    size_splits = Input(INDEX_TYPES, weight=True)
+    split_dim = Input(INDEX_TYPES, weight=True)
+    num_split = Attr(kind=int)
+    y = Output(like=x, count=num_split)
+    role = Role.MOVEMENT
+
+    def infer(self, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> list[Shape]:
+        sizes, axis = size_splits.sizes, dims.axis_index(split_dim.ints[0], x.rank)
+        if len(sizes) != self.num_split or dims.differ(sum(sizes), x.shape[axis]):
+            raise GeError(f"cannot cut axis {axis} of {dims.show(x.shape)} into {dims.show(sizes)}")
+        return [dims.with_dim(x.shape, axis, size) for size in sizes]
+
+    def reference(self, x: Array, size_splits: Array, split_dim: Array) -> list[Array]:
+        return np.split(x, np.cumsum(size_splits)[:-1], split_dim.item())
+
+    def lower(self, g: Emitter, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> Any:
+        return g.nodes("Split", [x, g.flat(size_splits)], self.num_split, axis=split_dim.ints[0])
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape, sizes = draw.shape(1), draw.integers(draw.integer(1, 4), 0, 4)
+        axis = draw.axis(len(shape))
+        return {
+            "x": draw.tensor(dims.with_dim(shape, axis, sum(sizes))),
+            "size_splits": draw.ints(sizes),
+            "split_dim": draw.ints(axis),
+            "num_split": len(sizes),
+        }
+
+
+class StridedSliceV2(Movement):
+    """Every `strides`-th element from `begin` up to `end`, on the given axes."""
+
+    begin = Input(INDEX_TYPES, weight=True)
+    end = Input(INDEX_TYPES, weight=True)
+    axes = Input(INDEX_TYPES, optional=True, weight=True)
+    strides = Input(INDEX_TYPES, optional=True, weight=True)
+    unmodelled = {
+        f"{name}_mask": 0 for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
+    kernel_name, computes_shapes = "StridedSliceD", True
+
+    def infer(self, x: Tensor, begin: Tensor, end: Tensor, axes: Tensor, strides: Tensor) -> Shape:
+        shape, count = list(x.shape), len(begin.sizes)
+        steps = strides.sizes if strides else [1] * count
+        for axis, *bounds in zip(
+            axes.ints if axes else range(count), begin.sizes, end.sizes, steps
+        ):
+            axis = dims.axis_index(axis, x.rank)
+            shape[axis] = self._length(shape[axis], *bounds)
+        return tuple(shape)
+
+    @staticmethod
+    def _length(size: Dim, start: Dim, stop: Dim, step: Dim) -> Dim:
+        if dims.is_static(size, start, stop, step):
+            # Walking backward from before the first element still takes the first.
+            return len(range(size)[max(start, -size) : stop : step])
+        to_the_end = stop == size or (dims.is_static(stop) and stop >= 2**31 - 1)
+        return size if (start, step) == (0, 1) and to_the_end else None
+
+    def reference(self, x: Array, begin: Array, end: Array, axes: Any, strides: Any) -> Array:
+        steps = [1] * begin.size if strides is None else strides.tolist()
+        index = [slice(None)] * x.ndim
+        for i, axis in enumerate(range(begin.size) if axes is None else axes):
+            index[axis] = slice(max(begin.item(i), -x.shape[axis]), end.item(i), steps[i])
+        return x[tuple(index)]
+
+    def lower(self, g: Emitter, x: Tensor, *bounds: Tensor | None) -> Any:
+        return g.Slice(x, *(bound and g.flat(bound) for bound in bounds))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(1, empty=False))
+        axes = draw.axes(x.ndim, least=1)
+        begin, end = (
+            draw.ints([draw.choice(0, 1, 3, -1, -2, 99, -99) for _ in axes]) for _ in "be"
+        )
+        strides = draw.maybe(draw.ints([draw.choice(1, 2, 3, -1, -2) for _ in axes]))
+        return {
+            "x": x,
+            "begin": begin,
+            "end": end,
+            "axes": draw.maybe(draw.ints(axes)),
+            "strides": strides,
+        }
+
+
+class PadV3(Movement):
+    """Pad each axis; a negative amount crops. Contiguous paddings are (begin, end) pairs."""
+
+    paddings = Input(INDEX_TYPES, weight=True)
+    constant_values = Input(like=Movement.x, optional=True, weight=True)
+    mode = Attr("constant", choices=("constant", "reflect", "edge"))
+    paddings_contiguous = Attr(True)
+
+    def pairs(self, paddings: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+        if self.paddings_contiguous:
+            return list(zip(paddings[::2], paddings[1::2]))
+        return list(zip(paddings, paddings[len(paddings) // 2 :]))
+
+    def infer(self, x: Tensor, paddings: Tensor, value: Tensor | None) -> Shape:
+        if len(paddings.sizes) != 2 * x.rank:
+            raise GeError(f"{dims.show(x.shape)} needs {2 * x.rank} paddings")
+        return tuple(size + sum(pair) for size, pair in zip(x.shape, self.pairs(paddings.sizes)))
+
+    def reference(self, x: Array, paddings: Array, value: Array | None) -> Array:
+        pairs = self.pairs(paddings.ravel().tolist())
+        added = np.maximum(pairs, 0)
+
+        def crop(array: Array) -> Array:
+            cuts = zip(array.shape, np.minimum(pairs, 0))
+            return array[tuple(slice(-before, size + after) for size, (before, after) in cuts)]
+
+        if self.mode != "constant":
+            return np.pad(crop(x), added, "edge" if self.mode == "edge" else "reflect")
+        return crop(np.pad(x, added, constant_values=0 if value is None else value.reshape(())))
+
+    def lower(self, g: Emitter, x: Tensor, paddings: Tensor, value: Tensor | None) -> Any:
+        amounts = g.flat(paddings)
+        if self.paddings_contiguous:
+            amounts = g.Reshape(g.Transpose(g.Reshape(amounts, [-1, 2])), [-1])
+        return g.Pad(x, amounts, value, mode=self.mode)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.integers(draw.integer(1, 4), 5, 7))
+        return {
+            "x": x,
+            "paddings": draw.ints(draw.integers(2 * x.ndim, -1, 2)),
+            "constant_values": draw.maybe(draw.tensor([])),
+            "mode": draw.choice(*cls.mode.choices),
+            "paddings_contiguous": draw.flag(),
+        }
+
+
+class Tile(Movement):
+    """Repeat each axis."""
+
+    multiples = Input(INDEX_TYPES, weight=True)
+    onnx = "Tile"
+
+    def infer(self, x: Tensor, multiples: Tensor) -> Shape:
+        if len(multiples.sizes) != x.rank:
+            raise GeError(f"{dims.show(x.shape)} needs {x.rank} multiples")
+        return tuple(size * count for size, count in zip(x.shape, multiples.sizes))
+
+    def reference(self, x: Array, multiples: Array) -> Array:
+        return np.tile(x, multiples)
+
+    def lower(self, g: Emitter, x: Tensor, multiples: Tensor) -> Any:
+        return g.Tile(x, g.flat(multiples))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(1, 3))
+        return {"x": x, "multiples": draw.ints(draw.integers(x.ndim, 0, 3))}
+
+
+class Expand(Movement):
+    """Broadcast x and `shape` together."""
+
+    shape = Input(INDEX_TYPES, weight=True)
+    onnx = "Expand"
+
+    def infer(self, x: Tensor, shape: Tensor) -> Shape:
+        return dims.broadcast(x.shape, shape.sizes)
+
+    def reference(self, x: Array, shape: Array) -> Array:
+        return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.flat)))
+
+    def lower(self, g: Emitter, x: Tensor, shape: Tensor) -> Any:
+        return g.Expand(x, g.flat(shape))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape(empty=False)
+        return {"x": draw.tensor(draw.stretched(shape)), "shape": draw.ints(draw.stretched(shape))}
+
+
+class BroadcastTo(Expand):
+    """Broadcast x to `shape`."""
+
+
+class DepthToSpace(Movement):
+    """Spread channels over blocks of pixels (NCHW)."""
+
+    x = Input(ALL_TYPES, rank=4)
+    y = Output(like=x)
+    block_size = Attr(kind=int, onnx="blocksize")
+    mode = Attr("DCR", choices=("DCR", "CRD"))
+    onnx = "DepthToSpace"
+
+    def infer(self, x: Tensor) -> Shape:
+        (batch, channels, height, width), b = x.shape, self.block_size
+        if dims.differ(channels % (b * b), 0):
+            raise GeError(f"{channels} channels do not fill blocks of {b} x {b}")
+        return batch, channels // (b * b), height * b, width * b
+
+    def reference(self, x: Array) -> Array:
+        (batch, channels, height, width), b = x.shape, self.block_size
+        depth = channels // (b * b)
+        if self.mode == "DCR":
+            spread = np.einsum("nijchw->nchiwj", x.reshape(batch, b, b, depth, height, width))
+        else:
+            spread = np.einsum("ncijhw->nchiwj", x.reshape(batch, depth, b, b, height, width))
+        return spread.reshape(batch, depth, height * b, width * b)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        b, (batch, depth, height, width) = draw.integer(1, 3), draw.integers(4, 1, 4)
+        x = draw.tensor([batch, depth * b * b, height, width])
+        return {"x": x, "block_size": b, "mode": draw.choice("DCR", "CRD")}
+
+
+class SpaceToDepth(Movement):
+    """Gather blocks of pixels into channels (NCHW)."""
+
+    x = Input(ALL_TYPES, rank=4)
+    y = Output(like=x)
+    block_size = Attr(kind=int, onnx="blocksize")
+    onnx = "SpaceToDepth"
+
+    def infer(self, x: Tensor) -> Shape:
+        (batch, channels, height, width), b = x.shape, self.block_size
+        if dims.differ(height % b, 0) or dims.differ(width % b, 0):
+            raise GeError(f"{dims.show(x.shape)} does not divide into blocks of {b} x {b}")
+        return batch, channels * b * b, height // b, width // b
+
+    def reference(self, x: Array) -> Array:
+        b = self.block_size
+        return np.concatenate([x[:, :, i::b, j::b] for i in range(b) for j in range(b)], axis=1)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        b, (batch, depth, height, width) = draw.integer(1, 3), draw.integers(4, 1, 4)
+        return {"x": draw.tensor([batch, depth, height * b, width * b]), "block_size": b}
+
+
+class ReverseSequence(Movement):
+    """Reverse the first `seq_lengths[b]` steps of each sequence b."""
+
+    seq_lengths = Input([INT64], rank=1)
+    seq_dim = Attr(kind=int, onnx="time_axis")
+    batch_dim = Attr(0, onnx="batch_axis")
+    onnx = "ReverseSequence"
+
+    def reference(self, x: Array, seq_lengths: Array) -> Array:
+        result = x.copy()
+        sequences = np.moveaxis(result, (self.batch_dim, self.seq_dim), (0, 1))
+        for sequence, length in zip(sequences, seq_lengths, strict=True):
+            sequence[:length] = sequence[:length][::-1].copy()
+        return result
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape, batch = draw.shape(2, empty=False), draw.integer(0, 1)
+        lengths = draw.ints(draw.integers(shape[batch], 1, shape[1 - batch]))
+        return {
+            "x": draw.tensor(shape),
+            "seq_lengths": lengths,
+            "seq_dim": 1 - batch,
+            "batch_dim": batch,
+        }
+
+
+class Trilu(Movement):
+    """Keep a triangle of each matrix, from diagonal k up or down, and zero the rest."""
+
+    k = Input([INT64], optional=True, weight=True)
+    upper = Attr(True)
+    onnx, kernel_name = "Trilu", "SelectV2"
+
+    def reference(self, x: Array, k: Array | None) -> Array:
+        return (np.triu if self.upper else np.tril)(x, 0 if k is None else k.item())
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        k = draw.maybe(draw.ints(draw.integer(-4, 4)))
+        return {"x": draw.tensor(draw.shape(2)), "k": k, "upper": draw.flag()}
+
+
+@imports("Transpose")
+def _import_transpose(n: SourceNode) -> Any:
+    (x,) = n.inputs
+    return n.add(Transpose, x, tuple(n.attrs.get("perm") or reversed(range(x.rank))))
+
+
+@imports("Concat")
+def _import_concat(n: SourceNode) -> Any:
+    # onnxruntime lets an empty tensor of any shape join, and exporters rely on it.
+    parts = [x for x in n.inputs if not holds(lambda x=x: x.size == 0)] or n.inputs  # type: ignore[misc]
+    return n.add(ConcatD, parts, concat_dim=n.attrs["axis"], N=len(parts))
+
+
+@imports("Split")
+def _import_split(n: SourceNode) -> Any:
+    sizes, count = n.ints("split", 1), len(n.node.outputs)
+    axis = np.array(n.attrs["axis"], np.int32)
+    if sizes:
+        return n.add(SplitV, n.inputs[0], sizes, axis, num_split=count)
+    return n.add(Split, axis, n.inputs[0], num_split=count)
+
+
+@imports("Slice")
+def _import_slice(n: SourceNode) -> Any:
+    bounds = (n.ints(name, i) for i, name in enumerate(("starts", "ends", "axes", "steps"), 1))
+    return n.add(StridedSliceV2, n.inputs[0], *bounds)
+
+
+@imports("Pad")
+def _import_pad(n: SourceNode) -> Any:
+    n.require(n.attrs["mode"] in PadV3.mode.choices)
+    x, paddings, value, axes = n.first(4)
+    if n.version < 11:
+        paddings, value = n.ints("pads", 1), n.scalar(n.attrs["value"])
+    if axes:
+        every_axis = np.zeros((2, x.rank), np.int64)
+        every_axis[:, axes.ints] = paddings.value.reshape(2, -1)
+        paddings = every_axis.ravel()
+    return n.add(PadV3, x, paddings, value, mode=n.attrs["mode"], paddings_contiguous=False)

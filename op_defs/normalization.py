@@ -1,0 +1,329 @@
+"""Normalisations."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.chips import Chip
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Elementwise,
+    Emitter,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Program,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    import_as,
+    imports,
+)
+
+
+def _per_channel(values: Array, rank: int, channels_last: bool = False) -> Array:
+    return values.astype(np.float64).reshape(-1, *[1] * (0 if channels_last else rank - 2))
+
+
+class BNInfer(Elementwise):
+    """Batch normalisation along axis 1, with stored statistics, which stay in their own dtype."""
+
+    x = Input(FLOATS)
+    scale = Input(FLOATS, rank=1, parameter=True, weight=True)
+    offset = Input(FLOATS, rank=1, parameter=True, weight=True)
+    mean = Input(FLOATS, rank=1, parameter=True, weight=True)
+    variance = Input(FLOATS, rank=1, parameter=True, weight=True)
+    y = Output(like=x)
+    epsilon = Attr(kind=float)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.attrs.get("data_format") == "NHWC"
+
+    def infer(self, x: Tensor, *statistics: Tensor | None) -> Shape:
+        channels = x.shape[dims.axis_index(-1 if self.channels_last else 1, x.rank)]
+        for tensor in filter(None, statistics):
+            dims.check_same(tensor.shape, (channels,), f"a statistic of {dims.show(x.shape)}")
+        return x.shape
+
+    def terms(self, rank: int, *statistics: Array) -> tuple[Array, Array, Array]:
+        """y = (x - mean) factor + offset"""
+        scale, offset, mean, variance = (
+            _per_channel(s, rank, self.channels_last) for s in statistics
+        )
+        with np.errstate(all="ignore"):
+            return mean, scale / np.sqrt(variance + self.epsilon), offset
+
+    def reference(self, x: Array, *statistics: Array) -> Array:
+        scale, offset, mean, variance = (
+            _per_channel(s, x.ndim, self.channels_last) for s in statistics
+        )
+        return (x - mean) / np.sqrt(variance + self.epsilon) * scale + offset
+
+    def is_native(self, x: Tensor, *statistics: Tensor) -> bool:
+        return x.dtype in CARRIED and x.rank >= 2 and all(s and s.is_constant for s in statistics)
+
+    def vectorize(self, p: Program, x: Tensor, *statistics: Tensor) -> Any:
+        terms = self.terms(x.rank, *(statistic.value for statistic in statistics))
+        mean, factor, offset = (term.astype(np.float32) for term in terms)
+        return p("muladd", p("sub", x, mean), factor, offset)
+
+    def lower(self, g: Emitter, x: Tensor, *statistics: Tensor) -> Any:
+        if self.channels_last:
+            raise Unknown
+        return g.BatchNormalization(
+            x, *(g.cast(s, x.dtype) for s in statistics), epsilon=self.epsilon
+        )
+
+    def blocked_inputs(self, x: Tensor, *statistics: Tensor) -> list[Tensor]:
+        return [x] if x.rank == 4 and not self.channels_last else []
+
+    def error_scale(self, x: Array, *statistics: Array) -> Array:
+        mean, factor, offset = self.terms(x.ndim, *statistics)
+        return (np.abs(x) + np.abs(mean)) * np.abs(factor) + np.abs(offset)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(2, empty=False))
+        case = {
+            name: draw.tensor(x.shape[1:2], special=False) for name in ("scale", "offset", "mean")
+        }
+        variance = draw.uniform(x.shape[1:2], 0, 2)
+        return {"x": x, **case, "variance": variance, "epsilon": draw.choice(1e-5, 1e-2)}
+
+
+class BatchNorm(BNInfer):
+    """Batch normalisation as it is imported. Only inference is modelled."""
+
+    epsilon = Attr(1e-4)
+    data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
+    is_training = Attr(True)
+    unmodelled = {"exponential_avg_factor": 1.0}
+
+    def infer(self, x: Tensor, *statistics: Tensor | None) -> Shape:
+        if self.is_training:
+            raise GeError("is_training must be false: graphs are for inference")
+        return super().infer(x, *statistics)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        case: dict[str, Any] = super().draw_case(draw) | {"is_training": False}
+        if draw.flag():
+            return case | {"x": np.moveaxis(case["x"], 1, -1)}
+        return case | {"data_format": "NCHW"}
+
+
+class Standardizing(Op, abstract=True):
+    """(x - mean) / sqrt(variance + epsilon) gamma + beta, with x's own mean and variance."""
+
+    x = Input(FLOATS)
+    gamma = Input(like=x, weight=True)
+    beta = Input(like=x, weight=True)
+    y = Output(like=x)
+    mean = Output(like=x)
+    variance = Output(like=x)
+    epsilon = Attr(1e-7)
+    ulps = 32
+
+    def normalized_axes(self, rank: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def trailing_ones(self, rank: int) -> int:
+        """How many axes of x follow those of gamma and beta."""
+        return 0
+
+    def output_shapes(self, x: Tensor) -> list[Shape]:
+        axes = self.normalized_axes(x.rank)
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return [x.shape, kept, kept]
+
+    def reference(self, x: Array, gamma: Array, beta: Array) -> list[Array]:
+        step = self.narrow if self.attrs.get("narrow_inside") else np.asarray
+        axes, ones = self.normalized_axes(x.ndim), [1] * self.trailing_ones(x.ndim)
+        count = math.prod(x.shape[axis] for axis in axes)
+        mean = step(x.sum(axes, keepdims=True) / count)
+        centred = step(x - mean)
+        variance = step(step(centred**2).sum(axes, keepdims=True) / count)
+        normal = centred / np.sqrt(step(variance + self.epsilon))
+        y = normal * gamma.reshape(*gamma.shape, *ones) + beta.reshape(*beta.shape, *ones)
+        return [y, mean, variance]
+
+    def lower(self, g: Emitter, x: Tensor, gamma: Any, beta: Any) -> Any:
+        step = g.round if self.attrs.get("narrow_inside") else g.value
+        axes = self.normalized_axes(x.rank)
+        mean = step(g.ReduceMean(x, axes))
+        centred = step(g.Sub(x, mean))
+        variance = step(g.ReduceMean(step(g.Mul(centred, centred)), axes))
+        normal = g.Div(centred, g.Sqrt(step(g.Add(variance, self.epsilon))))
+        if ones := self.trailing_ones(x.rank):
+            gamma, beta = (g.Reshape(weight, [-1, *[1] * ones]) for weight in (gamma, beta))
+        return [g.Add(g.Mul(normal, gamma), beta), mean, variance]
+
+    def error_scale(self, x: Array, gamma: Array, beta: Array) -> list[Array]:
+        axes = self.normalized_axes(x.ndim)
+        size, spread = np.abs(x).max(axes, keepdims=True), x.var(axes, keepdims=True)
+        y = size / np.sqrt(spread + self.epsilon) * np.abs(gamma).max() + np.abs(beta).max()
+        # A step's rounding that falls the other way is an ULP of x's dtype, not of fp32.
+        factor = 2**14 / self.ulps if self.attrs.get("narrow_inside") else 1
+        return [y * factor, size * factor, size**2 * factor]
+
+
+class LayerNorm(Standardizing):
+    """Normalise the axes from `begin_norm_axis` on, in fp32 unless `narrow_inside` is set."""
+
+    begin_norm_axis = Attr(0)
+    begin_params_axis = Attr(0)
+    narrow_inside = Attr(False)
+
+    def normalized_axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(dims.axis_index(self.begin_norm_axis, rank), rank))
+
+    def infer(self, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Shape]:
+        dims.check_same(gamma.shape, x.shape[self.begin_params_axis :], "gamma")
+        dims.check_same(beta.shape, x.shape[self.begin_params_axis :], "beta")
+        return self.output_shapes(x)
+
+    def is_native(self, x: Tensor, gamma: Tensor, beta: Tensor) -> bool:
+        same_axes = gamma.rank == len(self.normalized_axes(x.rank))
+        return x.dtype in CARRIED and same_axes and not self.narrow_inside
+
+    def native(self, g: Emitter, x: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+        y = g.kernel("HostLayerNorm", [x, gamma, beta], epsilon=self.epsilon, rounding=g.rounding)
+        return [y, *map(g.round, self.lower(g, x, gamma, beta)[1:])]
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        return chip.narrow_attributes(self.signature.name, self.result_dtype)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape(1, 3, empty=False)
+        axis = draw.axis(len(shape))
+        parameters, narrow = draw.choice(axis, axis, -1), draw.dtype == FLOAT16 and draw.flag()
+        return {
+            "x": draw.tensor(shape, special=draw.dtype == FLOAT16 and not narrow),
+            "gamma": draw.tensor(shape[parameters:], special=False),
+            "beta": draw.tensor(shape[parameters:], special=False),
+            "begin_norm_axis": axis,
+            "begin_params_axis": parameters,
+            "epsilon": draw.choice(1e-5, 1e-2),
+            "narrow_inside": narrow,
+        }
+
+
+class InstanceNorm(Standardizing):
+    """Normalise each channel of each sample, in fp32."""
+
+    data_format = Attr("NDHWC", choices=("NCHW", "NCDHW", "NHWC", "NDHWC"))
+    epsilon = Attr(1e-6)
+
+    def normalized_axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(1, rank - 1) if self.data_format.endswith("C") else range(2, rank))
+
+    def trailing_ones(self, rank: int) -> int:
+        return 0 if self.data_format.endswith("C") else rank - 2
+
+    def infer(self, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Shape]:
+        if x.rank < 3:
+            raise GeError(f"{dims.show(x.shape)} has no spatial axis")
+        channels = (x.shape[-1 - self.trailing_ones(x.rank)],)
+        dims.check_same(gamma.shape, channels, "gamma")
+        dims.check_same(beta.shape, channels, "beta")
+        return self.output_shapes(x)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape, last = draw.shape(3, 4, empty=False), draw.flag()
+        x, gamma, beta = (
+            draw.tensor(s, special=False) for s in (shape, *[[shape[-1 if last else 1]]] * 2)
+        )
+        return {"x": x, "gamma": gamma, "beta": beta, "data_format": "NHWC" if last else "NCHW"}
+
+
+class LRN(Op):
+    """x / (bias + alpha s)^beta, where s sums the squares of nearby channels (NCHW)."""
+
+    x = Input(FLOATS, rank=4)
+    y = Output(like=x)
+    depth_radius = Attr(5)
+    bias = Attr(1.0)
+    alpha = Attr(1.0)
+    beta = Attr(0.5)
+    needs_blocks, ulps = True, 16
+
+    def reference(self, x: Array) -> Array:
+        radius, channels = self.depth_radius, x.shape[1]
+        squares = np.pad(x**2, [(0, 0), (radius, radius), (0, 0), (0, 0)])
+        nearby = sum(squares[:, start : start + channels] for start in range(2 * radius + 1))
+        return x / (self.bias + self.alpha * nearby) ** self.beta
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        size = 2 * self.depth_radius + 1
+        return g.LRN(x, size=size, bias=self.bias, alpha=self.alpha * size, beta=self.beta)
+
+    def blocked_inputs(self, x: Tensor) -> list[Tensor]:
+        return [x]
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.uniform([draw.integer(1, 2), draw.size(), *draw.integers(2, 1, 5)], -2, 2)
+        return {
+            "x": x,
+            "depth_radius": draw.integer(0, 3),
+            "alpha": draw.choice(1e-4, 0.1),
+            "beta": 0.75,
+        }
+
+
+@imports("BatchNormalization")
+def _import_batch_norm(n: SourceNode) -> Any:
+    trains = n.attrs.get("training_mode") or any(value.name for value in n.node.outputs[1:])
+    n.require(not trains and n.attrs.get("spatial", 1))
+    return n.add(
+        BatchNorm, *n.inputs, epsilon=n.attrs["epsilon"], data_format="NCHW", is_training=False
+    )
+
+
+@imports("LayerNormalization")
+def _import_layer_norm(n: SourceNode) -> Any:
+    x, gamma, beta = n.first(3)
+    axis, epsilon = n.attrs["axis"], n.attrs["epsilon"]
+
+    def fitted(weight: Tensor) -> Tensor:
+        tail = x.shape[axis:]
+        if weight.rank == len(tail) and all(a == b or a != 1 for a, b in zip(weight.shape, tail)):
+            return weight
+        n.require(dims.is_static(*tail) and weight.rank <= len(tail))
+        return n.add("BroadcastTo", weight, tail)
+
+    gamma = fitted(gamma)
+    n.require(beta or dims.is_static(*gamma.shape))
+    beta = fitted(beta) if beta else np.zeros(gamma.shape, gamma.dtype)
+    attrs = {"begin_norm_axis": axis, "begin_params_axis": axis, "epsilon": epsilon}
+    y, mean, variance = n.add(LayerNorm, x, gamma, beta, **attrs)
+    if not (n.needs_output(1) or n.needs_output(2)):
+        return y
+    n.require(x.dtype == FLOAT32 and n.attrs["stash_type"] == 1)
+    return [y, mean, n.add("Reciprocal", n.add("Sqrt", n.add("Add", variance, n.scalar(epsilon))))]
+
+
+@imports("InstanceNormalization")
+def _import_instance_norm(n: SourceNode) -> Any:
+    return import_as(InstanceNorm, n, data_format="NCHW")[0]
+
+
+@imports("LRN")
+def _import_lrn(n: SourceNode) -> Any:
+    size, attrs = n.attrs["size"], {name: n.attrs[name] for name in ("bias", "beta")}
+    n.require(size % 2 == 1 and n.inputs[0].rank == 4)
+    return n.add(LRN, *n.inputs, depth_radius=size // 2, alpha=n.attrs["alpha"] / size, **attrs)

@@ -1,0 +1,214 @@
+"""Max and average pooling."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ge_emu.op_defs.window import (
+    SAME_MODES,
+    Window,
+    Windowed,
+    import_window,
+    with_height,
+    without_height,
+)
+from ge_emu.schema.program import rounding_of
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOATS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    imports,
+)
+
+_AUTO_PADS = {
+    "CALCULATED": "NOTSET",
+    "VALID": "VALID",
+    "SAME": "SAME_UPPER",
+    "SAME_LOWER": "SAME_LOWER",
+}
+
+
+class Pool(Windowed, abstract=True):
+    x = Input(FLOATS, rank=4)
+    y = Output(like=x)
+    ksize = Attr(kind=list[int])
+    strides = Attr(kind=list[int])
+    padding_mode = Attr("CALCULATED", choices=tuple(_AUTO_PADS))
+    pads = Attr([0] * 4)
+    data_format = Attr("NCHW", choices=("NCHW", "NHWC"))
+    global_pooling = Attr(False)
+    ceil_mode = Attr(False)
+    dilations = Attr([1] * 4)
+    needs_blocks = True
+
+    @property
+    def kind(self) -> str:
+        """As the native kernel names it."""
+        raise NotImplementedError
+
+    def window(self, x: Tensor | Array) -> Window:
+        ones, unpadded = [1] * self.spatial_rank, [(0, 0)] * self.spatial_rank
+        if self.global_pooling:
+            sizes = self.to_first(x.shape)[2:]
+            if not dims.is_static(*sizes):
+                raise Unknown
+            return Window(sizes, ones, ones, unpadded)
+        auto_pad = _AUTO_PADS[self.padding_mode]
+        pads = self.pad_pairs() if auto_pad == "NOTSET" else unpadded
+        steps = self.spatial("strides"), self.spatial("dilations")
+        return Window(
+            self.spatial("ksize"),
+            *steps,
+            pads,
+            auto_pad,
+            self.ceil_mode and auto_pad not in SAME_MODES,
+        )
+
+    def infer(self, x: Tensor) -> Shape:
+        batch, channels, *sizes = self.to_first(x.shape)
+        sizes = (
+            [1] * len(sizes) if self.global_pooling else self.window(x).output_sizes(tuple(sizes))
+        )
+        return self.from_first([batch, channels, *sizes])
+
+    def reference(self, x: Array) -> Array:
+        window, x = self.window(x), x.transpose(self.to_first(self.axes))
+        if self.kind == "max":
+            y = functools.reduce(np.maximum, (seen for _, seen in window.taps(x, -np.inf)))
+        else:
+            y = sum(seen for _, seen in window.taps(x, 0)) / self._counts(window, x.shape[2:])
+        return y.transpose(self.from_first(self.axes))
+
+    def _counts(self, window: Window, sizes: Shape) -> Array:
+        counted = np.pad(
+            np.ones(sizes), window.pads_for(sizes), constant_values=self.kind != "mean"
+        )
+        counted = np.pad(counted, [(0, stride) for stride in window.strides])
+        outputs = window.output_sizes(sizes)
+        return np.sum(
+            [counted[window.seen_at(tap, outputs)] for tap in np.ndindex(*window.kernel)], 0
+        )
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        attrs = self.window(x).onnx_attributes()
+        if self.kind != "max":
+            attrs["count_include_pad"] = self.kind == "padded_mean"
+        first = self.transposed(g, x, self.to_first(self.axes))
+        y = g.node("MaxPool" if self.kind == "max" else "AveragePool", [first], attrs)
+        return self.transposed(g, y, self.from_first(self.axes))
+
+    def blocked_inputs(self, x: Tensor) -> list[Tensor]:
+        return [x] if self.data_format == "NCHW" else []
+
+    def is_native(self, x: Tensor) -> bool:
+        return x.dtype in CARRIED and self.data_format == "NCHW" and bool(self.window(x))
+
+    def kernel_attributes(self, x: Tensor) -> dict[str, Any]:
+        """For HostPool, or for the HostConv that takes this pool in."""
+        window = self.window(x).kernel_attributes("pool_")
+        return {"pool": self.kind, "pool_rounding": rounding_of(self), **window}
+
+    def native(self, g: Emitter, x: Tensor) -> Any:
+        attrs = self.kernel_attributes(x)
+        if x.layout:
+            return g.kernel("HostPool", [x], **attrs)
+        # The format passes leave a tensor plain if its number of channels is not fixed.
+        y = g.kernel("HostPool", [g.kernel("HostTransData", [x], channels=0)], **attrs)
+        return g.Slice(g.kernel("HostTransData", [y], channels=0), [0], g.sizes(x, 1, 2), [1])
+
+    def error_scale(self, x: Array) -> Any:
+        return 0.0 if self.kind == "max" else self.reference(np.abs(x))
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        rank = cls.spatial_rank
+        kernel, mode = draw.integers(rank, 1, 4), draw.choice("CALCULATED", *_AUTO_PADS)
+        explicit = mode == "CALCULATED"
+        shape = [draw.integer(1, 2), draw.size(), *draw.integers(rank, 7, 12)]
+        case = {
+            # onnxruntime's own pools do not agree with each other about NaN.
+            "x": draw.tensor(shape, special=rank == 2 and draw.dtype in CARRIED),
+            "ksize": [1, 1, *kernel],
+            "strides": [1, 1, *(draw.integer(1, 3 if explicit else size) for size in kernel)],
+            "padding_mode": mode,
+            "pads": [draw.integer(0, size - 1) for size in kernel for _ in range(2)],
+            "dilations": [1, 1, *draw.integers(rank, 1, draw.choice(1, 2) if explicit else 1)],
+            "global_pooling": draw.rng.random() < 0.1,
+            "ceil_mode": explicit and draw.flag(),
+        }
+        if hasattr(cls, "exclusive"):
+            case["exclusive"] = draw.flag()
+        case = cls.in_drawn_format(draw, case)
+        return (
+            case
+            if case["data_format"] == "NCHW"
+            else case | {"x": draw.tensor(np.shape(case["x"]), special=False)}
+        )
+
+
+class MaxPoolV3(Pool):
+    """The largest value in each window. Padding is never the largest."""
+
+    kind = "max"
+
+
+class AvgPoolV2(Pool):
+    """The mean of each window. If `exclusive`, padding is not counted."""
+
+    exclusive = Attr(True)
+    unmodelled, ulps = {"divisor_override": 0}, 16
+
+    @property
+    def kind(self) -> str:
+        return "mean" if self.exclusive else "padded_mean"
+
+
+class Pool3D(Pool, abstract=True):
+    x = Input(FLOATS, rank=5)
+    y = Output(like=x)
+    pads = Attr([0] * 6)
+    data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
+    dilations = Attr([1] * 5)
+    spatial_rank = 3
+
+
+class MaxPool3D(Pool3D):
+    """MaxPoolV3 in three dimensions."""
+
+    kind = "max"
+
+
+class AvgPool3D(Pool3D):
+    """AvgPoolV2 in three dimensions."""
+
+    exclusive = Attr(True)
+    kind, ulps = AvgPoolV2.kind, AvgPoolV2.ulps
+
+
+@imports("MaxPool", "AveragePool")
+def _import_pool(n: SourceNode) -> Any:
+    kernel, is_max = list(n.attrs["kernel_shape"]), n.node.op_type == "MaxPool"
+    rank, modes = len(kernel), {onnx: ge for ge, onnx in _AUTO_PADS.items()}
+    n.require(not n.needs_output(1))
+    attrs = import_window(n, rank) | {
+        "ksize": [1] * (3 if rank == 1 else 2) + kernel,
+        "padding_mode": modes.get(n.attrs["auto_pad"], "CALCULATED"),
+        "ceil_mode": n.attrs.get("ceil_mode"),
+    }
+    if not is_max:
+        attrs["exclusive"] = not n.attrs.get("count_include_pad")
+    flat, deep = (MaxPoolV3, MaxPool3D) if is_max else (AvgPoolV2, AvgPool3D)
+    y = n.add(deep if rank == 3 else flat, with_height(n, n.inputs[0], rank), **attrs)
+    return without_height(n, y, rank)

@@ -1,0 +1,147 @@
+"""Ops that follow the order along one axis: rankings and running sums."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    FLOATS,
+    INDEX_TYPES,
+    INT32,
+    INT64,
+    NUMBERS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Role,
+    Shape,
+    SourceNode,
+    Tensor,
+    dims,
+    imports,
+)
+
+
+def _draw_along_an_axis(draw: Draw) -> tuple[Array, int]:
+    """With no NaN, which has no rank."""
+    x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
+    return x, draw.axis(x.ndim)
+
+
+class ArgMaxV2(Op):
+    """Where the first largest element is."""
+
+    x = Input(NUMBERS)
+    dimension = Input(INDEX_TYPES, weight=True)
+    dtype = Attr(INT64, choices=INDEX_TYPES)
+    y = Output(dtype)
+    lowered: ClassVar[str] = "ArgMax"
+
+    def infer(self, x: Tensor, dimension: Tensor) -> Shape:
+        return dims.with_dim(x.shape, dimension.ints[0])
+
+    def reference(self, x: Array, dimension: Array) -> Array:
+        return x.argmax(dimension.item())
+
+    def lower(self, g: Emitter, x: Tensor, dimension: Tensor) -> Any:
+        return g.cast(
+            g.node(self.lowered, [x], {"axis": dimension.ints[0], "keepdims": 0}), self.dtype
+        )
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x, axis = _draw_along_an_axis(draw)
+        return {"x": x, "dimension": draw.ints(axis), "dtype": draw.choice(*INDEX_TYPES)}
+
+
+class ArgMin(ArgMaxV2):
+    """Where the first smallest element is."""
+
+    lowered = "ArgMin"
+
+    def reference(self, x: Array, dimension: Array) -> Array:
+        return x.argmin(dimension.item())
+
+
+class TopK(Op):
+    """The k largest or smallest elements, in order. Of equal ones, the first comes first."""
+
+    x = Input(NUMBERS)
+    k = Input(INDEX_TYPES, weight=True)
+    values = Output(like=x)
+    indices = Output(INT32)
+    sorted = Attr(True)
+    largest = Attr(True)
+    dim = Attr(-1, onnx="axis")
+    kernel_name, role = "TopKV2", Role.MOVEMENT
+
+    def infer(self, x: Tensor, k: Tensor) -> list[Shape]:
+        (count,), size = k.sizes, x.shape[dims.axis_index(self.dim, x.rank)]
+        if dims.is_static(count, size) and count > size:
+            raise GeError(f"cannot take the top {count} of {size}")
+        return [dims.with_dim(x.shape, self.dim, count)] * 2
+
+    def reference(self, x: Array, k: Array) -> list[Array]:
+        keys = x.astype(np.float64) if x.dtype in FLOATS else x
+        if self.largest:
+            keys = -keys if x.dtype in FLOATS else ~keys
+        order = np.argsort(keys, self.dim, kind="stable").take(range(k.item()), self.dim)
+        return [np.take_along_axis(x, order, self.dim), order]
+
+    def lower(self, g: Emitter, x: Tensor, k: Tensor) -> Any:
+        values, indices = g.nodes("TopK", [x, g.flat(k)], 2, axis=self.dim, largest=self.largest)
+        return values, g.cast(indices, INT32)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x, axis = _draw_along_an_axis(draw)
+        k = draw.ints(draw.integer(1, x.shape[axis]))
+        return {"x": x, "k": k, "largest": draw.flag(), "dim": axis}
+
+
+class Cumsum(Op):
+    """The running sum, taken in fp32."""
+
+    x = Input(NUMBERS)
+    axis = Input(INDEX_TYPES, weight=True)
+    y = Output(like=x)
+    exclusive = Attr(False)
+    reverse = Attr(False)
+    onnx, ulps = "CumSum", 16
+
+    def reference(self, x: Array, axis: Array) -> Array:
+        steps = np.moveaxis(x, axis.item(), 0)[:: -1 if self.reverse else 1]
+        if self.exclusive:
+            steps = np.concatenate([np.zeros_like(steps[:1]), steps[:-1]])
+        return np.moveaxis(steps.cumsum(0)[:: -1 if self.reverse else 1], 0, axis.item())
+
+    def error_scale(self, x: Array, axis: Array) -> Array:
+        return self.reference(np.abs(x), axis)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x, axis = _draw_along_an_axis(draw)
+        return {"x": x, "axis": draw.ints(axis), "exclusive": draw.flag(), "reverse": draw.flag()}
+
+
+@imports("ArgMax", "ArgMin")
+def _import_arg(n: SourceNode) -> Any:
+    n.require(not n.attrs.get("select_last_index"))
+    axis = np.array(n.attrs["axis"], np.int32)
+    y = n.add(ArgMaxV2 if n.node.op_type == "ArgMax" else ArgMin, *n.inputs, axis)
+    return n.add("ExpandDims", y, axis) if n.attrs["keepdims"] else y
+
+
+@imports("TopK")
+def _import_top_k(n: SourceNode) -> Any:
+    k = (n.attrs["k"],) if n.version < 10 else n.inputs[1]
+    values, indices = n.add(
+        TopK, n.inputs[0], k, largest=n.attrs.get("largest"), dim=n.attrs["axis"]
+    )
+    return [values, n.add("Cast", indices, dst_type=INT64)]

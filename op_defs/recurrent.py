@@ -1,0 +1,161 @@
+"""Recurrent layers, with ONNX's ports and gate order. The state stays wide between steps."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOATS,
+    INT32,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    import_as,
+    imports,
+)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+class Recurrent(Op, abstract=True):
+    x = Input(FLOATS, rank=3)
+    w = Input(like=x, rank=3, weight=True)
+    r = Input(like=x, rank=3, weight=True)
+    b = Input(like=x, rank=2, optional=True, weight=True)
+    sequence_lens = Input([INT32], rank=1, optional=True)
+    initial_h = Input(like=x, rank=3, optional=True)
+    y = Output(like=x)
+    y_h = Output(like=x)
+    hidden_size = Attr(kind=int)
+    direction = Attr("forward", choices=("forward", "reverse", "bidirectional"))
+    ulps = 64
+    gates: ClassVar[int]
+
+    def step(
+        self, from_x: Array, r: Array, bias: Array, state: list[Array], *extra: Array
+    ) -> list[Array]:
+        """The next state, the hidden one first."""
+        raise NotImplementedError
+
+    def infer(self, x: Tensor, w: Tensor, *rest: Tensor | None) -> list[Shape]:
+        steps, batch, features = x.shape
+        directions = 2 if self.direction == "bidirectional" else 1
+        dims.check_same(w.shape, (directions, self.gates * self.hidden_size, features), "w")
+        last = (directions, batch, self.hidden_size)
+        return [(steps, *last), *[last] * (len(self.signature.outputs) - 1)]
+
+    def reference(
+        self, x: Array, w: Array, r: Array, b: Any, lengths: Any, *rest: Any
+    ) -> list[Array]:
+        (steps, batch, _), directions, size = x.shape, len(w), self.hidden_size
+        count = len(self.signature.outputs) - 1
+        states = [
+            np.zeros((directions, batch, size)) + (0 if s is None else s) for s in rest[:count]
+        ]
+        lengths = np.full(batch, steps) if lengths is None else lengths
+        y = np.zeros((steps, directions, batch, size))
+        for d in range(directions):
+            x_bias, r_bias = np.split(np.zeros(2 * w.shape[1]) if b is None else b[d], 2)
+            extra = [weights[d] for weights in rest[count:] if weights is not None]
+            for t in range(steps)[:: -1 if d or self.direction == "reverse" else 1]:
+                after = self.step(
+                    x[t] @ w[d].T + x_bias, r[d], r_bias, [s[d] for s in states], *extra
+                )
+                live = t < lengths
+                y[t, d, live] = after[0][live]
+                for state, value in zip(states, after):
+                    state[d, live] = value[live]
+        return [y, *states]
+
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor | None) -> Any:
+        if g.has_kernels and x.dtype not in CARRIED:  # onnxruntime loads this, but fails to run it
+            raise Unknown
+        return super().lower(g, x, *rest)
+
+    def error_scale(self, *inputs: Array | None) -> list[float]:
+        return [1.0] * len(self.signature.outputs)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        steps, batch, features, size = draw.integers(4, 1, 5)
+        direction = draw.choice(*cls.direction.choices)
+        count, rows = 1 + (direction == "bidirectional"), cls.gates * size
+        shapes = {
+            "x": [steps, batch, features],
+            "w": [count, rows, features],
+            "r": [count, rows, size],
+            "b": [count, 2 * rows],
+            "initial_h": [count, batch, size],
+            "initial_c": [count, batch, size],
+            "p": [count, 3 * size],
+        }
+        case: Case = {"hidden_size": size, "direction": direction}
+        for port in cls.signature.inputs:
+            lengths = np.array(draw.integers(batch, 1, steps), np.int32)
+            tensor = draw.uniform(shapes[port.name], -1, 1) if port.name in shapes else lengths
+            case[port.name] = draw.maybe(tensor) if port.optional else tensor
+        return case
+
+
+class CommonLSTM(Recurrent):
+    """An LSTM, with optional peepholes `p`."""
+
+    initial_c = Input(like=Recurrent.x, rank=3, optional=True)
+    p = Input(like=Recurrent.x, rank=2, optional=True, weight=True)
+    y_c = Output(like=Recurrent.x)
+    onnx, kernel_name, gates = "LSTM", "DynamicRNN", 4
+
+    def step(
+        self, from_x: Array, r: Array, bias: Array, state: list[Array], *extra: Array
+    ) -> list[Array]:
+        hidden, cell = state
+        admit, emit, forget, candidate = np.split(from_x + hidden @ r.T + bias, 4, axis=1)
+        peep_admit, peep_emit, peep_forget = np.split(extra[0], 3) if extra else (0, 0, 0)
+        kept = _sigmoid(forget + peep_forget * cell) * cell
+        cell = kept + _sigmoid(admit + peep_admit * cell) * np.tanh(candidate)
+        return [_sigmoid(emit + peep_emit * cell) * np.tanh(cell), cell]
+
+
+class CommonGRU(Recurrent):
+    """A GRU."""
+
+    linear_before_reset = Attr(0, choices=(0, 1))
+    onnx, kernel_name, gates = "GRU", "DynamicGRUV2", 3
+
+    def step(
+        self, from_x: Array, r: Array, bias: Array, state: list[Array], *extra: Array
+    ) -> list[Array]:
+        (hidden,), last = state, slice(2 * self.hidden_size, None)
+        from_h = hidden @ r.T + bias
+        update, reset, _ = np.split(_sigmoid(from_x + from_h), 3, axis=1)
+        if self.linear_before_reset:
+            recalled = reset * from_h[:, last]
+        else:
+            recalled = (reset * hidden) @ r[last].T + bias[last]
+        return [(1 - update) * np.tanh(from_x[:, last] + recalled) + update * hidden]
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return super().draw_case(draw) | {"linear_before_reset": draw.integer(0, 1)}
+
+
+@imports("LSTM", "GRU")
+def _import_recurrent(n: SourceNode) -> Any:
+    is_lstm = n.node.op_type == "LSTM"
+    usual = ["sigmoid", "tanh", "tanh"] if is_lstm else ["sigmoid", "tanh"]
+    stated = [name.lower() for name in n.attrs.pop("activations", usual)]
+    n.require(stated in (usual, usual * 2))
+    return import_as(CommonLSTM if is_lstm else CommonGRU, n)

@@ -1,0 +1,354 @@
+"""Reductions over any set of axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ge_emu.schema.chips import Chip
+from ge_emu.schema.program import UNROUNDED
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOAT16,
+    FLOATS,
+    INDEX_TYPES,
+    NUMBERS,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    dims,
+    imports,
+)
+
+Axes = tuple[int, ...]
+
+
+class Reduction(Op, abstract=True):
+    """Subclasses say which axes they reduce, and define `reduce` with those axes kept."""
+
+    x = Input(NUMBERS)
+    y = Output(like=x)
+    ulps = 16
+    # The ONNX op that it is lowered to.
+    lowered: ClassVar[str]
+
+    def stated_axes(self, x: Any, *rest: Any) -> Sequence[int] | None:
+        """None for all of them."""
+        raise NotImplementedError
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        raise NotImplementedError
+
+    @property
+    def keeps_axes(self) -> bool:
+        return bool(self.attrs.get("keep_dims", self.attrs.get("keepdim", True)))
+
+    def reduced_axes(self, x: Any, *rest: Any) -> Axes:
+        stated, rank = self.stated_axes(x, *rest), len(x.shape)
+        return tuple(range(rank)) if stated is None else dims.axis_indices(stated, rank)
+
+    def infer(self, x: Tensor, *rest: Tensor) -> Shape:
+        axes = self.reduced_axes(x, *rest)
+        kept = [
+            (axis, size) for axis, size in enumerate(x.shape) if self.keeps_axes or axis not in axes
+        ]
+        return tuple(1 if axis in axes else size for axis, size in kept)
+
+    def reference(self, x: Array, *rest: Array) -> Array:
+        axes = self.reduced_axes(x, *rest)
+        y = np.asarray(self.reduce(x, axes))
+        return y if self.keeps_axes else y.squeeze(axes)
+
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        return g.node(self.lowered, [x, self.stated_axes(x, *rest)], {"keepdims": self.keeps_axes})
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        # onnxruntime's reductions do not carry NaN through, and its integer ones go by floats.
+        x = draw.tensor(draw.shape(empty=False), special=False)
+        return {"x": x, **cls.draw_axes(draw, draw.axes(x.ndim))}
+
+    @classmethod
+    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+        return {}
+
+
+class Summing(Reduction, abstract=True):
+    """Runs natively, so that the order of the sum never depends on the number of threads."""
+
+    sums_in_blocks = True
+
+    def is_native(self, x: Tensor, *rest: Tensor) -> bool:
+        return x.dtype in CARRIED and bool(self.reduced_axes(x, *rest))
+
+    def native(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        return self.summed(g, x, self.reduced_axes(x, *rest), self.lowered == "ReduceMean")
+
+    def summed(self, g: Emitter, y: Any, axes: Axes, mean: bool) -> Any:
+        starts = [axis for axis in axes if axis - 1 not in axes]
+        ends = [axis + 1 for axis in axes if axis + 1 not in axes]
+        for first, last in zip(starts, ends):
+            rounding = g.rounding if last == ends[-1] else UNROUNDED
+            y = g.kernel("HostReduce", [y], first=first, last=last, mean=mean, rounding=rounding)
+        return y if self.keeps_axes else g.Squeeze(y, axes)
+
+    def blocked_inputs(self, x: Tensor, *rest: Tensor) -> list[Tensor]:
+        return (
+            [x] if x.rank == 4 and self.keeps_axes and 1 not in self.reduced_axes(x, *rest) else []
+        )
+
+    def keeps_blocks(self, x: Tensor, *rest: Tensor) -> bool:
+        return self.is_native(x, *rest) and self.reduced_axes(x, *rest) == (2, 3)
+
+    def error_scale(self, x: Array, *rest: Array) -> Array:
+        return self.reference(np.abs(x), *rest)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        case: dict[str, Any] = super().draw_case(draw)
+        return case | {"x": draw.tensor(case["x"].shape)}
+
+
+class AxesAsInput(Reduction, abstract=True):
+    axes = Input(INDEX_TYPES, weight=True)
+    keep_dims = Attr(False)
+    noop_with_empty_axes = Attr(True)
+
+    def stated_axes(self, x: Any, axes: Any) -> Sequence[int] | None:  # type: ignore[override]
+        stated = axes.ints if isinstance(axes, Tensor) else axes.ravel().tolist()
+        return stated if stated or self.noop_with_empty_axes else None
+
+    def lower(self, g: Emitter, x: Tensor, axes: Tensor) -> Any:  # type: ignore[override]
+        attrs = {"keepdims": self.keep_dims, "noop_with_empty_axes": self.noop_with_empty_axes}
+        return g.node(self.lowered, [x, g.flat(axes)], attrs)
+
+    @classmethod
+    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+        return {
+            "axes": draw.ints(axes),
+            "keep_dims": draw.flag(),
+            "noop_with_empty_axes": draw.flag(),
+        }
+
+
+class ReduceSum(AxesAsInput, Summing):
+    """The sum, taken in fp32."""
+
+    x = Input((*FLOATS, *INDEX_TYPES))
+    y = Output(like=x)
+    lowered = "ReduceSum"
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return x.sum(axes, keepdims=True)
+
+
+class ReduceMean(AxesAsInput, Summing):
+    """The mean, summed in fp32. With `narrow_inside`, each term x / n is first rounded."""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+    narrow_inside = Attr(False)
+    lowered = "ReduceMean"
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        terms = x / math.prod(x.shape[axis] for axis in axes)
+        return (self.narrow(terms) if self.narrow_inside else terms).sum(axes, keepdims=True)
+
+    def _narrow_terms(self, g: Emitter, x: Tensor, axes: Axes) -> Any:
+        return g.round(
+            g.Div(x, g.cast(g.ReduceProd(g.Gather(g.Shape(x), axes), keepdims=0), g.dtype))
+        )
+
+    def lower(self, g: Emitter, x: Tensor, axes: Tensor) -> Any:  # type: ignore[override]
+        if not (self.narrow_inside and (reduced := self.reduced_axes(x, axes))):
+            return super().lower(g, x, axes)
+        return g.ReduceSum(self._narrow_terms(g, x, reduced), reduced, keepdims=self.keep_dims)
+
+    def native(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        if not self.narrow_inside:
+            return super().native(g, x, *rest)
+        axes = self.reduced_axes(x, *rest)
+        return self.summed(g, self._narrow_terms(g, x, axes), axes, mean=False)
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        return chip.narrow_attributes(self.signature.name, self.result_dtype)
+
+    @classmethod
+    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+        return super().draw_axes(draw, axes) | {
+            "narrow_inside": draw.dtype == FLOAT16 and draw.flag()
+        }
+
+
+class GlobalAveragePool(Summing):
+    """The mean over all axes after the first two."""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+    onnx, lowered, kernel_name = "GlobalAveragePool", "ReduceMean", "ReduceMean"
+
+    def stated_axes(self, x: Any, *rest: Any) -> Sequence[int]:
+        return tuple(range(2, len(x.shape)))
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return x.mean(axes, keepdims=True)
+
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        return g.GlobalAveragePool(x)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return {"x": draw.tensor(draw.shape(3, 4, empty=False))}
+
+
+def _limit(dtype: np.dtype[Any], side: str) -> Any:
+    if dtype in FLOATS:
+        return np.inf if side == "max" else -np.inf
+    return getattr(np.iinfo(dtype), side)
+
+
+class ReduceMax(AxesAsInput):
+    """The largest element."""
+
+    lowered = "ReduceMax"
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return x.max(axes, keepdims=True, initial=_limit(x.dtype, "min"))
+
+
+class ReduceMin(AxesAsInput):
+    """The smallest element."""
+
+    lowered = "ReduceMin"
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return x.min(axes, keepdims=True, initial=_limit(x.dtype, "max"))
+
+
+class ReduceProd(AxesAsInput):
+    """The product."""
+
+    x = Input((*FLOATS, *INDEX_TYPES))
+    y = Output(like=x)
+    lowered = "ReduceProd"
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return x.prod(axes, keepdims=True)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.integers(draw.integer(0, 3), 1, 2), special=False)
+        return {"x": x, **cls.draw_axes(draw, draw.axes(x.ndim))}
+
+
+class ReduceLogSumExp(AxesAsInput):
+    """log(sum(e^x))"""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+    lowered, ulps = "ReduceLogSumExp", 64
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        peak = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+        return peak + np.log(np.exp(x - peak).sum(axes, keepdims=True))
+
+    def error_scale(self, *inputs: Array) -> float:
+        return 1.0
+
+
+class Norm(Summing, abstract=True):
+    """A sum of powers of |x|."""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+
+    def blocked_inputs(self, x: Tensor, *rest: Tensor) -> list[Tensor]:
+        return []
+
+    def power_sum(self, g: Emitter, x: Tensor, square: bool) -> Any:
+        rounding, g.rounding = g.rounding, UNROUNDED
+        total = self.summed(
+            g, g.Mul(x, x) if square else g.Abs(x), self.reduced_axes(x), mean=False
+        )
+        g.rounding = rounding
+        return total
+
+
+class SquareSumV1(Norm):
+    """The sum of squares, taken in fp32. No axes means all."""
+
+    axis = Attr(kind=list[int])
+    keep_dims = Attr(False)
+    lowered = "ReduceSumSquare"
+
+    def stated_axes(self, x: Any, *rest: Any) -> Sequence[int] | None:
+        return self.axis or None
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return np.square(x).sum(axes, keepdims=True)
+
+    def native(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        return g.round(self.power_sum(g, x, square=True))
+
+    @classmethod
+    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+        return {"axis": axes, "keep_dims": draw.flag()}
+
+
+class LpNormV2(Norm):
+    """The L1 or L2 norm. No axes means all."""
+
+    p = Attr(2.0, choices=(1.0, 2.0))
+    axes = Attr([], kind=list[int])
+    keepdim = Attr(False)
+
+    def stated_axes(self, x: Any, *rest: Any) -> Sequence[int] | None:
+        return self.axes or None
+
+    def reduce(self, x: Array, axes: Axes) -> Array:
+        return (np.abs(x) ** self.p).sum(axes, keepdims=True) ** (1 / self.p)
+
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        return g.node(f"ReduceL{self.p:.0f}", [x, self.axes or None], {"keepdims": self.keepdim})
+
+    def native(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        total = self.power_sum(g, x, square=self.p == 2)
+        return g.round(g.Sqrt(total) if self.p == 2 else total)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(
+            draw.shape(empty=False), special=draw.dtype == FLOAT16
+        )  # no square overflows
+        return {"x": x, "p": draw.choice(1, 2), "axes": draw.axes(x.ndim), "keepdim": draw.flag()}
+
+
+@imports("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
+def _import_reduction(n: SourceNode) -> Any:
+    noop = n.attrs.get("noop_with_empty_axes", False)
+    inputs = n.inputs[0], n.ints("axes", 1) or ()
+    return n.add(n.node.op_type, *inputs, keep_dims=n.attrs["keepdims"], noop_with_empty_axes=noop)
+
+
+@imports("ReduceL1", "ReduceL2", "ReduceSumSquare")
+def _import_norm(n: SourceNode) -> Any:
+    x, stated, keep = n.inputs[0], n.ints("axes", 1) or (), n.attrs["keepdims"]
+    axes = stated.ints if isinstance(stated, Tensor) else stated
+    n.require(axes or not n.attrs.get("noop_with_empty_axes"))
+    if n.node.op_type == "ReduceSumSquare":
+        return n.add(SquareSumV1, x, axis=axes, keep_dims=keep)
+    return n.add(LpNormV2, x, p=float(n.node.op_type[-1]), axes=axes, keepdim=keep)
+
+
+@imports("GlobalMaxPool")
+def _import_global_max_pool(n: SourceNode) -> Any:
+    return n.add(ReduceMax, n.inputs[0], tuple(range(2, n.inputs[0].rank)), keep_dims=True)

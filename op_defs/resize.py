@@ -1,0 +1,302 @@
+"""Resampling an image."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    FLOAT32,
+    FLOATS,
+    INDEX_TYPES,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    Dim,
+    Draw,
+    Emitter,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Role,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    holds,
+    imports,
+)
+
+_NEAREST: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+
+
+class Resize(Op):
+    """Nearest, linear or cubic resampling, by `scales` or to `sizes`."""
+
+    x = Input(FLOATS)
+    roi = Input(FLOATS, optional=True, parameter=True, weight=True)
+    scales = Input([FLOAT32], optional=True, parameter=True, weight=True)
+    sizes = Input([INT64], optional=True, weight=True)
+    y = Output(like=x)
+    coordinate_transformation_mode = Attr("half_pixel", choices=_TRANSFORMS)
+    cubic_coeff_a = Attr(-0.75)
+    exclude_outside = Attr(0)
+    extrapolation_value = Attr(0.0)
+    mode = Attr("nearest", choices=("nearest", "linear", "cubic"))
+    nearest_mode = Attr("round_prefer_floor", choices=tuple(_NEAREST))
+    onnx, ulps = "Resize", 64
+
+    @staticmethod
+    def _scaled(size: Dim, scale: np.float32) -> Dim:
+        if dims.is_static(size):
+            return int(np.float32(size) * scale)
+        return size * int(scale) if scale == int(scale) else None
+
+    def infer(self, x: Tensor, roi: Any, scales: Tensor | None, sizes: Tensor | None) -> Shape:
+        if sizes and sizes.size != 0:
+            return sizes.sizes
+        if scales is None or dims.differ(scales.size, x.rank):
+            raise GeError(f"{dims.show(x.shape)} needs {x.rank} scales or sizes")
+        if not holds(lambda: scales.value.size):
+            return dims.unknown_shape(x.rank)
+        return tuple(map(self._scaled, x.shape, scales.value))
+
+    def reference(self, x: Array, roi: Any, scales: Any, sizes: Any) -> Array:
+        for axis, size in enumerate(x.shape):
+            if sizes is not None and sizes.size:
+                count, scale = int(sizes[axis]), np.float32(sizes[axis]) / np.float32(size)
+            else:
+                scale = np.float32(scales[axis])
+                count = self._scaled(size, scale)
+            if scale != 1:
+                taps = self._taps(self._places(size, count, scale), size)
+                ones = [1] * (x.ndim - axis - 1)
+                x = sum(x.take(index, axis) * weight.reshape(-1, *ones) for index, weight in taps)
+        return x
+
+    def _places(self, size: int, count: int, scale: np.float32) -> Array:
+        """Where each output falls in the input. In fp32, which decides ties for `nearest`."""
+        outputs, transform = np.arange(count, dtype=np.float32), self.coordinate_transformation_mode
+        if transform == "align_corners":
+            return outputs * (size - 1) / max(count - 1, 1)
+        if transform == "asymmetric" or (transform == "pytorch_half_pixel" and count == 1):
+            return outputs / scale
+        return (outputs + 0.5) / scale - 0.5
+
+    def _taps(self, places: Array, size: int) -> Iterator[tuple[Array, Array]]:
+        if self.mode == "nearest":
+            yield _NEAREST[self.nearest_mode](places).astype(int).clip(0, size - 1), np.ones(1)
+            return
+        reach, a = (1 if self.mode == "linear" else 2), self.cubic_coeff_a
+        index = np.floor(places).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
+        d = np.abs(index - places.astype(np.float64))
+        cubic = np.where(
+            d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        )
+        weights = 1 - d if self.mode == "linear" else cubic
+        if self.exclude_outside:
+            weights = weights * ((index >= 0) & (index < size))
+            weights /= weights.sum(0)
+        yield from zip(index.clip(0, size - 1), weights)
+
+    def lower(self, g: Emitter, x: Tensor, roi: Any, scales: Any, sizes: Any) -> Any:
+        if sizes and sizes.size != 0:
+            # onnxruntime takes an input of unknown length for an empty one.
+            fixed = sizes if dims.is_static(sizes.size) else g.Reshape(sizes, [x.rank])
+            return super().lower(g, x, None, None, fixed)
+        return super().lower(g, x, None, scales)
+
+    def error_scale(self, x: Array, *rest: Any) -> Any:
+        return 0.0 if self.mode == "nearest" else np.abs(x).max()
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = [draw.integer(1, 2), draw.size(), *draw.integers(2, 4, 9)]
+        mode = draw.choice(*cls.mode.choices)
+        scales = np.array([1, 1, *(draw.choice(0.5, 0.75, 1.5, 2, 3) for _ in "hw")], np.float32)
+        sizes = draw.ints([*shape[:2], *draw.integers(2, 1, 14)])
+        return {
+            "x": draw.tensor(shape, special=mode == "nearest"),
+            **draw.choice({"scales": scales}, {"sizes": sizes}),
+            "mode": mode,
+            "coordinate_transformation_mode": draw.choice(*_TRANSFORMS),
+            "nearest_mode": draw.choice(*_NEAREST),
+            "exclude_outside": mode == "cubic" and draw.flag(),
+        }
+
+
+class ResizeNearestNeighborV2(Op):
+    """Nearest-neighbour resampling of NCHW to the height and width in `size`."""
+
+    x = Input(FLOATS, rank=4)
+    size = Input(INDEX_TYPES, rank=1, weight=True)
+    y = Output(like=x)
+    align_corners = Attr(False)
+    half_pixel_centers = Attr(False)
+    role = Role.MOVEMENT
+
+    def infer(self, x: Tensor, size: Tensor) -> Shape:
+        height, width = size.sizes
+        return (*x.shape[:2], height, width)
+
+    def reference(self, x: Array, size: Array) -> Array:
+        for axis, count in zip((2, 3), size.tolist()):
+            length, half = x.shape[axis], Fraction(1, 2)
+            if self.align_corners:
+                places = [
+                    Fraction(i * (length - 1), max(count - 1, 1)) + half for i in range(count)
+                ]
+            else:
+                places = [
+                    (i + half * self.half_pixel_centers) * length / count for i in range(count)
+                ]
+            x = x.take([math.floor(place) for place in places], axis)
+        return x
+
+    def lower(self, g: Emitter, x: Tensor, size: Tensor) -> Any:
+        y: Any = x
+        for axis in (3, 2):
+            count, length = g.Gather(g.flat(size), axis - 2), g.Gather(g.Shape(x), axis)
+            twice = g.Range(0, g.Mul(count, 2), 2)
+            if self.align_corners:
+                count, length = g.Max(g.Sub(count, 1), 1), g.Sub(length, 1)
+            shift = count if self.align_corners else length if self.half_pixel_centers else 0
+            y = g.Gather(y, g.Div(g.Add(g.Mul(twice, length), shift), g.Mul(count, 2)), axis=axis)
+        return y
+
+    def blocked_inputs(self, x: Tensor, size: Tensor) -> list[Tensor]:
+        return [x]
+
+    def keeps_blocks(self, x: Tensor, size: Tensor) -> bool:
+        return True
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        return {
+            "x": draw.tensor([draw.integer(1, 2), draw.size(), *draw.integers(2, 1, 9)]),
+            "size": draw.indices([2], 1, 20),
+            draw.choice("align_corners", "half_pixel_centers"): draw.flag(),
+        }
+
+
+class GridSampler2D(Op):
+    """Sample NCHW at the (x, y) points of `grid`, where -1 and 1 are the image's edges."""
+
+    x = Input(FLOATS, rank=4)
+    grid = Input(FLOATS, rank=4)
+    y = Output(like=x)
+    interpolation_mode = Attr("bilinear", choices=("bilinear", "nearest"))
+    padding_mode = Attr("zeros", choices=("zeros", "border", "reflection"))
+    align_corners = Attr(False)
+    ulps = 64
+
+    def infer(self, x: Tensor, grid: Tensor) -> Shape:
+        return (*x.shape[:2], *grid.shape[1:3])
+
+    def _taps(self, unit: Array, size: int) -> list[tuple[Array, Array]]:
+        low, span = (0.0, size - 1) if self.align_corners else (-0.5, size)
+        place = (unit + 1) / 2 * span + low
+        if self.padding_mode == "reflection" and span:
+            place = low + span - np.abs((place - low) % (2 * span) - span)
+        if self.padding_mode != "zeros":
+            place = place.clip(0, size - 1)
+        if self.interpolation_mode == "nearest":
+            place = np.rint(place)
+        below = np.floor(place)
+        taps = (below, 1 - (place - below)), (below + 1, place - below)
+        return [(i.clip(0, size - 1).astype(int), w * ((i >= 0) & (i < size))) for i, w in taps]
+
+    def reference(self, x: Array, grid: Array) -> Array:
+        samples = np.arange(len(x))[:, None, None]
+        y = sum(
+            x[samples, :, row, column] * (row_weight * column_weight)[..., None]
+            for row, row_weight in self._taps(grid[..., 1], x.shape[2])
+            for column, column_weight in self._taps(grid[..., 0], x.shape[3])
+        )
+        return np.moveaxis(y, -1, 1)
+
+    def lower(self, g: Emitter, x: Tensor, grid: Tensor) -> Any:
+        mode = self.interpolation_mode.removeprefix("bi" if g.opset >= 20 else "")
+        attrs = {"padding_mode": self.padding_mode, "align_corners": self.align_corners}
+        return g.GridSample(x, g.cast(grid, x.dtype), mode=mode, **attrs)
+
+    def error_scale(self, x: Array, grid: Array) -> float:
+        return np.abs(x).max()
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        batch = draw.integer(1, 2)
+        # Odd multiples of 1/64 never fall midway between two of up to nine pixels.
+        grid = (draw.rng.integers(-48, 48, (batch, *draw.integers(2, 1, 5), 2)) * 2 + 1) / 64
+        x = draw.tensor([batch, draw.size(), *draw.integers(2, 2, 9)], special=False)
+        return draw.from_signature(cls.signature) | {"x": x, "grid": grid.astype(draw.dtype)}
+
+
+def _import_whole_multiple(n: SourceNode, x: Tensor, scales: Any, sizes: Any) -> Any:
+    """Enlarging height and width by whole factors is what ResizeNearestNeighborV2 does alike."""
+    if sizes and sizes.size != 0:
+        n.require(x.rank == 4 and dims.is_static(*x.shape, *sizes.sizes) and x.size)
+        factors = np.divide(sizes.ints, x.shape)
+    else:
+        factors = scales.value
+    n.require(len(factors) == 4 and factors[0] == factors[1] == 1 and (factors % 1 == 0).all())
+    plane = n.add("StridedSliceV2", n.add("Shape", x, dtype=INT64), (2,), (4,))
+    return n.add(ResizeNearestNeighborV2, x, n.add("Mul", plane, factors[2:].astype(np.int64)))
+
+
+def _import_resampling(
+    n: SourceNode, x: Tensor, scales: Any, sizes: Any, attrs: dict[str, Any]
+) -> Any:
+    if [attrs[name] for name in ("mode", "coordinate_transformation_mode", "nearest_mode")] in (
+        ["nearest", "asymmetric", "floor"],
+        ["nearest", "half_pixel", "round_prefer_floor"],
+    ):
+        with contextlib.suppress(Unknown):
+            return _import_whole_multiple(n, x, scales, sizes)
+    return n.add(Resize, x, None, scales, sizes, **attrs)
+
+
+@imports("Resize", "Upsample")
+def _import_resize(n: SourceNode) -> Any:
+    if n.node.op_type == "Resize" and n.version >= 11:
+        x, _, scales, sizes = n.first(4)
+        n.require(
+            n.attrs["coordinate_transformation_mode"] in _TRANSFORMS and "axes" not in n.attrs
+        )
+        n.require(
+            not n.attrs.get("antialias")
+            and n.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        )
+        attrs = {attr.name: n.attrs[attr.name] for attr in Resize.signature.attributes}
+        return _import_resampling(n, x, scales, sizes, attrs)
+    x, scales = n.first(2)
+    scales = scales or n.writer.constant(np.array(n.attrs["scales"], np.float32))
+    # The old Resize rounds positions up when it shrinks, and down when it enlarges.
+    shrinks = n.node.op_type == "Resize" and n.attrs["mode"] == "nearest" and scales.value.min() < 1
+    n.require(not shrinks or scales.value.max() <= 1)
+    attrs = {
+        "mode": n.attrs["mode"].removeprefix("bi"),
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "ceil" if shrinks else "floor",
+    }
+    return _import_resampling(n, x, scales, None, attrs)
+
+
+@imports("GridSample")
+def _import_grid_sample(n: SourceNode) -> Any:
+    mode = {"linear": "bilinear"}.get(n.attrs["mode"], n.attrs["mode"])
+    n.require(mode in GridSampler2D.interpolation_mode.choices and n.inputs[0].rank == 4)
+    attrs = {name: n.attrs[name] for name in ("padding_mode", "align_corners")}
+    return n.add(GridSampler2D, *n.inputs, interpolation_mode=mode, **attrs)

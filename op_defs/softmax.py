@@ -1,0 +1,140 @@
+"""Softmax and its relatives."""
+
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.chips import Chip
+from ge_emu.schema.program import UNROUNDED
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOAT16,
+    FLOATS,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    SourceNode,
+    Tensor,
+    dims,
+    holds,
+    imports,
+)
+
+
+class SoftmaxV2(Op):
+    """Subtracts the maximum in x's dtype, then works in fp32. `narrow_inside` rounds e^x too."""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+    axes = Attr([-1])
+    narrow_inside = Attr(False)
+    unmodelled, ulps = {"half_to_float": False}, 16
+
+    def reference(self, x: Array) -> Array:
+        axes = tuple(self.axes)
+        powers = np.exp(self.narrow(x - x.max(axes, keepdims=True, initial=-np.inf)))
+        powers = self.narrow(powers) if self.narrow_inside else powers
+        return powers / powers.sum(axes, keepdims=True)
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        exact = g.rounding == UNROUNDED and len(self.axes) == 1
+        shifted = x if exact else g.round(g.Sub(x, g.ReduceMax(x, self.axes)))
+        if len(self.axes) == 1 and not self.narrow_inside:
+            return g.Softmax(shifted, axis=self.axes[0])
+        powers = g.round(g.Exp(shifted)) if self.narrow_inside else g.Exp(shifted)
+        return g.Div(powers, g.ReduceSum(powers, self.axes))
+
+    def is_native(self, x: Tensor) -> bool:
+        return x.dtype in CARRIED and len(self.axes) == 1 and not self.narrow_inside and x.rank > 0
+
+    def native(self, g: Emitter, x: Tensor) -> Any:
+        order, axis = list(range(x.rank)), dims.axis_index(self.axes[0], x.rank)
+        if axis == order[-1]:
+            return g.kernel("HostSoftmax", [x], rounding=g.rounding)
+        order[axis], order[-1] = order[-1], axis
+        y = g.kernel("HostSoftmax", [g.Transpose(x, perm=order)], rounding=g.rounding)
+        return g.Transpose(y, perm=order)
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        return chip.narrow_attributes(self.signature.name, self.result_dtype)
+
+    def error_scale(self, x: Array) -> Any:
+        # A rounding of e^x that falls the other way moves the result by an ULP of x's dtype.
+        return self.reference(x) * 2**13 / self.ulps if self.narrow_inside else 0.0
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        shape = draw.shape(1)
+        axes = draw.choice([-1], [draw.axis(len(shape))], draw.axes(len(shape), least=1))
+        narrow = draw.dtype == FLOAT16 and draw.flag()
+        native = len(axes) == 1 and not narrow and draw.dtype in CARRIED
+        return {"x": draw.tensor(shape, special=native), "axes": axes, "narrow_inside": narrow}
+
+
+class LogSoftmaxV2(Op):
+    """The logarithm of the softmax, in fp32."""
+
+    logits = Input(FLOATS)
+    logsoftmax = Output(like=logits)
+    axes = Attr([-1])
+    ulps = 32
+
+    def reference(self, x: Array) -> Array:
+        shifted = x - x.max(tuple(self.axes), keepdims=True, initial=-np.inf)
+        return shifted - np.log(np.exp(shifted).sum(tuple(self.axes), keepdims=True))
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        if len(self.axes) == 1:
+            return g.LogSoftmax(x, axis=self.axes[0])
+        shifted = g.Sub(x, g.ReduceMax(x, self.axes))
+        return g.Sub(shifted, g.Log(g.ReduceSum(g.Exp(shifted), self.axes)))
+
+    def error_scale(self, x: Array) -> float:
+        return 1.0
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(1), special=False)
+        return {"logits": x, "axes": draw.axes(x.ndim, least=1)}
+
+
+class HardMax(Op):
+    """1 at the first largest element along an axis, and 0 elsewhere."""
+
+    x = Input(FLOATS)
+    y = Output(like=x)
+    axis = Attr(-1)
+    onnx, kernel_name = "Hardmax", "ArgMaxV2"
+
+    def reference(self, x: Array) -> Array:
+        y = np.zeros_like(x)
+        np.put_along_axis(y, x.argmax(self.axis, keepdims=True), 1, self.axis)
+        return y
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        x = draw.tensor(draw.shape(1, empty=False), special=False)
+        return {"x": x, "axis": draw.axis(x.ndim)}
+
+
+@imports("Softmax", "LogSoftmax", "Hardmax")
+def _import_softmax(n: SourceNode) -> Any:
+    (x,), axis = n.inputs, n.attrs["axis"]
+
+    def over(x: Tensor, axis: int) -> Any:
+        if n.node.op_type == "Hardmax":
+            return n.add(HardMax, x, axis=axis)
+        return n.add(SoftmaxV2 if n.node.op_type == "Softmax" else LogSoftmaxV2, x, axes=[axis])
+
+    if n.version >= 13 or axis == -1 or holds(lambda: axis == x.rank - 1):
+        return over(x, axis)
+    # Before opset 13, all the axes from `axis` on count as one.
+    return n.add(
+        "Reshape", over(n.add("Flatten", x, axis=axis), -1), n.add("Shape", x, dtype=INT64)
+    )

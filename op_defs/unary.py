@@ -1,0 +1,100 @@
+"""Mathematical functions of one tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.toolkit import (
+    FLOATS,
+    NUMBERS,
+    Array,
+    Attr,
+    Elementwise,
+    Emitter,
+    Input,
+    Op,
+    Output,
+    Program,
+    Tensor,
+)
+
+
+class Unary(Elementwise, abstract=True):
+    x = Input(FLOATS)
+    y = Output(like=x)
+
+
+def unary(
+    name: str, doc: str, function: Callable[[Array], Array], dtypes: Sequence[Any] = FLOATS
+) -> type[Op]:
+    """Define an op that ONNX and the vector kernel both know by this name."""
+    port = Input(dtypes)
+    members = {
+        "__doc__": doc,
+        "__module__": __name__,
+        "x": port,
+        "y": Output(like=port),
+        "onnx": name,
+        "opcode": name.lower(),
+        "reference": staticmethod(function),
+    }
+    return type(name, (Unary,), members)
+
+
+def erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+_SIGNED = tuple(dtype for dtype in NUMBERS if dtype.kind != "u")
+
+Abs = unary("Abs", "|x|", np.abs, NUMBERS)
+Neg = unary("Neg", "-x", np.negative, _SIGNED)
+Sign = unary("Sign", "-1, 0 or 1.", np.sign, NUMBERS)
+Sqrt = unary("Sqrt", "Square root.", np.sqrt)
+Exp = unary("Exp", "e^x", np.exp)
+Log = unary("Log", "Natural logarithm.", np.log)
+Erf = unary("Erf", "The error function.", erf)
+Floor = unary("Floor", "Round down.", np.floor)
+Ceil = unary("Ceil", "Round up.", np.ceil)
+Round = unary("Round", "Round to the nearest integer, ties to even.", np.rint)
+Sin = unary("Sin", "Sine.", np.sin)
+Cos = unary("Cos", "Cosine.", np.cos)
+Tan = unary("Tan", "Tangent.", np.tan)
+Asin = unary("Asin", "Inverse sine.", np.arcsin)
+Acos = unary("Acos", "Inverse cosine.", np.arccos)
+Atan = unary("Atan", "Inverse tangent.", np.arctan)
+Sinh = unary("Sinh", "Hyperbolic sine.", np.sinh)
+Cosh = unary("Cosh", "Hyperbolic cosine.", np.cosh)
+Tanh = unary("Tanh", "Hyperbolic tangent.", np.tanh)
+Relu = unary("Relu", "max(x, 0)", lambda x: np.maximum(x, 0), _SIGNED)
+Sigmoid = unary("Sigmoid", "1 / (1 + e^-x)", lambda x: np.exp(-np.logaddexp(0, -x)))
+Softplus = unary("Softplus", "log(1 + e^x)", lambda x: np.logaddexp(0, x))
+
+
+class Reciprocal(Unary):
+    """1 / x"""
+
+    onnx = "Reciprocal"
+
+    def reference(self, x: Array) -> Array:
+        return 1 / x
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("div", 1.0, x)
+
+
+class Muls(Unary):
+    """x times a number."""
+
+    value = Attr(kind=float)
+
+    def reference(self, x: Array) -> Array:
+        return x * self.value
+
+    def vectorize(self, p: Program, x: Tensor) -> Any:
+        return p("mul", x, self.value)
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        return g.Mul(x, self.value)
