@@ -1,0 +1,82 @@
+"""ge-emu behind ONNX's standard backend interface. The chip is `ideal` unless `soc` is given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.options import Options
+from ge_emu.compiler.stages import compile
+from ge_emu.errors import GeError
+from ge_emu.runtime.session import Session
+from ge_emu.schema.standard import IR_VERSION, runnable_opset
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: CompiledModel, session: Session) -> None:
+        self.model, self._session = model, session
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if not isinstance(inputs, Mapping):
+            given, specs = [inputs] if isinstance(inputs, np.ndarray) else inputs, self.model.inputs
+            if len(given) != len(specs):
+                raise GeError(f"the model has {len(specs)} inputs, but {len(given)} are given")
+            inputs = {spec.name: value for spec, value in zip(specs, given)}
+        results, names = self._session.run(inputs), [spec.name for spec in self.model.outputs]
+        return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    return supports_device(device)
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+    """Takes the options of `compile` and of `Session`. ONNX's test runner adds others."""
+    if not supports_device(device):
+        raise GeError(f"ge-emu runs on the CPU, not on {device}")
+    options: Any = {key: value for key, value in kwargs.items() if key in Options.__annotations__}
+    compiled = compile(model, **({"soc": "ideal"} | options))
+    return _Prepared(
+        compiled, Session(compiled, kwargs.get("backend", "onnxruntime"), kwargs.get("threads"))
+    )
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[np.ndarray],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    helper, feeds = onnx.helper, dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+    graph = helper.make_graph(
+        [node],
+        "node",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+    )
+    opset = kwargs.get("opset_version") or runnable_opset(onnx.defs.onnx_opset_version())
+    opsets = [
+        helper.make_opsetid(domain, version)
+        for domain, version in ({node.domain: 1} | {"": opset}).items()
+    ]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+    return run_model(model, feeds, device, **kwargs)

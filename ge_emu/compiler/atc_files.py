@@ -1,0 +1,95 @@
+"""ATC's formats for input_shape, keep_dtype, customize_dtypes and modify_mixlist."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ge_emu.errors import GeError, unknown_name
+from ge_emu.files import PathLike, read_text
+from ge_emu.passes.precision import TYPE_PREFIX, PortDtypes
+from ge_emu.schema.chips import BLACK, GREY, WHITE, Chip
+from ge_emu.schema.dtypes import parse_dtype
+
+_CUSTOMIZED = re.compile(
+    r"(?:OpType\s*::\s*(?P<type>\w+)\s*::?|(?P<node>.+?)\s*::)\s*"
+    r"InputDtype\s*:(?P<inputs>[\w\s,]*?)(?:,\s*OutputDtype\s*:(?P<outputs>[\w\s,]*))?"
+)
+_LISTS = {"white-list": WHITE, "black-list": BLACK, "gray-list": GREY}
+
+
+def _punctuation_hint(text: str) -> str:
+    wide = next((letter for letter in text if letter in "\uff1a\uff0c\uff1b"), None)
+    return f"; {wide!r} is a full-width character" if wide else ""
+
+
+def parse_input_shape(text: str) -> dict[str, tuple[int, ...]]:
+    """`a:1,3,224,224;b:-1,4`. A name may have colons of its own."""
+    shapes = {}
+    for entry in filter(str.strip, text.strip().strip("\"'").split(";")):
+        name, colon, sizes = entry.rpartition(":")
+        if not colon or not re.fullmatch(r"\s*((-1|\d+)\s*(,\s*(-1|\d+)\s*)*)?", sizes, re.ASCII):
+            raise GeError(
+                f"input_shape: {entry!r} is not of the form name:1,3,224,224 (E10002)"
+                + _punctuation_hint(entry)
+            )
+        if name.strip() in shapes:
+            raise GeError(f"input_shape gives {name.strip()!r} twice (E10002)")
+        shapes[name.strip()] = tuple(int(size) for size in sizes.split(",") if size.strip())
+    return shapes
+
+
+def entries(path: PathLike) -> Iterator[tuple[str, str]]:
+    """Each line that says something, with its place for an error message."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if (text := line.strip()) and not text.startswith("#"):
+            yield f"{path}, line {number}", text
+
+
+def normal_key(entry: str) -> str:
+    match = re.fullmatch(r"OpType\s*::\s*(\w+)", entry)
+    return TYPE_PREFIX + match[1] if match else entry
+
+
+def parse_customized(place: str, line: str) -> tuple[str, PortDtypes]:
+    match = _CUSTOMIZED.fullmatch(line)
+    if match is None:
+        raise GeError(
+            f"{place}: expected NODE::InputDtype:float32,OutputDtype:float32, or the same after "
+            f"OpType::TYPE:, but found {line!r}{_punctuation_hint(line)}"
+        )
+    try:
+        inputs, outputs = (
+            [parse_dtype(name) for name in re.findall(r"\w+", match[side] or "")]
+            for side in ("inputs", "outputs")
+        )
+    except GeError as error:
+        raise GeError(f"{place}: {error}") from None
+    return match["node"] or TYPE_PREFIX + match["type"], PortDtypes(inputs, outputs)
+
+
+def parse_mix_lists(place: str, changes: Any, chip: Chip) -> tuple[dict[str, str], list[str]]:
+    """The list that each named op type ends up on, and notes on removals that did nothing."""
+
+    def members(mapping: Any, what: str, allowed: Any) -> Mapping[str, Any]:
+        if not isinstance(mapping, Mapping):
+            raise GeError(f"{place}: expected an object with the keys {', '.join(allowed)}")
+        for key in mapping.keys() - set(allowed):
+            raise GeError(f"{place}: {unknown_name(what, key, allowed)}")
+        return mapping
+
+    removed, added, notes = {}, {}, []  # type: ignore[var-annotated]
+    for name, edits in members(changes, "list", _LISTS).items():
+        for action, op_types in members(edits, "key", ("to-add", "to-remove")).items():
+            if not isinstance(op_types, list) or not all(isinstance(t, str) for t in op_types):
+                raise GeError(f"{place}: {name} {action} must be a list of op types")
+            for op_type in map(str.strip, op_types):
+                if action == "to-add":
+                    if added.setdefault(op_type, _LISTS[name]) != _LISTS[name]:
+                        raise GeError(f"{place}: {op_type} is added to two lists")
+                elif chip.support(op_type).mix_list == _LISTS[name]:
+                    removed[op_type] = GREY
+                else:
+                    notes.append(
+                        f"{op_type} is not on the {name} of {chip.name}, so it is not removed"
+                    )
+    return removed | added, notes

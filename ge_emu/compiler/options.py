@@ -1,0 +1,150 @@
+"""The options of `compile`, checked and resolved."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ge_emu.compiler import atc_files
+from ge_emu.errors import GeError, unknown_name
+from ge_emu.files import PathLike, read_json
+from ge_emu.passes import pipeline
+from ge_emu.passes.precision import (
+    BF16_MIX,
+    FORCE_FP16,
+    MODES,
+    MODES_V2,
+    ORIGIN,
+    TYPE_PREFIX,
+    Precision,
+)
+from ge_emu.schema.chips import DEFAULT_CHIP, Chip, find_chip, known_op_types
+from ge_emu.schema.findings import WARNING, Finding
+from ge_emu.schema.op import REGISTRY
+
+
+class Options(TypedDict, total=False):
+    """None, like leaving an option out, means ATC's default."""
+
+    soc: str | None
+    precision_mode: str | None
+    precision_mode_v2: str | None
+    input_shape: Mapping[str, Sequence[int]] | str | None
+    keep_dtype: Iterable[str] | PathLike | None
+    customize_dtypes: Iterable[str] | PathLike | None
+    modify_mixlist: Mapping[str, Any] | PathLike | None
+    weight_clip: bool | None
+    overflow_mode: str | None
+    fusion_switch: Mapping[str, bool] | None
+
+
+@dataclass
+class Settings:
+    chip: Chip
+    precision: Precision
+    switches: dict[str, bool]
+    input_shapes: dict[str, tuple[int, ...]]
+    findings: list[Finding] = field(default_factory=list)
+    # Each node or op type that an option names, and where it does.
+    named: dict[str, str] = field(default_factory=dict)
+
+    def check_names(self, nodes: Collection[str]) -> None:
+        for name, place in self.named.items():
+            if name.startswith(TYPE_PREFIX):
+                _check_op_type(place, name.removeprefix(TYPE_PREFIX))
+            elif name not in nodes:
+                raise GeError(f"{place}: {unknown_name('node', name, nodes)} (E10016)")
+
+
+def _check_op_type(place: str, op_type: str) -> None:
+    if op_type not in (known := sorted({*REGISTRY, *known_op_types()})):
+        raise GeError(f"{place}: {unknown_name('GE op type', op_type, known)}")
+
+
+def resolve(options: Options) -> Settings:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise unknown_name("option", name, Options.__annotations__)
+    chip = find_chip(DEFAULT_CHIP if options.get("soc") is None else options["soc"] or "")
+    mode = _mode(chip, options.get("precision_mode"), options.get("precision_mode_v2"))
+    overflow = options.get("overflow_mode") or chip.overflow_modes[0]
+    if overflow not in chip.overflow_modes:
+        raise unknown_name(f"overflow mode for {chip.name}:", overflow, chip.overflow_modes)
+
+    keep = {atc_files.normal_key(entry): place for place, entry in _lines("keep_dtype", options)}
+    named, customized = dict(keep), {}
+    for place, line in _lines("customize_dtypes", options):
+        key, customized[key] = atc_files.parse_customized(place, line)
+        named[key] = place
+    mix_lists, notes = _mix_lists(options.get("modify_mixlist"), chip, mode)
+    if keep and mode == ORIGIN:
+        notes.append(f"keep_dtype has no effect under {ORIGIN}")
+    clip = options.get("weight_clip")
+    precision = Precision(
+        mode, overflow, clip is None or bool(clip), frozenset(keep), customized, mix_lists
+    )
+    return Settings(
+        chip,
+        precision,
+        _switches(options.get("fusion_switch") or {}),
+        _input_shapes(options.get("input_shape") or {}),
+        [Finding(None, WARNING, note, "option") for note in notes],
+        named,
+    )
+
+
+def _mode(chip: Chip, first: str | None, second: str | None) -> str:
+    if first and second:
+        raise GeError("precision_mode and precision_mode_v2 exclude each other (E10056)")
+    if not (stated := first or second):
+        return ORIGIN if chip.is_ideal else FORCE_FP16
+    option, modes = ("precision_mode", MODES) if first else ("precision_mode_v2", MODES_V2)
+    if "hif8" in stated:
+        raise GeError(f"{stated} is for the Ascend 950, which is not emulated")
+    if stated not in modes:
+        raise unknown_name(option, stated, modes)
+    if modes[stated] == BF16_MIX and not chip.wide_cube:
+        raise GeError(f"{chip.name} has no bfloat16: {stated} needs a 310B or a 910B")
+    return modes[stated]
+
+
+def _lines(option: str, options: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """An option that is a file in ATC's format, or that file's lines."""
+    given = options.get(option)
+    if isinstance(given, str | os.PathLike):
+        return list(atc_files.entries(given))
+    return [(option, str(entry)) for entry in given or ()]
+
+
+def _mix_lists(given: Any, chip: Chip, mode: str) -> tuple[dict[str, str], list[str]]:
+    if given is None:
+        return {}, []
+    is_file = isinstance(given, str | os.PathLike)
+    place = str(given) if is_file else "modify_mixlist"
+    lists, notes = atc_files.parse_mix_lists(place, read_json(given) if is_file else given, chip)
+    known = {*REGISTRY, *known_op_types()}
+    notes += [f"{place}: no op here has the GE type {name}" for name in lists if name not in known]
+    if "mix" not in mode:
+        return {}, [f"modify_mixlist has no effect under {mode}"]
+    return lists, notes
+
+
+def _switches(given: Mapping[str, Any]) -> dict[str, bool]:
+    known, states = pipeline.switch_names(), {"on": True, "off": False, True: True, False: False}
+    for name, state in given.items():
+        if name not in known:
+            raise unknown_name("pass", name, known)
+        if state not in states:
+            raise GeError(f"fusion_switch: {name} must be True or False, not {state!r}")
+    return {name: states[state] for name, state in given.items()}
+
+
+def _input_shapes(given: Any) -> dict[str, tuple[int, ...]]:
+    shapes = atc_files.parse_input_shape(given) if isinstance(given, str) else given
+    for name, shape in shapes.items():
+        if not all(
+            isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape
+        ):
+            raise GeError(f"input_shape: the sizes of {name!r} must be positive, or -1 (E10011)")
+    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}

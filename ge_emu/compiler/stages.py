@@ -1,0 +1,120 @@
+"""The compile, in two halves. Analysis does the first once, and the second many times."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+import onnx_ir as ir
+
+from ge_emu.compiler.model import FORMAT_KEY, CompiledModel
+from ge_emu.compiler.options import Options, Settings, resolve
+from ge_emu.errors import GeError, GeWarning, listing
+from ge_emu.frontend import importer
+from ge_emu.frontend.onnx_file import Source, read_model
+from ge_emu.frontend.parsers import parser_findings
+from ge_emu.passes import pipeline
+from ge_emu.passes.base import Context
+from ge_emu.passes.precision import TYPE_PREFIX, Precision
+from ge_emu.plugins import load_entry_points
+from ge_emu.schema import graphs
+from ge_emu.schema.findings import INFO, WARNING, Finding
+
+# The model runs all the same, but its user should hear of these.
+WARNED = ("opset", "no-parser", "not-kept", "option")
+
+
+@dataclass
+class Fused:
+    """A model after graph fusion, still in its source dtypes."""
+
+    graph: ir.Graph
+    context: Context
+    source_types: dict[str, str]  # each source node's ONNX op type, in the source's order
+    output_ranks: dict[str, int]
+
+    def typed(self, precision: Precision | None = None) -> tuple[ir.Graph, Context]:
+        """A copy with its dtypes chosen, and the context with what that found."""
+        context = replace(
+            self.context,
+            precision=precision or self.context.precision,
+            fusions=Counter(self.context.fusions),
+            findings=list(self.context.findings),
+        )
+        graph = self.graph.clone()
+        pipeline.choose_dtypes(graph, context)
+        return graph, context
+
+    def finish(self) -> CompiledModel:
+        graph, context = self.typed()
+        if blockers := [finding for finding in context.findings if finding.kind == "no-kernel"]:
+            raise GeError("the model does not compile:\n  " + "\n  ".join(summaries(blockers)))
+        pipeline.plan_chip_kernels(graph, context)
+        return CompiledModel(graph, context, self.output_ranks)
+
+    def warn(self, findings: Iterable[Finding]) -> None:
+        for line in summaries(finding for finding in findings if finding.kind in WARNED):
+            warnings.warn(line, GeWarning, stacklevel=3)
+
+
+def by_message(findings: Iterable[Finding]) -> list[tuple[Finding, list[str]]]:
+    """One finding for each distinct message, with all the nodes that it is about."""
+    groups: dict[str, tuple[Finding, list[str]]] = {}
+    for finding in findings:
+        _, nodes = groups.setdefault(finding.message, (finding, []))
+        nodes += [finding.node] if finding.node else []
+    return list(groups.values())
+
+
+def summary(finding: Finding, nodes: list[str]) -> str:
+    count = "" if len(nodes) == 1 else f"{len(nodes)} nodes: "
+    return f"{finding.message} [{count}{listing(nodes, 3)}]" if nodes else finding.message
+
+
+def summaries(findings: Iterable[Finding]) -> list[str]:
+    return [summary(*group) for group in by_message(findings)]
+
+
+def read_source(source: Source, options: Options) -> tuple[ir.Model, Settings, dict[str, int]]:
+    """The source model with its nodes named, the settings, and the outputs' declared ranks."""
+    load_entry_points()
+    settings, model = resolve(options), read_model(source)
+    if FORMAT_KEY in model.metadata_props:
+        raise GeError("this model is compiled already: give the source model, or use `load`")
+    ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
+    importer.normalize(model, settings.input_shapes)
+    settings.check_names({node.name or "" for node in model.graph.all_nodes()})
+    if not settings.chip.is_ideal:
+        settings.findings += parser_findings(model)
+    return model, settings, ranks
+
+
+def fuse(model: ir.Model, settings: Settings, output_ranks: dict[str, int]) -> Fused:
+    source_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
+    importer.import_model(model)
+    context = Context(
+        settings.chip, settings.precision, settings.switches, opsets=model.opset_imports
+    )
+    context.findings += settings.findings
+    pipeline.fuse_graph(model.graph, context)
+
+    nodes = graphs.all_nodes(model.graph)
+    for node in nodes:
+        if not (graphs.is_ge(node) or graphs.is_control_flow(node)):
+            message = f"this {node.op_type} has no GE definition here, and runs as standard ONNX"
+            context.report(node, INFO, "standard-op", message)
+    survivors = {node.name for node in nodes}
+    for name in settings.precision.customized:
+        if name not in survivors and not name.startswith(TYPE_PREFIX):
+            message = "its customize_dtypes line is lost, because the node was fused away"
+            context.findings.append(Finding(name, WARNING, message, "option"))
+    return Fused(model.graph, context, source_types, output_ranks)
+
+
+def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
+    """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
+    fused = fuse(*read_source(model, options))
+    compiled = fused.finish()
+    fused.warn(compiled.findings)
+    return compiled

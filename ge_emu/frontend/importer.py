@@ -1,0 +1,239 @@
+"""Turn an ONNX model into a graph of GE ops, in place."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+import ge_emu.op_defs  # noqa: F401
+from ge_emu.errors import GeError, Unsupported, counted, listing, unknown_name
+from ge_emu.frontend import opsets as opset_moves
+from ge_emu.frontend.onnx_file import set_constant
+from ge_emu.schema import dims, graphs, inference, standard
+from ge_emu.schema.bound import Bound, blaming
+from ge_emu.schema.op import DOMAIN, REGISTRY, is_builtin
+from ge_emu.schema.source import IMPORTERS, SourceNode
+from ge_emu.schema.tensor import Tensor, Unknown, holds
+from ge_emu.schema.writer import Writer
+
+InputShapes = Mapping[str, Sequence[int]]
+
+_OLDEST_OPSET = 7  # the importers know no meaning older than this one's
+_CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": np.bytes_}
+
+
+def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
+    """Inline functions, name every node, and leave only the shapes that can be trusted."""
+    graph = model.graph
+    if model.functions:
+        try:
+            InlinePass()(model)
+        except (ir.passes.PassError, ValueError) as error:
+            raise GeError(f"cannot inline the model's functions: {error}") from error
+    model.opset_imports.setdefault("", standard.BASE_OPSET)
+    nodes = list(graph.all_nodes())
+    stated = [node.name for node in nodes]
+    for scope in model.graphs():
+        for index, node in enumerate(scope):
+            node.name = node.name or f"{node.op_type}_{index}"
+    graphs.rename_duplicates(
+        [node for _, node in sorted(zip(stated, nodes), key=lambda pair: not pair[0])]
+    )
+    for node, name in zip(nodes, stated):
+        if name and name != node.name:
+            node.meta[graphs.REPEATED_NAME] = name
+        graphs.set_origin(node, [node.name or ""])
+        for value in node.outputs:
+            value.shape = None
+            value.metadata_props[graphs.SOURCE_TENSOR] = value.name or ""
+    # Old exporters list the weights among the inputs. GE takes them as constants.
+    graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
+    inputs = {value.name or "": value for value in graph.inputs}
+    for name in input_shapes.keys() - inputs.keys():
+        raise unknown_name("input in input_shape", name, inputs)
+    for name, value in inputs.items():
+        _set_input_shape(value, input_shapes.get(name))
+
+
+def _set_input_shape(value: ir.Value, given: Sequence[int] | None) -> None:
+    if value.type is None:
+        raise GeError(f"the model is not valid ONNX: input {value.name!r} has no type")
+    if given is not None and value.shape is not None and len(given) != len(value.shape):
+        raise GeError(
+            f"input_shape gives {value.name!r} {len(given)} sizes, but its shape is {value.shape}"
+        )
+
+    def size(axis: int, dim: int | ir.SymbolicDim) -> int | str:
+        if isinstance(dim, int) and dim >= 0:
+            return dim
+        name = dim.value if isinstance(dim, ir.SymbolicDim) else None
+        return name if name and name not in ("?", "-1", "None") else f"{value.name}[{axis}]"
+
+    if given is not None or value.shape is not None:
+        sizes = given if given is not None else value.shape or ()
+        value.shape = ir.Shape([size(axis, dim) for axis, dim in enumerate(sizes)])
+
+
+def is_defined_here(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    """Whether the node is a GE op already, or a user's op under any domain."""
+    op = REGISTRY.get(node.op_type)
+    if op is None or node.domain == DOMAIN:
+        return op is not None
+    return not is_builtin(op) and standard.onnx_schema(node, opsets) is None
+
+
+def unknown_ops(model: ir.Model) -> dict[str, list[str]]:
+    """The names of the nodes that nothing can run, by op type."""
+    unknown = defaultdict(list)
+    for node in model.graph.all_nodes():
+        known = is_defined_here(node, model.opset_imports) or standard.any_schema(
+            node, model.opset_imports
+        )
+        if not known:
+            unknown[f"{node.domain}::{node.op_type}".removeprefix("::")].append(node.name or "")
+    return unknown
+
+
+def import_model(model: ir.Model) -> None:
+    if unknown := unknown_ops(model):
+        lines = [
+            f"  {op_type}: {counted(len(names), 'node')} ({listing(names, 3)})"
+            for op_type, names in sorted(unknown.items(), key=lambda item: -len(item[1]))
+        ]
+        raise GeError(
+            f"the model has {counted(len(unknown), 'op type')} that neither ge-emu nor onnxruntime "
+            "knows (E19010); a plugin can define them:\n" + "\n".join(lines)
+        )
+    source = dict(model.opset_imports)
+    importer = _Importer(source | {"": standard.runnable_opset(source[""]), DOMAIN: 1})
+    importer.import_graph(model.graph, source)
+    used = {node.domain for node in model.graph.all_nodes()} | {"", DOMAIN}
+    model.opset_imports.clear()
+    model.opset_imports.update({domain: importer.opsets.get(domain, 1) for domain in sorted(used)})
+
+
+class _Importer:
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self.opsets = opsets
+
+    def import_graph(self, graph: ir.Graph, source: Mapping[str, int]) -> None:
+        for node in list(graph):
+            self._import_node(node, source)
+
+    def _import_node(self, node: ir.Node, source: Mapping[str, int]) -> None:
+        if is_defined_here(node, source):
+            node.domain, node.version = DOMAIN, None
+            Bound(node).infer()
+            return
+        schema = standard.onnx_schema(node, source)
+        if schema is not None and standard.onnx_schema(node, self.opsets) is None:
+            raise GeError(
+                f"{graphs.label(node)} is newer than opset {self.opsets['']}, the last that onnxruntime runs"
+            )
+        if schema is not None:
+            _check_against(schema, node)
+        if node.domain == "" and node.op_type == "Constant":
+            _import_constant(node)
+        elif graphs.is_control_flow(node):
+            self._import_control_flow(node, source)
+        elif schema is None or node.domain != "":
+            standard.infer(node, self.opsets)
+        elif self._changes(node, source, max(source[""], _OLDEST_OPSET)) or not _import_op(
+            node, schema
+        ):
+            if self._changes(node, source, self.opsets[""]) and not graphs.subgraphs(node):
+                for converted in opset_moves.convert(node, source, self.opsets[""]):
+                    self._import_node(converted, self.opsets)
+            else:
+                standard.infer(node, self.opsets)
+
+    @staticmethod
+    def _changes(node: ir.Node, source: Mapping[str, int], opset: int) -> bool:
+        before, after = (standard.onnx_schema(node, opsets) for opsets in (source, {"": opset}))
+        return bool(before and after and before.since_version != after.since_version)
+
+    def _import_control_flow(self, node: ir.Node, source: Mapping[str, int]) -> None:
+        if node.op_type == "If":
+            condition = Tensor(graphs.present_inputs(node)[0])
+            # Exporters guard a Squeeze this way, and the branch not taken may not even be valid.
+            if holds(lambda: condition.value.size == 1):
+                branch = node.attributes["then_branch" if condition.value.item() else "else_branch"]
+                for inner in opset_moves.splice(node, branch.as_graph()):
+                    self._import_node(inner, source)
+                return
+        if node.op_type == "Scan" and source[""] < 9 and "ge_emu.unbatched" not in node.meta:
+            opset_moves.unbatch_scan(node)
+            graphs.subgraphs(node)[0][0].meta["ge_emu.unbatched"] = True
+        imported: set[ir.Graph] = set()
+
+        def visit(body: ir.Graph) -> None:
+            if body not in imported:
+                # A loop's state may change its sizes, so nothing is imported on the strength of them.
+                shapes = [value.shape for value in body.inputs]
+                for value in body.inputs[2:] if node.op_type == "Loop" else ():
+                    value.shape = value.shape and dims.to_ir([None] * len(value.shape), value.name)
+                self.import_graph(body, source)
+                for value, shape in zip(body.inputs, shapes):
+                    value.shape = shape
+                imported.add(body)
+            inference.infer_graph(body, self.opsets)
+
+        inference.infer_control_flow(node, visit)
+
+
+def _check_against(schema: onnx.defs.OpSchema, node: ir.Node) -> None:
+    with blaming(node):
+        for name, attr in schema.attributes.items():
+            if attr.required and name not in node.attributes:
+                raise GeError(f"attribute {name} is required")
+        if not schema.min_input <= len(node.inputs) <= schema.max_input:
+            raise GeError(f"it cannot have {counted(len(node.inputs), 'input')}")
+
+
+def _import_op(node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
+    """False if no GE op can express the node."""
+    if node.op_type not in IMPORTERS:
+        return False
+    writer = Writer.replacing(node)
+    try:
+        results = IMPORTERS[node.op_type](SourceNode(node, schema, writer))
+    except (Unknown, Unsupported):
+        graphs.remove(*writer.written)
+        return False
+    for value, result in zip(node.outputs, results if isinstance(results, list) else [results]):
+        if value.name:
+            writer.replace(value, result)
+    graphs.remove(node)
+    for written in reversed(writer.written):
+        if any(map(graphs.is_used, written.outputs)) or written is writer.written[-1]:
+            continue
+        graphs.remove(written)
+    helpers = [written for written in writer.written if written.graph is not None]
+    main = max(reversed(helpers), key=_importance, default=None)
+    for helper in helpers:
+        helper.name = node.name if helper is main else f"{node.name}_{helper.op_type}"
+    return True
+
+
+def _importance(node: ir.Node) -> int:
+    """Of the nodes that one source node becomes, the one that does the work keeps its name."""
+    op = REGISTRY[node.op_type]
+    return (op.role.name != "VIEW") + (op.needs_blocks or "MatMul" in node.op_type)
+
+
+def _import_constant(node: ir.Node) -> None:
+    (value,), (attr,) = node.outputs, node.attributes.values()
+    if attr.name == "value":
+        tensor = attr.as_tensor()
+    elif (dtype := _CONSTANT_TYPES.get(attr.name.removesuffix("s"))) is not None:
+        tensor = graphs.constant_value(np.array(attr.value, dtype), "").const_value  # type: ignore[assignment]
+    else:
+        raise GeError(f"{graphs.label(node)}: {attr.name} is not supported")
+    constant = graphs.add_constant(graphs.graph_of(node), np.zeros(0), value.name or "")
+    set_constant(constant, tensor)
+    constant.metadata_props[graphs.ORIGIN] = node.name or ""
+    Writer.replacing(node).replace(value, constant)
+    graphs.remove(node)

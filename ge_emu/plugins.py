@@ -1,0 +1,31 @@
+"""Loading the Python code that defines users' ops and passes. A model file never causes this."""
+
+import functools
+import runpy
+from importlib import metadata
+
+from ge_emu.errors import GeError
+from ge_emu.files import PathLike, reading
+
+ENTRY_POINT_GROUP = "ge_emu.plugins"
+
+
+@functools.cache
+def load_entry_points() -> None:
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise GeError(
+                f"plugin {entry.value} failed: {type(error).__name__}: {error}"
+            ) from error
+
+
+def load_file(path: PathLike) -> dict[str, object]:
+    """Run a Python file, and give what it defines."""
+    with reading(path) as file:
+        file.open("rb").close()
+    try:
+        return runpy.run_path(str(path), run_name="ge_emu_plugin")
+    except Exception as error:
+        raise GeError(f"plugin {path} failed: {type(error).__name__}: {error}") from error

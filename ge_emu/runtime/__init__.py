@@ -1,0 +1,1 @@
+"""Running a compiled model: in onnxruntime with the native library, or with numpy alone."""

@@ -1,0 +1,99 @@
+"""One op as a model of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.compiler.model import CompiledModel
+from ge_emu.errors import GeError, unknown_name
+from ge_emu.passes import pipeline
+from ge_emu.passes.base import Context
+from ge_emu.passes.precision import Precision
+from ge_emu.plugins import load_entry_points
+from ge_emu.runtime.session import Session
+from ge_emu.schema import graphs, standard
+from ge_emu.schema.bound import Bound
+from ge_emu.schema.chips import CHIPS
+from ge_emu.schema.dtypes import ALL_TYPES, onnx_type
+from ge_emu.schema.op import DOMAIN, find_op
+from ge_emu.schema.writer import Writer
+
+_OPSET = 21
+
+
+class SingleOp:
+    """No graph pass runs, so it is this op's own kernel that computes the result."""
+
+    def __init__(
+        self,
+        op_type: str,
+        inputs: Mapping[str, Any],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        constant_weights: bool = True,
+        fixed_shapes: bool = True,
+        blocked: bool = False,
+    ) -> None:
+        load_entry_points()
+        signature = find_op(op_type).signature
+        for name in inputs.keys() - {port.name for port in signature.inputs}:
+            raise unknown_name(f"input of {op_type}:", name, (p.name for p in signature.inputs))
+        opsets = {"": standard.runnable_opset(_OPSET), DOMAIN: 1}
+        self._graph = ir.Graph([], [], nodes=[], name=op_type, opset_imports=opsets)
+        self.feeds: dict[str, np.ndarray] = {}
+        writer = Writer(self._graph, op_type, [op_type])
+
+        def value(given: Any, name: str, is_constant: bool) -> ir.Value:
+            array = np.asarray(given)
+            if array.dtype not in ALL_TYPES:
+                raise GeError(f"input {name} of {op_type} cannot be {array.dtype}")
+            if is_constant:
+                return writer.constant(array).source
+            shape = array.shape if fixed_shapes else [f"{name}[{i}]" for i in range(array.ndim)]
+            self._graph.inputs.append(ir.val(name, onnx_type(array.dtype), shape))
+            self.feeds[name] = array
+            return self._graph.inputs[-1]
+
+        arguments: list[Any] = []
+        for port in signature.inputs:
+            given, is_constant = inputs.get(port.name), port.weight and constant_weights
+            if port.many:
+                members = enumerate([] if given is None else given)
+                arguments.append([value(x, f"{port.name}.{i}", is_constant) for i, x in members])
+            else:
+                arguments.append(None if given is None else value(given, port.name, is_constant))
+        writer.add(op_type, *arguments, **(attrs or {}))
+        self.node = Bound(writer.written[0])
+        self._graph.outputs.extend(self.node.node.outputs)
+        if blocked:
+            self.node.node.metadata_props[graphs.WANTS_BLOCKS] = "1"
+
+    def compiled(self) -> CompiledModel:
+        graph, context = self._graph.clone(), Context(CHIPS["ideal"], Precision(), {})
+        pipeline.plan_chip_kernels(graph, context)
+        return CompiledModel(graph, context, {})
+
+    def run(self, backend: str) -> list[np.ndarray]:
+        return list(Session(self.compiled(), backend, threads=1).run(self.feeds).values())
+
+    def by_port(self, results: list[np.ndarray]) -> dict[str, Any]:
+        ports = self.node.output_ports
+        return {
+            port.name: [r for r, p in zip(results, ports) if p is port]
+            if port.many
+            else results[ports.index(port)]
+            for port in self.node.signature.outputs
+        }
+
+
+def run_op(
+    op_type: str,
+    inputs: Mapping[str, Any],
+    attrs: Mapping[str, Any] | None = None,
+    backend: str = "onnxruntime",
+) -> dict[str, Any]:
+    """Run one GE op on `ideal`. Inputs and outputs go by port name; a list port has a list."""
+    op = SingleOp(op_type, inputs, attrs)
+    return op.by_port(op.run(backend))

@@ -1,0 +1,67 @@
+"""Compute at compile time whatever does not depend on the inputs' values."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.passes.base import Pass
+from ge_emu.schema import dims, graphs, standard
+from ge_emu.schema.bound import Bound
+from ge_emu.schema.dtypes import ALL_TYPES, is_among, store
+from ge_emu.schema.inference import infer_node
+from ge_emu.schema.tensor import Tensor, dtype_of, holds
+from ge_emu.schema.writer import Writer
+
+# Larger results are left to run time, unless they are no larger than what they are made from.
+MAX_FOLDED_ELEMENTS = 2**28
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+class ConstantFoldingPass(Pass):
+    """Runs before dtypes are chosen, so the results are those of the source dtypes."""
+
+    group = ""
+
+    def run(self, graph: ir.Graph) -> int:
+        folded = 0
+        changed: set[ir.Value] = set()
+        for node in list(graph):
+            if not changed.isdisjoint(graphs.values_read(node)):
+                infer_node(node, self.context.opsets)
+                changed.update(node.outputs)
+            arrays = None if graphs.is_ge(node, "Identity") else self._compute(node)
+            if arrays is None:
+                continue
+            writer = Writer.replacing(node)
+            for value, array in zip(node.outputs, arrays):
+                if graphs.is_used(value):
+                    constant = graphs.add_constant(graph, array, value.name or "")
+                    if not holds(lambda v=value: Tensor(v).value is not None):  # type: ignore[misc]
+                        changed.add(constant)
+                    writer.replace(value, constant)
+            inputs = graphs.present_inputs(node)
+            graphs.remove(node)
+            graphs.release(*inputs)
+            folded += 1
+        return folded
+
+    def _compute(self, node: ir.Node) -> list[Any] | None:
+        outputs = [Tensor(value) for value in node.outputs if value.name != ""]
+        if holds(lambda: len(outputs) == len(node.outputs) and [t.value for t in outputs]):
+            return [tensor.value for tensor in outputs]
+        inputs = [Tensor(value) for value in graphs.present_inputs(node)]
+        if graphs.subgraphs(node) or not inputs or not all(t.is_constant for t in inputs):
+            return None
+        limit = max(MAX_FOLDED_ELEMENTS, sum(tensor.size for tensor in inputs))
+        if holds(lambda: any(dims.is_static(t.size) and t.size > limit for t in outputs)):
+            return None
+        if graphs.is_ge(node):
+            return Bound(node).evaluate([v and Tensor(v).value for v in node.inputs])
+        numeric = all(is_among(dtype_of(t.source), ALL_TYPES) for t in (*inputs, *outputs))
+        if not numeric or node.op_type.startswith(_RANDOM):
+            return None
+        reads = [Tensor(value).value for value in standard.distinct_reads(node)]
+        results = standard.Runner(node, self.context.opsets)(reads)
+        return [
+            r if r is None else store(r, Tensor(v).dtype) for r, v in zip(results, node.outputs)
+        ]
