@@ -1,0 +1,38 @@
+"""Seeded cases from an op's definition."""
+
+import zlib
+
+import numpy as np
+
+from ge_emu.conformance.case import Case, flattened
+from ge_emu.schema.draw import Draw
+from ge_emu.schema.dtypes import CARRIED, FLOAT16, FLOAT32, SATURATE, DType
+from ge_emu.schema.op import Op, Role
+
+
+def _dtypes(op: type[Op]) -> list[DType]:
+    """Those of the port that has the most, with the two that matter most taking half the turns."""
+    like = op.signature.outputs[0].like
+    every = max((port.dtypes for port in op.signature.inputs), key=len, default=(FLOAT32,))
+    every = like.dtypes if like else every
+    main = [dtype for dtype in (FLOAT16, FLOAT32) if dtype in every] or [every[0]]
+    return [dtype for i, other in enumerate(every * 2) for dtype in (main[i % len(main)], other)]
+
+
+def generate(op: type[Op], index: int, seed: int) -> Case:
+    name, dtypes = op.signature.name, _dtypes(op)
+    rng = np.random.default_rng([seed, index, zlib.crc32(name.encode())])
+    # Sums of terms near fp32's limit overflow or not by their order, which no contract fixes.
+    sums = op.error_scale is not Op.error_scale
+    draw = Draw(rng, dtypes[index % len(dtypes)], rng.random() < 0.4, 65504.0 if sums else np.inf)
+    drawn, ports = op.draw_case(draw), {port.name for port in op.signature.inputs}
+    attrs = {key: value for key, value in drawn.items() if key not in ports and value is not None}
+    if op.role is Role.ARITHMETIC and draw.dtype in CARRIED and draw.flag():
+        attrs["overflow"] = SATURATE
+    setup = {
+        "constant_weights": rng.random() < 0.85,
+        "fixed_shapes": rng.random() < 0.7,
+        "blocked": draw.flag(),
+    }
+    inputs = flattened({key: value for key, value in drawn.items() if key in ports})
+    return Case(name, f"seed{seed}-{index}", inputs, attrs, setup=setup)

@@ -1,0 +1,109 @@
+"""Running cases, generated or read from files."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ge_emu.conformance.case import Case, read_case
+from ge_emu.conformance.generate import generate
+from ge_emu.conformance.judge import judge, outputs_of
+from ge_emu.conformance.msopst import read_msopst
+from ge_emu.conformance.shrink import shrink
+from ge_emu.errors import GeError
+from ge_emu.files import PathLike
+from ge_emu.plugins import load_entry_points
+from ge_emu.schema.op import Op, find_op
+
+DEFAULT_CASES = 48
+# Failures of one op mostly share a cause, and shrinking is slow.
+_SHRUNK_PER_OP = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    case: str
+    seconds: float
+    failure: str | None = None
+    saved: str | None = None  # the case file that replays the failure
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+def run_case(path: PathLike, backend: str = "onnxruntime") -> dict[str, np.ndarray]:
+    """The outputs for a case file's inputs, keyed as its expected ones are after `out.`."""
+    return outputs_of(read_case(path).build(), backend)
+
+
+def _check(case: Case, save_to: PathLike | None, shrinks: bool) -> Result:
+    start, failure = time.perf_counter(), judge(case)
+    result = Result(case.op, case.name, time.perf_counter() - start)
+    if failure is None:
+        return result
+    if shrinks and not case.expected:
+        case, failure = shrink(case, failure)
+    if save_to is not None:
+        path = Path(save_to, re.sub(r"[^\w-]", "_", f"{case.op}-{case.name}") + ".npz")
+        case.save(path)
+        result = replace(result, saved=str(path))
+    return replace(result, failure=str(failure))
+
+
+def check_op(
+    op: str | type[Op], cases: int = DEFAULT_CASES, seed: int = 0, save_to: PathLike | None = None
+) -> list[Result]:
+    """Check an op on generated cases. Failing ones are shrunk, and saved in the folder `save_to`."""
+    load_entry_points()
+    definition, results = find_op(op) if isinstance(op, str) else op, []  # type: ignore[var-annotated]
+    if cases < 1 or seed < 0:
+        raise GeError("there must be at least one case, and the seed cannot be negative")
+    for index in range(cases):
+        try:
+            case = generate(definition, index, seed)
+        except Exception as error:
+            raise GeError(f"{definition.signature.name}.draw_case failed: {error}") from error
+        shrinks = sum(not result.passed for result in results) < _SHRUNK_PER_OP
+        results.append(_check(case, save_to, shrinks))
+    return results
+
+
+def case_files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        found = sorted([*path.rglob("*.npz"), *path.rglob("*.json")]) if path.is_dir() else [path]
+        if not found:
+            raise GeError(f"{path} holds no .npz or .json case")
+        yield from found
+
+
+def check_files(
+    paths: Iterable[PathLike], seed: int = 0, save_to: PathLike | None = None
+) -> list[Result]:
+    """Check .npz case files, msopst JSON files, and folders of either."""
+    load_entry_points()
+    results = []
+    for path in case_files(paths):
+        if path.suffix.lower() == ".json":
+            results += [_check(case, save_to, shrinks=True) for case in read_msopst(path, seed)]
+        else:
+            results.append(_check(read_case(path), None, shrinks=False))
+    return results
+
+
+def assert_conforms(
+    op: str | type[Op], cases: int = DEFAULT_CASES, seed: int = 0, save_to: PathLike | None = None
+) -> None:
+    """`check_op` for a test suite."""
+    __tracebackhide__ = True
+    if failed := [result for result in check_op(op, cases, seed, save_to) if not result.passed]:
+        lines = [
+            f"{r.case}: {r.failure}" + (f" (saved as {r.saved})" if r.saved else "") for r in failed
+        ]
+        raise AssertionError(
+            f"{failed[0].op} fails {len(failed)} of {cases} cases:\n" + "\n".join(lines[:5])
+        )

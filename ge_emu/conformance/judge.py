@@ -1,0 +1,189 @@
+"""Whether one case passes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ge_emu.conformance.case import Case, flattened, nested
+from ge_emu.errors import GeError
+from ge_emu.passes.lowering import lower
+from ge_emu.passes.pipeline import plain_copy
+from ge_emu.runtime.onnxruntime_backend import OrtModel
+from ge_emu.runtime.session import BACKENDS
+from ge_emu.runtime.single_op import SingleOp
+from ge_emu.schema import dims
+from ge_emu.schema.dtypes import FLOAT64, FLOATS, carrier, store
+from ge_emu.schema.op import Role, flatten
+from ge_emu.schema.tensor import Tensor, holds
+
+# fp32 loses precision below its smallest normal number, and kernels may flush there.
+_UNDERFLOW = float(np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str  # "definition", "shape rule", or what ran: a backend, or "portable"
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A result is right if rounding some value within the op's fp32 error of the exact one gives it."""
+
+    exact: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def violations(self, got: np.ndarray) -> np.ndarray:
+        if got.dtype not in FLOATS:
+            return got != self.exact
+        got, exact, low, high = (a.astype(FLOAT64) for a in (got, self.exact, self.low, self.high))
+        return ~((low <= got) & (got <= high) | (got == exact) | np.isnan(got) & np.isnan(exact))
+
+
+def outputs_of(op: SingleOp, backend: str) -> dict[str, np.ndarray]:
+    return flattened(op.by_port(op.run(backend)))
+
+
+def judge(case: Case) -> Failure | None:
+    with np.errstate(all="ignore"):
+        return next(_failures(case), None)
+
+
+def _failures(case: Case) -> Iterator[Failure]:
+    stage = "definition"
+    try:
+        op = case.build()
+        bounds = _bounds(case, op)
+        stage = "shape rule"
+        for fixed in (True, False):
+            yield from _shape_failures(case.build(fixed_shapes=fixed), bounds)
+        for stage in BACKENDS if case.expected else ():
+            yield from _against_expected(case, stage, outputs_of(op, stage))
+        for stage in BACKENDS:
+            yield from _against_bounds(stage, outputs_of(op, stage), bounds)
+        stage = "portable"
+        if (results := _run_portable(case, op)) is not None:
+            # onnxruntime's own Sigmoid and the like are accurate beside 1, not beside their result.
+            yield from _against_bounds(stage, results, _bounds(case, op, least_scale=1.0))
+    except GeError as error:
+        yield Failure(stage, str(error))
+
+
+def _bounds(case: Case, op: SingleOp, least_scale: float = 0.0) -> dict[str, Bounds]:
+    node, ports = op.node, nested(case.inputs)
+    arrays = flatten(ports.get(p.name, [] if p.many else None) for p in node.signature.inputs)
+    results, overflow = node.compute(arrays), node.op.attrs["overflow"]
+    scales = node.op.error_scale(*node.reference_arguments(arrays))
+    scales = scales if isinstance(scales, list) else [scales] * len(results)
+    bounds: list[Any] = []
+    for result, scale, tensor in zip(results, scales, node.outputs):
+        exact = store(result, tensor.dtype, overflow)
+        if tensor.dtype not in FLOATS or node.op.role is not Role.ARITHMETIC:
+            bounds.append(Bounds(exact, exact, exact))
+            continue
+        wide = np.asarray(result, FLOAT64)
+        is_double = all(
+            a is None or a.dtype == FLOAT64 or a.dtype not in FLOATS for a in [*arrays, exact]
+        )
+        size = np.nan_to_num(np.abs(wide) + scale + least_scale, nan=0, posinf=0)
+        slack = node.op.ulps * (2.0**-40 if is_double else 2.0**-23) * size + _UNDERFLOW
+        bounds.append(
+            Bounds(exact, *(store(wide + s * slack, tensor.dtype, overflow) for s in (-1, 1)))
+        )
+    return dict(zip(flattened(op.by_port([bound.exact for bound in bounds])), bounds))
+
+
+def _shape_failures(op: SingleOp, bounds: dict[str, Bounds]) -> Iterator[Failure]:
+    sizes = {
+        dims.symbol(f"{name}[{axis}]"): size
+        for name, array in op.feeds.items()
+        for axis, size in enumerate(array.shape)
+    }
+    for (name, bound), value in zip(bounds.items(), op.node.node.outputs):
+        tensor, actual = Tensor(value), bound.exact.shape
+        if holds(lambda t=tensor: t.shape is not None):  # type: ignore[misc]
+            inferred = [
+                size if isinstance(size, int) else size.subs(sizes) for size in tensor.shape
+            ]
+            if len(inferred) != len(actual) or any(map(dims.differ, inferred, actual)):
+                yield Failure(
+                    "shape rule",
+                    f"{name} is inferred as {dims.show(tensor.shape)}, but is {dims.show(actual)}",
+                )
+
+
+def _run_portable(case: Case, op: SingleOp) -> dict[str, np.ndarray] | None:
+    """None where onnxruntime cannot judge: it lacks the kernel, or has its own ways with extremes."""
+    floats = [array.astype(FLOAT64) for array in case.inputs.values() if array.dtype in FLOATS]
+    if not all((np.abs(array) < 300).all() and array.size for array in floats):
+        return None
+    if op.node.op.result_dtype == FLOAT64:
+        return None
+    try:
+        model = OrtModel(lower(plain_copy(op.compiled()._graph), native=False, carried=True), 1)
+    except GeError:
+        return None
+    results = model.run({name: x.astype(carrier(x.dtype)) for name, x in op.feeds.items()})
+    typed = [
+        result.astype(tensor.dtype) for result, tensor in zip(results.values(), op.node.outputs)
+    ]
+    return flattened(op.by_port(typed))
+
+
+def _mismatch(stage: str, name: str, got: np.ndarray | None, want: np.ndarray) -> Iterator[Failure]:
+    if got is None:
+        yield Failure(stage, f"the op has no output {name}")
+    elif (got.dtype, got.shape) != (want.dtype, want.shape):
+        yield Failure(
+            stage, f"{name} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
+        )
+
+
+def _wrong_elements(
+    stage: str, name: str, wrong: Any, got: np.ndarray, want: np.ndarray
+) -> Iterator[Failure]:
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0].tolist())
+        yield Failure(
+            stage,
+            f"{name}{list(first)} is {got[first].item()!r}, not {want[first].item()!r} "
+            f"({np.count_nonzero(wrong)} of {wrong.size} elements are wrong)",
+        )
+
+
+def _against_bounds(
+    stage: str, results: dict[str, np.ndarray], bounds: dict[str, Bounds]
+) -> Iterator[Failure]:
+    for name, bound in bounds.items():
+        got = results[name]
+        yield from _mismatch(stage, name, got, bound.exact)
+        yield from _wrong_elements(stage, name, bound.violations(got), got, bound.exact)
+
+
+def _against_expected(case: Case, stage: str, results: dict[str, np.ndarray]) -> Iterator[Failure]:
+    for name, want in case.expected.items():
+        yield from _mismatch(stage, name, results.get(name), want)
+        got = results[name]
+        x, y = got.astype(FLOAT64), want.astype(FLOAT64)
+        if case.error_threshold:
+            wrong = _msopst_errors(x, y, *case.error_threshold)
+        elif want.dtype in FLOATS:
+            wrong = ~np.isclose(x, y, case.rtol, case.atol, equal_nan=True)
+        else:
+            wrong = got != want
+        yield from _wrong_elements(stage, name, np.asarray(wrong), got, want)
+
+
+def _msopst_errors(x: np.ndarray, y: np.ndarray, tolerance: float, share: float) -> np.ndarray:
+    """None count as wrong while few enough miss the tolerance, and none by a tenth."""
+    gap = np.abs(x - y)
+    scale = np.maximum(np.maximum(np.abs(x), np.abs(y)), 2.0**-14 / tolerance) + 1e-9
+    errors = np.where(gap < tolerance, gap, gap / scale)
+    missed = errors > tolerance
+    return missed if missed.sum() > share * missed.size else missed & (errors >= 0.1)

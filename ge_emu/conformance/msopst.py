@@ -1,0 +1,161 @@
+"""Cases from the JSON files of msopst, Ascend's tool for testing an op."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ge_emu.conformance.case import Case, flattened
+from ge_emu.errors import GeError, unknown_name
+from ge_emu.files import read_json
+from ge_emu.plugins import load_file
+from ge_emu.schema.dtypes import parse_dtype, store
+from ge_emu.schema.op import find_op
+
+_CROSSED = {
+    "format": 0,
+    "type": 0,
+    "shape": 1,
+    "ori_shape": 1,
+    "data_distribute": 0,
+    "value_range": 1,
+}
+_ABSENT = ("UNDEFINED", "RESERVED")
+
+Sampler = Callable[[np.random.Generator, float, float, list[int]], np.ndarray]
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(initial=-np.inf))
+    return powers / powers.sum()
+
+
+_DISTRIBUTIONS: dict[str, Sampler] = {
+    "uniform": lambda rng, low, high, shape: rng.uniform(low, high, shape),
+    "normal": lambda rng, low, high, shape: rng.normal((low + high) / 2, (high - low) / 6, shape),
+    "beta": lambda rng, low, high, shape: low + (high - low) * rng.beta(2, 2, shape),
+    "laplace": lambda rng, low, high, shape: rng.laplace(
+        (low + high) / 2, (high - low) / 10, shape
+    ),
+    "triangular": lambda rng, low, high, shape: (
+        low + (high - low) * rng.triangular(0, 0.5, 1, shape)
+    ),
+    "relu": lambda rng, low, high, shape: np.maximum(rng.uniform(low, high, shape), 0),
+    "sigmoid": lambda rng, low, high, shape: 1 / (1 + np.exp(-rng.uniform(low, high, shape))),
+    "softmax": lambda rng, low, high, shape: _softmax(rng.uniform(low, high, shape)),
+    "tanh": lambda rng, low, high, shape: np.tanh(rng.uniform(low, high, shape)),
+}
+
+
+def read_msopst(path: Path, seed: int) -> list[Case]:
+    entries, cases = read_json(path), []  # type: ignore[var-annotated]
+    if not isinstance(entries, list):
+        raise GeError(f"{path}: expected an array of cases")
+    rng = np.random.default_rng(seed)
+    for number, entry in enumerate(entries, 1):
+        try:
+            cases += _subcases(entry, path.parent, rng)
+        except KeyError as error:
+            raise GeError(f"{path}, case {number}: the key {error} is missing") from error
+        except (GeError, TypeError, ValueError, AttributeError) as error:
+            raise GeError(f"{path}, case {number}: {error}") from error
+    return cases
+
+
+def _variants(desc: dict[str, Any]) -> list[dict[str, Any]]:
+    """A key holds one value or a list of them, and the lists are crossed."""
+
+    def options(key: str) -> list[Any]:
+        given = desc[key]
+        is_list = isinstance(given, list) and given and isinstance(given[0], list) >= _CROSSED[key]
+        return given if is_list else [given]
+
+    keys = [key for key in _CROSSED if key in desc]
+    return [desc | dict(zip(keys, chosen)) for chosen in itertools.product(*map(options, keys))]
+
+
+def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> Iterator[Case]:
+    signature = find_op(entry["op"]).signature
+    columns = [_variants(desc) for desc in entry["input_desc"]]
+    outputs = [_variants(desc) for desc in entry["output_desc"]]
+    count = max(map(len, columns), default=1)
+    if any(count % len(column) for column in columns):
+        raise GeError("the inputs' lists give different numbers of subcases")
+    attrs = {attr["name"]: attr["value"] for attr in entry.get("attr", ())}
+    tolerance, share = entry.get("error_threshold", (0.01, 0.05))
+    expect = _expectation(entry.get("calc_expect_func_file"), folder)
+    for index in range(count):
+        descs = [column[index * len(column) // count] for column in columns]
+        arrays = [_data(desc, rng, stored=signature.name == "TransData") for desc in descs]
+        ports: dict[str, Any] = {}
+        rest = list(arrays)
+        for position, port in enumerate(signature.inputs):
+            taken = len(rest) - (len(signature.inputs) - position - 1) if port.many else 1
+            members, rest = rest[:taken], rest[taken:]
+            ports[port.name] = members if port.many else next(iter(members), None)
+        if any(array is not None for array in rest):
+            raise GeError(f"{signature.name} takes {len(signature.inputs)} inputs here")
+        expected = {}
+        if expect:
+            wanted = [column[index * len(column) // count] for column in outputs]
+            given = [
+                d | {"value": x, "dtype": d["type"]}
+                for d, x in zip(descs + wanted, arrays + [None] * len(wanted))
+            ]
+            results = expect(*given, **attrs)
+            results = results if isinstance(results, list | tuple) else [results]
+            typed = [
+                store(result, parse_dtype(desc["type"])) for result, desc in zip(results, wanted)
+            ]
+            names = signature.outputs
+            expected = flattened(
+                {names[0].name: typed}
+                if names[0].many
+                else {p.name: r for p, r in zip(names, typed)}
+            )
+        yield Case(
+            signature.name,
+            f"{entry['case_name']}-{index + 1}",
+            flattened(ports),
+            attrs,
+            expected,
+            error_threshold=(float(tolerance), float(share)),
+            setup={"blocked": any(desc.get("format") == "NC1HWC0" for desc in descs)},
+        )
+
+
+def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.ndarray | None:
+    """In the tensor's origin shape, unless the op is about `stored` shapes."""
+    if desc["type"] in _ABSENT or desc.get("format") in _ABSENT:
+        return None
+    dtype, shape, layout = parse_dtype(desc["type"]), desc["shape"], desc.get("format", "ND")
+    if any(size < 0 for size in shape):
+        shape = desc["typical_shape"]
+    if not stored and layout.startswith(("NC1HWC0", "FRACTAL")):
+        derivable = layout == "NC1HWC0" and "ori_shape" not in desc and len(shape) == 5
+        shape = [shape[0], shape[1] * shape[4], *shape[2:4]] if derivable else desc["ori_shape"]
+    if isinstance(desc.get("value"), list | int | float):
+        return np.array(desc["value"], dtype).reshape(shape)
+    if (distribution := desc.get("data_distribute", "uniform")) not in _DISTRIBUTIONS:
+        raise unknown_name("data_distribute", distribution, _DISTRIBUTIONS)
+    low, high = desc.get("value_range", (0.1, 1.0))
+    return store(_DISTRIBUTIONS[distribution](rng, low, high, shape), dtype)
+
+
+def _expectation(place: str | None, folder: Path) -> Callable[..., Any] | None:
+    if not place:
+        return None
+    file, _, name = place.partition(":")
+    function = load_file(folder / file).get(name := name or Path(file).stem)
+    if not callable(function):
+        raise GeError(f"{file} defines no function {name}")
+
+    def call(*descs: Any, **attrs: Any) -> Any:
+        try:
+            return function(*descs, **attrs)
+        except Exception as error:
+            raise GeError(f"{place} failed: {type(error).__name__}: {error}") from error
+
+    return call
