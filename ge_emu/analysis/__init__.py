@@ -1,0 +1,1 @@
+"""Finding where a chip's arithmetic breaks a model, and what fixes it."""

@@ -1,0 +1,299 @@
+"""Variants of the compiled graph that show what happens at each node."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.analysis.subject import Subject, expose
+from ge_emu.errors import GeError
+from ge_emu.schema import graphs
+from ge_emu.schema.bound import Bound
+from ge_emu.schema.dtypes import (
+    ALL_TYPES,
+    CARRIED,
+    FLOAT32,
+    HALVES,
+    INF_NAN,
+    SATURATE,
+    DType,
+    carrier,
+    is_among,
+    largest,
+    onnx_type,
+    store,
+)
+from ge_emu.schema.op import Role
+from ge_emu.schema.tensor import Tensor, dtype_of
+from ge_emu.schema.writer import Writer, set_attributes
+
+# A port of a node in the fused graph: its name, "input" or "output", and the position.
+Port = tuple[str, str, int]
+
+
+@dataclass(eq=False)
+class Site:
+    """A tensor that the compiled graph computes, or a constant that it narrows."""
+
+    node: str  # the source node that answers for it
+    origin: tuple[str, ...]
+    op_type: str
+    role: str  # "output", "input" (it is converted for that node) or "constant"
+    dtype: DType | None
+    ports: list[Port]
+    value: ir.Value
+    unrounded: ir.Value
+    tensor: str | None = None  # the source model's name for it, if it has one
+    is_output: bool = False
+    can_overflow: bool = False
+    saturates: bool = False
+    reads: list[ir.Value] = field(default_factory=list)
+    narrow_inside: Bound | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One site in one run."""
+
+    got: Any
+    peak: float  # the largest magnitude before rounding
+    overflowed: np.ndarray | None  # where it overflowed here, not further up
+    underflows: int
+
+
+def _name_outputs(graph: ir.Graph) -> set[ir.Value]:
+    """Tag the tensors behind the outputs' Casts with the outputs' names."""
+    inner = set()
+    for output in graph.outputs:
+        maker = output.producer()
+        value = (
+            graphs.present_inputs(maker)[0]
+            if maker and graphs.is_inserted(maker, "Cast")
+            else output
+        )
+        value = output if value in inner else value
+        value.metadata_props[graphs.SOURCE_TENSOR] = output.name or ""
+        inner.add(value)
+    return inner
+
+
+class Recorder:
+    """Runs the model with every rounding as a node of its own, and reads both sides of each.
+
+    An op rounds once, at its end, so this gives the very bits that the fused kernels give.
+    """
+
+    def __init__(self, subject: Subject) -> None:
+        graph, context = subject.fused.typed()
+        self._fused_nodes = {node.name: node for node in subject.fused.graph}
+        self._outputs, self._known = _name_outputs(graph), subject.source_tensors
+        self.sites = [site for node in list(graph) for site in self._sites(node)]
+        computed = [site for site in self.sites if site.role != "constant"]
+        inner = [value for site in computed if site.narrow_inside for value in site.reads]
+        wanted = [*(v for site in computed for v in (site.value, site.unrounded)), *inner]
+        expose(graph, (value for value in wanted if value.const_value is None))
+        graphs.make_names_unique(graph)
+        self._names = {value: value.name or "" for value in (*graph.inputs, *graph.outputs)}
+        self._backend = subject.runnable(graph, context)
+
+    def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+        for node, index in value.uses():
+            if node.name in self._fused_nodes:
+                yield node, index
+            elif graphs.is_ge(node, "Cast"):
+                yield from self._readers(node.outputs[0])
+
+    def _sites(self, node: ir.Node) -> Iterator[Site]:
+        reads = graphs.present_inputs(node)
+        for value in reads:
+            yield from self._narrowed_constant(node, value)
+        bound = Bound(node) if graphs.is_ge(node) else None
+        for index, value in enumerate(list(node.outputs)):
+            dtype, tag = dtype_of(value), value.metadata_props.get(graphs.SOURCE_TENSOR)
+            if not graphs.is_used(value) or not (
+                is_among(dtype, ALL_TYPES) or value in self._outputs
+            ):
+                continue
+            owner, role, ports = node, "output", [(node.name or "", "output", index)]
+            if node.name not in self._fused_nodes:  # a Cast that the choice of dtypes added
+                maker, readers = reads[0].producer(), list(self._readers(value))
+                if tag is not None and maker is not None:
+                    owner, ports = maker, [(maker.name or "", "output", reads[0].index() or 0)]
+                elif readers and dtype in HALVES:
+                    owner, role = readers[0][0], "input"
+                    ports = [(reader.name or "", "input", place) for reader, place in readers]
+                else:
+                    continue
+            site = Site(
+                graphs.source_name(owner),
+                tuple(graphs.origin(owner)),
+                owner.op_type,
+                role,
+                dtype,
+                ports,
+                value,
+                value,
+                reads=reads,
+            )
+            site.tensor, site.is_output = (
+                tag if tag in self._known else None,
+                value in self._outputs,
+            )
+            site.can_overflow = is_among(dtype, CARRIED) and (
+                bound is None or bound.op.role is Role.ARITHMETIC
+            )
+            if bound and site.can_overflow:
+                self._split(bound, site)
+            yield site
+
+    def _narrowed_constant(self, node: ir.Node, value: ir.Value) -> Iterator[Site]:
+        if value.const_value is None or not is_among(dtype_of(value), HALVES):
+            return
+        for reader, index in self._readers(value):
+            original = self._fused_nodes[reader.name].inputs[index]
+            if (
+                original is not None
+                and node in (reader, *reader.predecessors())
+                and graphs.OVERFLOWS in value.meta
+            ):
+                name, origin, ports = (
+                    graphs.source_name(reader),
+                    tuple(graphs.origin(reader)),
+                    [(reader.name or "", "input", index)],
+                )
+                yield Site(
+                    name,
+                    origin,
+                    reader.op_type,
+                    "constant",
+                    dtype_of(value),
+                    ports,
+                    value,
+                    original,
+                    can_overflow=True,
+                    saturates=True,
+                )
+
+    @staticmethod
+    def _split(bound: Bound, site: Site) -> None:
+        node, overflow = bound.node, bound.op.attrs["overflow"]
+        site.saturates = overflow == SATURATE
+        if node.op_type == "Cast":
+            site.unrounded = site.reads[0]
+        elif bound.op.attrs.get("narrow_inside") and bound.op.result_dtype in HALVES:
+            site.narrow_inside = bound
+        # Softmax rounds inside by its dtype, and cannot overflow. Several outputs share one rule.
+        elif node.op_type != "SoftmaxV2" and (site.saturates or site.dtype != FLOAT32):
+            if sum(map(graphs.is_used, node.outputs)) > 1:
+                return
+            set_attributes(node, {"result_dtype": "float32", "overflow": INF_NAN})
+            Bound(node).retype()
+            writer = Writer(graphs.graph_of(node), f"{node.name}_round", before=node)
+            site.value = writer.add(
+                "Cast", site.unrounded, dst_type=site.dtype, overflow=overflow
+            ).source
+            node.append(writer.written)
+            graphs.hand_over(site.unrounded, site.value)
+
+    def run(self, feeds: Mapping[str, Any]) -> Iterator[tuple[Site, Reading]]:
+        results = {**feeds, **self._backend.run_carried(feeds)}
+
+        def fetch(value: ir.Value) -> Any:
+            return results[self._names[value]] if value.const_value is None else Tensor(value).value
+
+        def is_finite(value: ir.Value) -> bool:
+            is_known = value in self._names or value.const_value is not None
+            return (
+                not (is_known and is_among(dtype_of(value), CARRIED))
+                or np.isfinite(fetch(value)).all()
+            )
+
+        for site in self.sites:
+            got = fetch(site.value)
+            if site.dtype is None or site.dtype not in CARRIED:
+                yield site, Reading(got, np.nan, None, 0)
+                continue
+            wide = np.asarray(fetch(site.unrounded), FLOAT32)
+            peak, overflowed = float(np.abs(wide).max(initial=0)), None
+            if site.can_overflow and not peak <= largest(site.dtype):
+                overflowed = np.isfinite(wide) & np.isinf(store(wide, site.dtype))
+                # An Inf or NaN that merely passes through is not this node's doing.
+                if site.saturates or all(map(is_finite, site.reads)):
+                    overflowed |= ~np.isfinite(wide)
+            if site.narrow_inside and (
+                inner := _inner_peak(site, list(map(fetch, site.reads)))
+            ) > largest(site.dtype):
+                peak, overflowed = inner, np.ones(got.shape, bool)
+            underflows = np.count_nonzero(got == 0) - np.count_nonzero((wide == 0) | np.isnan(wide))
+            found = overflowed if overflowed is not None and overflowed.any() else None
+            yield site, Reading(got, peak, found, max(int(underflows), 0))
+
+
+def _inner_peak(site: Site, inputs: list[np.ndarray]) -> float:
+    """The largest positive step of a kernel that stays in fp16 inside, by its numpy reference."""
+    assert site.narrow_inside is not None
+    op, peaks = site.narrow_inside.op, [0.0]
+
+    def watched(values: Any) -> np.ndarray:
+        peaks.append(float(np.fmax.reduce(values, axis=None, initial=0)))
+        return type(op).narrow(op, values)
+
+    op.narrow = watched  # type: ignore[method-assign]
+    site.narrow_inside.compute(inputs)
+    return max(peaks)
+
+
+class Isolator:
+    """Runs every node on the reference's tensors, so each shows only the error that it adds."""
+
+    def __init__(self, subject: Subject, tensors: set[str]) -> None:
+        graph, context = subject.fused.typed()
+        _name_outputs(graph)
+        tagged = {
+            v: v.metadata_props.get(graphs.SOURCE_TENSOR, "")
+            for node in graph
+            for v in node.outputs
+        }
+        self._tensors = {
+            v: tag
+            for v, tag in tagged.items()
+            if tag in tensors and is_among(dtype_of(v), ALL_TYPES)
+        }
+        self._exact = {
+            self._cut(graph, value, context.precision.overflow): tag
+            for value, tag in self._tensors.items()
+        }
+        expose(graph, self._tensors)
+        graphs.make_names_unique(graph)
+        self._outputs = {value.name or "": tag for value, tag in self._tensors.items()}
+        self._backend = subject.runnable(graph, context)
+
+    @staticmethod
+    def _cut(graph: ir.Graph, value: ir.Value, overflow: str) -> ir.Value:
+        dtype, maker, readers = Tensor(value).dtype, value.producer(), value.uses()
+        exact = ir.val(f"{value.name}:exact", onnx_type(carrier(dtype)), value.shape)
+        exact.meta.update(value.meta)
+        graph.inputs.append(exact)
+        stored = exact
+        if dtype in HALVES:
+            writer = Writer(graph, f"{value.name}:stored", before=maker)
+            stored = writer.add("Cast", exact, dst_type=dtype, overflow=overflow).source
+        for reader, index in readers:
+            reader.replace_input_with(
+                index, exact if graphs.is_inserted(reader, "Cast") else stored
+            )
+        return exact
+
+    def run(self, feeds: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:
+        """Empty if the graph cannot run this way: rounding may change a data-dependent shape."""
+        exact = {
+            v.name or "": reference[tag].astype(dtype_of(v), copy=False)
+            for v, tag in self._exact.items()
+        }
+        with contextlib.suppress(GeError):
+            results = self._backend.run_carried({**feeds, **exact})
+            return {tag: results[name] for name, tag in self._outputs.items()}
+        return {}

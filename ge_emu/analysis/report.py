@@ -1,0 +1,65 @@
+"""One self-contained HTML page about a model."""
+
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+
+from ge_emu.analysis.result import Comparison
+from ge_emu.analysis.tune import Tuning
+from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.stages import by_message
+from ge_emu.schema.findings import Finding
+
+
+def render(
+    title: str,
+    model: CompiledModel,
+    comparison: Comparison,
+    findings: Sequence[Finding],
+    tuning: Tuning | None = None,
+) -> str:
+    folder = resources.files(__package__) / "page"
+    page, style, script = (
+        (folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    near_misses: dict[tuple[str, str], list[str]] = {}
+    for miss in model.near_misses:
+        near_misses.setdefault((miss.pass_name, miss.reason), []).append(miss.node)
+    harmful = {overflow.node for overflow in comparison.overflows if overflow.harmful}
+    layers = [
+        {
+            **{
+                key: row[key]
+                for key in (
+                    "node",
+                    "op_type",
+                    "dtype",
+                    "shape",
+                    "origin",
+                    "overflows",
+                    "underflows",
+                )
+            },
+            **{key: row[key] for key in ("error", "isolated_error", "peak", "headroom")},
+            "cosine": row["metrics"]["cosine"],
+            "broken": row["error"] is None,
+            "harmful": row["node"] in harmful,
+        }
+        for row in comparison.to_dict()["rows"]
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    return environment.from_string(page).render(
+        title=title,
+        comparison=comparison,
+        tuning=tuning,
+        findings=by_message(findings),
+        fusions=model.fusions,
+        kernels=[kernel for kernel in model.kernels if len(kernel.origin) > 1],
+        near_misses=near_misses,
+        layers=layers,
+        style=style,
+        script=script,
+    )

@@ -1,0 +1,197 @@
+"""What `compare` finds, and the sentence that sums it up."""
+
+import csv
+import io
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
+from ge_emu.errors import counted
+
+
+@dataclass
+class Row:
+    """One tensor. Over several inputs, errors and peaks are the worst, and counts are totals."""
+
+    node: str  # the source node's name
+    origin: tuple[str, ...]  # all the source nodes that graph fusion made one
+    op_type: str
+    tensor: str
+    dtype: str
+    reference_dtype: str
+    shape: tuple[int, ...]
+    is_output: bool
+    metrics: Metrics
+    misses: list[str]  # the thresholds that it fails
+    error: float  # relative distance from the reference, with all that came before
+    isolated_error: float  # the same on exact inputs: what this node adds
+    peak: float  # the largest magnitude, here or in the reference
+    overflows: int
+    underflows: int
+
+    @property
+    def headroom(self) -> float:
+        """How many times the peak fits in 65504. Under 1, fp16 cannot hold the tensor."""
+        return FP16_MAX / self.peak if self.peak else math.inf
+
+
+@dataclass
+class Overflow:
+    """A place where values leave their dtype's range, or turn into Inf or NaN."""
+
+    node: str
+    op_type: str
+    role: str  # the node's "output", an "input" converted for it, or a "constant" of it
+    dtype: str
+    count: int
+    peak: float
+    harmful: bool  # it alone moves the model's outputs
+    can_keep: bool  # the chip could run the node in fp32
+
+    def __str__(self) -> str:
+        what = {"output": "reaches", "input": "is given", "constant": "has a constant of"}[
+            self.role
+        ]
+        detail = f"{what} {self.peak:.6g}" if math.isfinite(self.peak) else "gives Inf or NaN"
+        return f"{self.op_type} {self.node!r} {detail} in {self.dtype}"
+
+
+@dataclass
+class Comparison:
+    soc: str
+    precision_mode: str
+    reference: str
+    samples: int
+    thresholds: Thresholds
+    rows: list[Row]
+    overflows: list[Overflow]
+
+    @property
+    def outputs(self) -> list[Row]:
+        return [row for row in self.rows if row.is_output]
+
+    @property
+    def passed(self) -> bool:
+        """As in msit, only the outputs decide."""
+        return not any(row.misses for row in self.outputs)
+
+    @property
+    def first_overflow(self) -> str | None:
+        """The first source node whose overflow is harmful."""
+        return next((overflow.node for overflow in self.overflows if overflow.harmful), None)
+
+    @property
+    def verdict(self) -> str:
+        harmful = next((overflow for overflow in self.overflows if overflow.harmful), None)
+        if self.passed:
+            worst = max((row.error for row in self.outputs), default=0.0)
+            opening = f"The model passes on {self.soc}"
+            if harmful:
+                return f"{opening}, but {harmful}, which moves the outputs: keep it in fp32 to be safe."
+            return f"{opening}: over {counted(self.samples, 'input')}, its outputs are within {worst:.2g} of the reference."
+        opening, remedy = (
+            f"The model fails on {self.soc}",
+            "run `ge-emu tune` to find the nodes to keep in fp32",
+        )
+        if harmful and not harmful.can_keep:
+            remedy = (
+                "this chip cannot run that op in fp32, so scale its values down or use another chip"
+            )
+        suspect = next(iter(self.suspects), None)
+        # Inf or NaN from finite inputs is a symptom: something before it vanished or was off.
+        if harmful and (
+            math.isfinite(harmful.peak) or suspect is None or suspect.node == harmful.node
+        ):
+            return f"{opening} because {harmful}: {remedy}."
+        if suspect is None:
+            return f"{opening}: {remedy}."
+        cause = (
+            "underflows"
+            if suspect.underflows and suspect.isolated_error > 0.01
+            else "adds the most error"
+        )
+        return f"{opening}, and {suspect.op_type} {suspect.node!r} {cause} ({suspect.isolated_error:.2g} on exact inputs): {remedy}."
+
+    @property
+    def suspects(self) -> list[Row]:
+        """The layers that add error, the worst first. Overflow has its own test, and is left out."""
+        rows = [row for row in self.rows if row.isolated_error > 0 and not row.headroom < 1]
+        return sorted(rows, key=lambda row: -round(min(row.isolated_error, 1), 6))
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no Inf or NaN: those are None."""
+        summary = {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            "first_overflow": self.first_overflow,
+        }
+        rows = [asdict(row) | {"headroom": row.headroom} for row in self.rows]
+        return for_json(summary | asdict(self) | {"rows": rows})
+
+    def to_csv(self) -> str:
+        """In the columns of `msit debug compare`."""
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(_COLUMNS)
+        writer.writerows(_csv_row(index, row) for index, row in enumerate(self.rows))
+        return text.getvalue()
+
+
+def for_json(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: for_json(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(for_json, item))
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+_COLUMNS = (
+    *(
+        "Index",
+        "OpType",
+        "NPUDump",
+        "DataType",
+        "Address",
+        "GroundTruth",
+        "DataType",
+        "TensorIndex",
+    ),
+    *("Shape", "Overflow", "CosineSimilarity", "MaxAbsoluteError", "AccumulatedRelativeError"),
+    *("RelativeEuclideanDistance", "KullbackLeiblerDivergence", "StandardDeviation"),
+    *("MeanAbsoluteError", "RootMeanSquareError", "MaxRelativeError", "MeanRelativeError"),
+    *("CompareFailReason", "IsNpuOps", "IsOutputNode", "IsPrecisionError"),
+)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r") else cell
+
+
+def _csv_row(index: int, row: Row) -> list[object]:
+    def numbers(*values: float) -> list[str]:
+        return ["NaN" if math.isnan(value) else f"{value:.6f}" for value in values]
+
+    m, name, answers = row.metrics, "".join(row.origin), ("NO", "YES")
+    return [
+        index,
+        *map(_as_text, (row.op_type, name, row.dtype, "NaN", ",".join(row.origin))),
+        row.reference_dtype,
+        _as_text(f"{name}:output:0"),
+        f"[{','.join(map(str, row.shape))}]",
+        answers[row.overflows > 0 or row.peak >= FP16_MAX] if row.dtype == "float16" else "NaN",
+        *numbers(
+            m.cosine,
+            m.max_absolute_error,
+            m.accumulated_relative_error,
+            m.relative_distance,
+            m.kl_divergence,
+        ),
+        f"({m.mean:.3f};{m.std:.3f}),({m.reference_mean:.3f};{m.reference_std:.3f})",
+        *numbers(m.mean_absolute_error, m.rmse, m.max_relative_error, m.mean_relative_error),
+        "the shapes differ" if math.isnan(m.reference_mean) else "",
+        answers[False],
+        answers[row.is_output],
+        answers[bool(row.misses)],
+    ]

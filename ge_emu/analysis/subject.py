@@ -1,0 +1,115 @@
+"""A model under study: its source, its fused graph, and ways to run variants of them."""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.compiler.options import Options
+from ge_emu.compiler.stages import fuse, read_source
+from ge_emu.errors import GeError
+from ge_emu.frontend.onnx_file import Source
+from ge_emu.passes import pipeline
+from ge_emu.passes.base import Context
+from ge_emu.passes.precision import Precision
+from ge_emu.runtime.feeds import Feeds, checked
+from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
+from ge_emu.runtime.session import check_threads
+from ge_emu.schema import graphs, standard
+from ge_emu.schema.chips import CHIPS
+from ge_emu.schema.dtypes import BFLOAT16, HALVES, is_among
+from ge_emu.schema.op import REGISTRY, Role
+from ge_emu.schema.tensor import dtype_of
+
+
+def expose(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
+    graph.outputs.extend(value for value in dict.fromkeys(values) if not value.is_graph_output())
+
+
+def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
+    return {
+        graphs.source_name(node): node.op_type
+        for node in graphs.all_nodes(graph)
+        if graphs.is_ge(node)
+        and graphs.origin(node)
+        and REGISTRY[node.op_type].role is not Role.VIEW
+        and any(
+            is_among(dtype_of(value), HALVES)
+            for value in (*graphs.present_inputs(node), *node.outputs)
+        )
+        # A source Cast takes its input as it comes, so keeping it changes nothing.
+        and not (node.op_type == "Cast" and node.name == graphs.source_name(node))
+    }
+
+
+class Subject:
+    def __init__(self, source: Source, options: Options, threads: int | None = None) -> None:
+        check_threads(threads)
+        model, self._settings, ranks = read_source(source, options)
+        self.source, self.options, self.threads = source, options, threads
+        self._source_model = model.clone()
+        self.fused = fuse(model, self._settings, ranks)
+        self.compiled = self.fused.finish()
+        self.fused.warn(self.compiled.findings)
+        self.reference_name = "the source model in onnxruntime"
+
+    @property
+    def source_tensors(self) -> set[str]:
+        return {value.name or "" for node in self._source_model.graph for value in node.outputs}
+
+    def samples(self, feeds: Feeds | Iterable[Feeds]) -> Iterator[dict[str, Any]]:
+        if not isinstance(feeds, Iterable):
+            raise GeError("feeds must be a dict of arrays by name, or an iterable of such dicts")
+        empty = True
+        for sample in [feeds] if isinstance(feeds, Mapping) else feeds:
+            empty = False
+            yield checked(sample, self.compiled.inputs)
+        if empty:
+            raise GeError("there are no inputs to run")
+
+    def keepable(self) -> dict[str, str]:
+        """The source nodes that `keep_dtype` would move to fp32 on this chip, with their GE types."""
+        context = self.fused.context
+        every = replace(context.precision, keep=frozenset(self.fused.source_types))
+        (graph, _), (kept, _) = self.fused.typed(), self.fused.typed(every)
+        stuck = _narrow_nodes(kept)
+        return {
+            name: op_type for name, op_type in _narrow_nodes(graph).items() if name not in stuck
+        }
+
+    def keeping(self, names: Collection[str]) -> "Subject":
+        other, context = copy.copy(self), self.fused.context
+        precision = replace(context.precision, keep=context.precision.keep | set(names))
+        other.fused = replace(self.fused, context=replace(context, precision=precision))
+        return other
+
+    def runnable(self, graph: ir.Graph, context: Context | None = None) -> OnnxruntimeBackend:
+        """Takes over a plain graph."""
+        graphs.make_names_unique(graph)
+        return OnnxruntimeBackend(
+            pipeline.plan_host_formats(graph, context or self.fused.context), self.threads
+        )
+
+    def reference(self, tensors: Collection[str]) -> "Reference":
+        """Gives the model's outputs and these source tensors, with no rounding."""
+        model = self._source_model.clone()
+        model.ir_version = standard.IR_VERSION
+        graph = model.graph
+        expose(graph, (value for node in graph for value in node.outputs if value.name in tensors))
+        typed = [*graph.inputs, *(value for node in self.fused.graph for value in node.outputs)]
+        if not any(is_among(dtype_of(value), (BFLOAT16,)) for value in typed):
+            try:
+                return OrtModel(model.clone(), self.threads)
+            except GeError:
+                pass
+        # onnxruntime cannot run it: it has users' ops, or a newer opset, or bfloat16.
+        self.reference_name = "the source model on ideal"
+        ideal = replace(
+            self._settings, chip=CHIPS["ideal"], precision=Precision(), switches={}, findings=[]
+        )
+        return self.runnable(fuse(model, ideal, {}).graph)
+
+
+Reference = OrtModel | OnnxruntimeBackend

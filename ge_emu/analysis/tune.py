@@ -1,0 +1,226 @@
+"""Search for a small set of nodes that, kept in fp32, make the outputs pass."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from ge_emu.analysis.compare import compare_subject
+from ge_emu.analysis.metrics import Metrics, Thresholds, measure
+from ge_emu.analysis.result import Comparison
+from ge_emu.analysis.subject import Subject
+from ge_emu.compiler.options import Options
+from ge_emu.compiler.stages import fuse, read_source
+from ge_emu.errors import GeError, counted, listing
+from ge_emu.files import PathLike, write_text
+from ge_emu.frontend.onnx_file import Source
+from ge_emu.runtime.feeds import Feeds
+from ge_emu.runtime.session import Session
+from ge_emu.schema import graphs
+from ge_emu.schema.chips import CUBE_OPS
+
+# A set that passes only just would fail on other inputs, so the search aims to use this share of
+# each threshold's allowance, where it can.
+_MARGIN = 0.2
+_MOST_TRIALS = 250
+
+
+@dataclass(frozen=True)
+class Tuning:
+    passed: bool
+    keep_dtype: list[str]  # with any that were given; nothing new if no set passes
+    verdict: str
+    obstacles: list[str]  # if no set passes, the nodes in the way
+    outputs: dict[str, Metrics]  # the worst over the inputs, with the best set found
+    trials: int
+
+    def save(self, path: PathLike) -> None:
+        """Write the file for `atc --keep_dtype`."""
+        if broken := [name for name in self.keep_dtype if name != name.strip() or "\n" in name]:
+            raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
+        write_text(path, "".join(f"{name}\n" for name in self.keep_dtype))
+
+
+def tune(
+    model: Source,
+    feeds: Feeds | Iterable[Feeds],
+    *,
+    thresholds: Mapping[str, float] | None = None,
+    threads: int | None = None,
+    **options: Unpack[Options],
+) -> Tuning:
+    """Find nodes for `keep_dtype`, and verify them with a fresh compile."""
+    return Search(Subject(model, options, threads), feeds, Thresholds.of(thresholds)).run()
+
+
+class Search:
+    def __init__(
+        self,
+        subject: Subject,
+        feeds: Feeds | Iterable[Feeds],
+        thresholds: Thresholds,
+        on_trial: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        self.subject, self.thresholds, self.on_trial = subject, thresholds, on_trial
+        # Every trial reads the inputs again. A generator may reuse its arrays, so they are copied.
+        once = isinstance(feeds, Iterator)
+        self.feeds = (
+            [{k: np.array(v) for k, v in s.items()} for s in subject.samples(feeds)]
+            if once
+            else feeds
+        )
+        reference = subject.reference(())
+        self.expected = [reference.run(sample) for sample in subject.samples(self.feeds)]
+        self.keepable = subject.keepable()
+        self._usage: dict[frozenset[str], float] = {}
+
+    def run(self, comparison: Comparison | None = None) -> Tuning:
+        if self._try(()) < 1:
+            return self._verified([])
+        ranked = self._ranked(
+            comparison or compare_subject(self.subject, self.feeds, self.thresholds)
+        )
+        best = self._try(ranked)
+        goal = _MARGIN if best < _MARGIN / 2 else min(2 * best, 1.0) if best < 1 else 1.0
+        sizes = [size for power in range(32) if (size := 2**power) < len(ranked)] + [len(ranked)]
+        found = next((ranked[:size] for size in sizes if self._try(ranked[:size]) < goal), None)
+        return (
+            self._hopeless(ranked) if found is None else self._verified(self._pruned(found, goal))
+        )
+
+    def _worst(self, run: Callable[[Feeds], dict[str, Any]], give_up: bool) -> dict[str, Metrics]:
+        worst: dict[str, Metrics] = {}
+        for sample, expected in zip(self.subject.samples(self.feeds), self.expected):
+            for name, result in run(sample).items():
+                metrics = measure(result, expected[name])
+                worst[name] = max(worst.get(name, metrics), metrics, key=self.thresholds.usage)
+            if give_up and self._usage_of(worst) >= 1:
+                break
+        return worst
+
+    def _usage_of(self, outputs: Mapping[str, Metrics]) -> float:
+        return max(map(self.thresholds.usage, outputs.values()))
+
+    def _try(self, names: Collection[str]) -> float:
+        key = frozenset(names)
+        if key not in self._usage:
+            precision = self.subject.fused.context.precision
+            typed = self.subject.fused.typed(replace(precision, keep=precision.keep | key))
+            self._usage[key] = self._usage_of(
+                self._worst(self.subject.runnable(*typed).run_carried, True)
+            )
+            self.on_trial(len(self._usage))
+        return self._usage[key]
+
+    def _ranked(self, comparison: Comparison) -> list[str]:
+        """Harmful overflow first, then by isolated error."""
+        own: dict[str, float] = defaultdict(float)
+        for row in comparison.rows:
+            own[row.node] = max(own[row.node], min(np.nan_to_num(row.isolated_error), 1.0))
+        own.update((overflow.node, 2.0) for overflow in comparison.overflows if overflow.harmful)
+        score = defaultdict(float, own)
+        for node in self.subject.fused.graph:
+            # A node can be exact only if what it reads is, and a body is judged by its node.
+            inner = [n for body in graphs.subgraphs(node) for n in body.all_nodes()]
+            for other in map(graphs.source_name, [*node.predecessors(), *inner]):
+                score[other] = max(score[other], own[graphs.source_name(node)] / 50)
+        return sorted(self.keepable, key=lambda name: -score[name])
+
+    def _pruned(self, kept: list[str], goal: float) -> list[str]:
+        def without(dropped: Collection[str]) -> bool:
+            rest = [name for name in kept if name not in dropped]
+            if (
+                len(rest) == len(kept)
+                or len(self._usage) >= _MOST_TRIALS
+                or self._try(rest) >= goal
+            ):
+                return False
+            kept[:] = rest
+            return True
+
+        # Whole op types first, and of those the cube's, which are the dearest to keep.
+        for op_type in sorted(
+            {self.keepable[name] for name in kept}, key=lambda t: (t not in CUBE_OPS, t)
+        ):
+            without([name for name in kept if self.keepable[name] == op_type])
+        # Then from the least suspect up, in runs that grow while they can be spared.
+        waiting, size = kept[::-1], 1
+        while waiting:
+            if without(waiting[:size]):
+                waiting, size = waiting[size:], size * 2
+            elif size > 1:
+                size //= 2
+            else:
+                waiting = waiting[1:]
+        return kept
+
+    def _with_kept(self, names: Collection[str]) -> tuple[list[str], Options]:
+        given, order = self.subject.fused.context.precision.keep, self.subject.fused.source_types
+        keep = [*sorted(given - order.keys()), *(n for n in order if n in names or n in given)]
+        return keep, self.subject.options | {"keep_dtype": keep}
+
+    def _verified(self, names: list[str]) -> Tuning:
+        (keep, options), soc = self._with_kept(names), self.subject.compiled.soc
+        fresh = fuse(*read_source(self.subject.source, options)).finish()
+        outputs = self._worst(Session(fresh, threads=self.subject.threads).run, False)
+        passed = self._usage_of(outputs) < 1
+        if not passed:
+            verdict = (
+                "The set that was found fails in a fresh compile: the model is not repeatable."
+            )
+        elif names:
+            verdict = f"The model passes on {soc} with {counted(len(names), 'node')} kept in fp32."
+        else:
+            verdict = f"The model passes on {soc} as it is: no node needs to be kept in fp32."
+        return Tuning(passed, keep, verdict, [], outputs, len(self._usage))
+
+    def _hopeless(self, everything: list[str]) -> Tuning:
+        subject = self.subject.keeping(everything)
+        rest = compare_subject(subject, self.feeds, self.thresholds)
+        harmful = [overflow for overflow in rest.overflows if overflow.harmful]
+        narrow = [
+            row
+            for row in rest.rows
+            if row.dtype in ("float16", "bfloat16") and row.isolated_error > 0
+        ]
+        suspects = sorted(narrow or rest.rows, key=lambda row: -np.nan_to_num(row.isolated_error))[
+            :3
+        ]
+        causes = [str(o) for o in harmful] or [
+            f"{row.op_type} {row.node!r} adds an error of {row.isolated_error:.2g} in {row.dtype}"
+            for row in suspects
+        ]
+        verdict = (
+            f"No set of nodes makes the model pass on {rest.soc}: with all kept that keep_dtype can keep there, "
+            f"{listing(causes, 2)}."
+        )
+        obstacles = list(dict.fromkeys(item.node for item in harmful or suspects))
+        outputs = {row.tensor: row.metrics for row in rest.outputs}
+        return Tuning(False, self._with_kept(())[0], verdict, obstacles, outputs, len(self._usage))
+
+
+def atc_command(
+    model: Path, keep_file: Path, options: Options, soc: str, shapes: Mapping[str, Sequence[int]]
+) -> str:
+    flags: dict[str, Any] = {
+        "model": model,
+        "framework": 5,
+        "output": model.with_suffix(""),
+        "soc_version": soc,
+    }
+    flags["input_shape"] = ";".join(
+        f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()
+    )
+    for name in ("precision_mode", "precision_mode_v2", "customize_dtypes", "modify_mixlist"):
+        flags[name] = options.get(name)
+    flags["is_weight_clip"] = "0" if options.get("weight_clip") is False else None
+    switches = (options.get("fusion_switch") or {}).items()
+    flags["optimization_switch"] = ";".join(
+        f"{n}:{'on' if on else 'off'}" for n, on in switches if not n.startswith("Host")
+    )
+    flags["keep_dtype"] = keep_file
+    return shlex.join(["atc", *(f"--{name}={value}" for name, value in flags.items() if value)])
