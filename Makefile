@@ -1,0 +1,43 @@
+# Each target does its own set-up. It needs Python 3.11 or later and a C++17 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find native -type f)
+
+.PHONY: demo test lint browser clean
+
+demo: $(VENV)/.installed
+	$(BIN)/ge-emu demo --output build/demo
+
+test: lint browser
+	$(BIN)/pytest -n auto -q
+
+# mypy must see the folders where they are installed, so it gets a tree of links.
+lint: $(VENV)/.installed $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typecheck && mkdir -p build/typecheck/ge_emu
+	ln -s $(addprefix ../../../,$(wildcard ge_emu/*) op_defs passes models) build/typecheck/ge_emu
+	cd build/typecheck && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
+		--cache-dir ../mypy ge_emu
+
+# The report's tests need Chromium. Where it cannot be installed they are skipped, but not in CI.
+browser:
+	@command -v chromium chromium-browser google-chrome >/dev/null \
+		|| [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
+		|| (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+clean:
+	rm -rf build $(VENV)

@@ -1,0 +1,3 @@
+from ge_emu.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""The `ge-emu` command. The engine is imported inside each command, so that help comes at once."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from ge_emu.cli import analyse, build, demo, ops
+from ge_emu.cli.common import BAD_INPUT, tell
+from ge_emu.errors import GeError
+
+_STYLE: dict[str, Any] = {
+    "add_completion": False,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+}
+
+app = typer.Typer(
+    help="See on a CPU what an Ascend chip will do to an ONNX model. Not a product of Huawei.",
+    no_args_is_help=True,
+    **_STYLE,
+)
+for command in (
+    demo.demo,
+    build.compile,
+    build.run,
+    analyse.compare,
+    analyse.tune,
+    analyse.check,
+    analyse.report,
+    ops.conform,
+):
+    app.command()(command)
+
+ops_app = typer.Typer(invoke_without_command=True, **_STYLE)
+ops_app.callback()(ops.list_ops)
+ops_app.command("show")(ops.show)
+ops_app.command("import")(ops.import_headers)
+app.add_typer(ops_app, name="ops")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
+        try:
+            app(arguments, prog_name="ge-emu")
+        except GeError as error:
+            tell(f"error: {error}")
+            sys.exit(BAD_INPUT)
+        except MemoryError:
+            tell("error: out of memory")
+            sys.exit(BAD_INPUT)

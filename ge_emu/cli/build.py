@@ -1,0 +1,155 @@
+"""The commands `compile` and `run`."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import ge_emu
+from ge_emu.cli import common
+from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.errors import GeError, counted
+
+if TYPE_CHECKING:
+    from ge_emu.compiler.model import CompiledModel
+    from ge_emu.compiler.options import Options
+
+
+def describe(model: "CompiledModel") -> None:
+    from ge_emu.compiler.stages import WARNED, summaries
+
+    say(
+        f"Compiled for {model.soc}, {model.precision_mode}: {counted(len(model.kernels), 'kernel')} on the chip."
+    )
+    if model.fusions:
+        say("Passes applied:")
+        say_table(list(model.fusions.items()))
+    if groups := Counter(" + ".join(group.op_types) for group in model.groups):
+        say("Fused on this host:")
+        say_table(groups.most_common(12))
+    for line in summaries(finding for finding in model.findings if finding.kind not in WARNED):
+        say(f"note: {line}")
+
+
+@common.takes_compile_options
+def compile(
+    options: "Options",
+    model: common.Model,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to save it.  [default: MODEL.om.onnx]")
+    ] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Compile a model for a chip, save it, and show what fused."""
+    common.check_not_an_input(output, model)
+    compiled = ge_emu.compile(model, **options)
+    output = output or model.with_suffix(".om.onnx")
+    compiled.save(output)
+    if as_json:
+        lists: dict[str, list[Any]] = {
+            "kernels": compiled.kernels,
+            "groups": compiled.groups,
+            "findings": compiled.findings,
+            "near_misses": compiled.near_misses,
+        }
+        facts = {
+            "output": str(output),
+            "soc": compiled.soc,
+            "precision_mode": compiled.precision_mode,
+            "fusions": compiled.fusions,
+        }
+        say_json(facts | {name: list(map(asdict, items)) for name, items in lists.items()})
+    else:
+        describe(compiled)
+        say(f"Saved {output}")
+
+
+def _compiled(path: Path, options: "Options") -> "CompiledModel":
+    from ge_emu.compiler.model import FORMAT_KEY
+    from ge_emu.frontend.onnx_file import read_proto
+
+    if all(entry.key != FORMAT_KEY for entry in read_proto(path).metadata_props):
+        return ge_emu.compile(path, **options)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise GeError(f"{path} is compiled already, so {given[0]} cannot be changed")
+    return ge_emu.load(path)
+
+
+def _save(path: Path, results: dict[str, Any]) -> None:
+    import numpy as np
+
+    from ge_emu.files import write_arrays, writing
+
+    if not all(isinstance(result, np.ndarray) for result in results.values()):
+        raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
+    if path.suffix == ".npz":
+        write_arrays(path, results)
+    elif len(results) > 1:
+        raise GeError(f"the model has {len(results)} outputs, and {path} can hold one: use a .npz")
+    else:
+        (result,) = results.values()
+        with writing(path) as file:
+            if path.suffix == ".npy":
+                np.save(file, result)
+            else:
+                file.write(result.tobytes())
+
+
+def _summary(result: Any) -> dict[str, Any]:
+    import numpy as np
+
+    if not isinstance(result, np.ndarray) or result.dtype == object:
+        return {"value": str(result)}
+    values = result.astype(np.float64)
+    finite = values[np.isfinite(values)]
+    facts: dict[str, Any] = {"dtype": str(result.dtype), "shape": list(result.shape)}
+    if finite.size:
+        facts |= {"min": finite.min(), "max": finite.max(), "argmax": int(np.nanargmax(values))}
+    return facts | {"not_finite": values.size - finite.size}
+
+
+@common.takes_compile_options
+def run(
+    options: "Options",
+    model: common.Model,
+    inputs: common.Inputs = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="A .npz, .npy or .bin file; or a folder, for one .npz for each sample.",
+        ),
+    ] = None,
+    backend: Annotated[
+        str, Option(help="onnxruntime, or reference for numpy alone.")
+    ] = "onnxruntime",
+    seed: common.Seed = 0,
+    threads: common.Threads = None,
+    as_json: common.Json = False,
+) -> None:
+    """Run a compiled model, or compile a source model and run it."""
+    common.check_not_an_input(output, model, *(given.rpartition("=")[2] for given in inputs or ()))
+    compiled = _compiled(model, options)
+    samples = common.samples(inputs, compiled.inputs, seed)
+    names = getattr(samples, "names", ["random"])
+    is_file = output is not None and output.suffix in (".npz", ".npy", ".bin")
+    if is_file and len(samples) > 1:
+        raise GeError(f"there are {len(samples)} samples, so --output must be a folder")
+    session, summaries = ge_emu.Session(compiled, backend, threads), {}
+    for feeds, name in zip(common.progress(samples, "Running"), names):
+        results = session.run(feeds)
+        if output is not None:
+            _save(output if is_file else output / f"{name}.out.npz", results)
+        summaries[name] = {key: _summary(result) for key, result in results.items()}
+    if as_json:
+        say_json(summaries)
+        return
+    for name, outputs in summaries.items():
+        for key, facts in outputs.items():
+            shown = ", ".join(
+                f"{k} {v:.6g}" if isinstance(v, float) else f"{k} {v}" for k, v in facts.items()
+            )
+            say(f"{name + ': ' if len(summaries) > 1 else ''}{key}: {shown}")

@@ -1,0 +1,208 @@
+"""What the commands share: flags, input files, and how they print."""
+
+import functools
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from ge_emu.errors import GeError
+
+if TYPE_CHECKING:
+    from ge_emu.compiler.model import TensorSpec
+    from ge_emu.compiler.options import Options
+
+T = TypeVar("T")
+FAILED, BAD_INPUT = 1, 2
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]PATH",
+        help="A .npy, .npz or raw .bin file, or a folder of them. Repeat for several inputs. "
+        "With none, the input is random.",
+    ),
+]
+Seed = Annotated[int, Option(min=0, help="The seed of random data.")]
+Threads = Annotated[int | None, Option(help="How many threads to use.  [default: every core]")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--plugin", metavar="FILE", help="A Python file that defines ops or passes."),
+]
+Limits = Annotated[
+    list[str] | None,
+    Option(
+        "--threshold",
+        metavar="NAME=VALUE",
+        help="Change a threshold: cosine, relative_distance, kl_divergence, rmse, mean_relative_error.",
+    ),
+]
+
+
+def _flag(name: str, metavar: str, help: str) -> Any:
+    """ATC's spelling, with underscores, works too."""
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    return Option(*spellings, metavar=metavar, help=help)
+
+
+def compile_options(
+    soc: Annotated[
+        str | None,
+        Option(
+            "--soc",
+            "--soc_version",
+            metavar="CHIP",
+            help="The chip, or 'ideal'.  [default: Ascend310P3]",
+        ),
+    ] = None,
+    precision_mode: Annotated[
+        str | None, _flag("precision_mode", "MODE", "As in ATC.  [default: force_fp16]")
+    ] = None,
+    precision_mode_v2: Annotated[
+        str | None, _flag("precision_mode_v2", "MODE", "As in ATC.")
+    ] = None,
+    input_shape: Annotated[
+        str | None, _flag("input_shape", "SHAPES", "Such as 'x:1,3,224,224;mask:1,-1'.")
+    ] = None,
+    keep_dtype: Annotated[
+        Path | None, _flag("keep_dtype", "FILE", "Nodes to keep in their own dtype.")
+    ] = None,
+    customize_dtypes: Annotated[
+        Path | None, _flag("customize_dtypes", "FILE", "Dtypes for single nodes.")
+    ] = None,
+    modify_mixlist: Annotated[
+        Path | None, _flag("modify_mixlist", "FILE", "Changes to the mixed-precision lists.")
+    ] = None,
+    no_weight_clip: Annotated[
+        bool, Option("--no-weight-clip", help="Let constants overflow to Inf.")
+    ] = False,
+    overflow_mode: Annotated[
+        str | None, _flag("overflow_mode", "MODE", "saturate, or inf_nan on a 910B.")
+    ] = None,
+    disable: Annotated[
+        list[str] | None,
+        Option(metavar="PASS", help="Switch off a pass, or GraphFusion, UBFusion or ALL."),
+    ] = None,
+    plugin: Plugins = None,
+) -> "Options":
+    load_plugins(plugin)
+    return {
+        "soc": soc,
+        "precision_mode": precision_mode,
+        "precision_mode_v2": precision_mode_v2,
+        "input_shape": input_shape,
+        "keep_dtype": keep_dtype,
+        "customize_dtypes": customize_dtypes,
+        "modify_mixlist": modify_mixlist,
+        "weight_clip": False if no_weight_clip else None,
+        "overflow_mode": overflow_mode,
+        "fusion_switch": dict.fromkeys(disable, False) if disable else None,
+    }
+
+
+def takes_compile_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags above to a command, which gets them as its first argument."""
+    shared = inspect.signature(compile_options).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    def with_options(**flags: Any) -> None:
+        command(compile_options(**{name: flags.pop(name) for name in shared}), **flags)
+
+    functools.update_wrapper(with_options, command, assigned=("__name__", "__doc__"))
+    with_options.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    with_options.__annotations__ = {p.name: p.annotation for p in [*own, *shared.values()]}
+    return with_options
+
+
+def load_plugins(files: Iterable[Path] | None) -> None:
+    from ge_emu import plugins
+
+    plugins.load_entry_points()
+    for file in files or ():
+        plugins.load_file(file)
+
+
+def samples(inputs: Sequence[str] | None, specs: Sequence["TensorSpec"], seed: int) -> Any:
+    """The inputs to run, as a collection that can be read again."""
+    from ge_emu.runtime.feeds import FeedFiles, random_feeds
+
+    if inputs:
+        return FeedFiles(inputs, specs)
+    feeds = random_feeds(specs, seed)
+    tell(
+        f"note: no --input, so the input is random (seed {seed}); real data can have another range"
+    )
+    return [feeds]
+
+
+def thresholds(limits: Iterable[str] | None) -> Any:
+    from ge_emu.analysis.metrics import Thresholds
+
+    changes = {}
+    for limit in limits or ():
+        name, _, value = limit.partition("=")
+        try:
+            changes[name.strip().replace("-", "_")] = float(value)
+        except ValueError:
+            raise GeError(
+                f"--threshold takes NAME=VALUE, such as cosine=0.999, not {limit!r}"
+            ) from None
+    return Thresholds.of(changes)
+
+
+def progress(items: Any, what: str) -> Iterator[Any]:
+    """Yields the items of a collection, with a bar on stderr if there are several."""
+    from rich.console import Console
+    from rich.progress import track
+
+    return iter(track(items, what, console=Console(stderr=True), disable=len(items) < 2))
+
+
+def _printable(text: object) -> str:
+    """A name in a model must not be able to send the terminal commands."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
+
+
+def say(text: object = "") -> None:
+    print(_printable(text))
+
+
+def tell(text: object) -> None:
+    print(_printable(text), file=sys.stderr)
+
+
+def say_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def say_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        say(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
+
+
+def finish(passed: bool) -> None:
+    if not passed:
+        raise typer.Exit(FAILED)
+
+
+def check_not_an_input(output: Path | None, *inputs: Path | str | None) -> None:
+    for given in filter(None, inputs):
+        if (
+            output is not None
+            and output.exists()
+            and Path(given).exists()
+            and output.samefile(given)
+        ):
+            raise GeError(f"{output} is an input of this command, and would be overwritten")

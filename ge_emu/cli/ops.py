@@ -1,0 +1,141 @@
+"""The commands about ops: `ops` and `conform`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import ge_emu
+from ge_emu.cli import common
+from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.errors import GeError, counted
+
+
+def list_ops(
+    context: typer.Context,
+    markdown: Annotated[bool, Option("--markdown", help="Print the table of the manual.")] = False,
+    plugin: common.Plugins = None,
+    as_json: common.Json = False,
+) -> None:
+    """List the GE ops, describe one, or read Ascend's op headers."""
+    common.load_plugins(plugin)
+    if context.invoked_subcommand:
+        return
+    from ge_emu.conformance import catalogue
+
+    entries = catalogue.entries()
+    if as_json:
+        say_json(list(map(asdict, entries)))
+    elif markdown:
+        say(catalogue.markdown(entries))
+    else:
+        say_table([(entry.name, entry.runs, entry.summary) for entry in entries])
+
+
+def show(name: str, plugin: common.Plugins = None, as_json: common.Json = False) -> None:
+    """Describe one op, and its kernels on each chip."""
+    from ge_emu.conformance import catalogue
+
+    common.load_plugins(plugin)
+    entry = catalogue.entry(name)
+    if as_json:
+        say_json(asdict(entry))
+        return
+    say(f"{entry.name}: {entry.summary}")
+    lists = {"inputs": entry.inputs, "outputs": entry.outputs, "attributes": entry.attributes}
+    rows = [(title, ", ".join(items) or "none") for title, items in lists.items()]
+    say_table(
+        [*rows, ("dtypes", ", ".join(entry.dtypes)), ("runs as", entry.runs), *entry.chips.items()]
+    )
+
+
+def import_headers(
+    headers: Annotated[
+        list[Path], Argument(metavar="HEADER...", help="C++ headers with REG_OP declarations.")
+    ],
+    check: Annotated[
+        bool, Option("--check", help="Compare the ops defined here with the headers.")
+    ] = False,
+    plugin: common.Plugins = None,
+    as_json: common.Json = False,
+) -> None:
+    """Read the op signatures in Ascend's headers."""
+    from ge_emu.extend import check_definition
+    from ge_emu.files import read_text
+    from ge_emu.schema.op import REGISTRY
+
+    common.load_plugins(plugin)
+    signatures = []
+    for header in headers:
+        text = read_text(header)
+        try:
+            signatures += ge_emu.parse_reg_op(text)
+        except GeError as error:
+            raise GeError(f"{header}, {error}") from error
+    defined = [signature for signature in signatures if signature.name in REGISTRY]
+    findings = [f for signature in defined for f in check_definition(signature)] if check else []
+    if as_json:
+        say_json({"ops": list(map(asdict, signatures)), "findings": list(map(asdict, findings))})
+    else:
+        for op in [] if check else signatures:
+            inputs, outputs = (
+                ", ".join("*" * p.dynamic + "?" * p.optional + p.name for p in side)
+                for side in (op.inputs, op.outputs)
+            )
+            attrs = ", ".join(
+                f"{a.name}: {a.kind}" + ("" if a.required else f" = {a.default!r}")
+                for a in op.attrs
+            )
+            say(f"{op.name}({inputs}{'; ' if attrs else ''}{attrs}) -> {outputs or 'nothing'}")
+        for finding in findings:
+            say(f"{finding.severity}: {finding.node}: {finding.message}")
+        say(f"{counted(len(signatures), 'op')} read; {len(defined)} defined here.")
+    common.finish(all(finding.severity != "error" for finding in findings))
+
+
+def conform(
+    targets: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[OP | PATH]...",
+            help="Op names, .npz case files, msopst JSON, or folders.  [default: every op]",
+        ),
+    ] = None,
+    cases: Annotated[int, Option(min=1, help="Generated cases for each op.")] = 48,
+    seed: common.Seed = 0,
+    save: Annotated[Path, Option(metavar="FOLDER", help="Where failing cases are saved.")] = Path(
+        "conform-failures"
+    ),
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
+    plugin: common.Plugins = None,
+    as_json: common.Json = False,
+) -> None:
+    """Check ops' kernels and shape rules against their numpy references."""
+    from ge_emu.conformance import check_files, check_op
+    from ge_emu.conformance.junit import junit_xml
+    from ge_emu.files import write_text
+    from ge_emu.schema.op import REGISTRY
+
+    common.load_plugins(plugin)
+    results = []
+    for target in common.progress(targets or sorted(REGISTRY), "Checking"):
+        is_path = target not in REGISTRY and (Path(target).exists() or not target.isidentifier())
+        results += (
+            check_files([target], seed, save) if is_path else check_op(target, cases, seed, save)
+        )
+    failed = [result for result in results if not result.passed]
+    if junit:
+        write_text(junit, junit_xml(results))
+    if as_json:
+        say_json(
+            {"passed": not failed, "cases": [asdict(r) | {"passed": r.passed} for r in results]}
+        )
+    else:
+        for result in failed:
+            replay = f"\n  replay: ge-emu conform {result.saved}" if result.saved else ""
+            say(f"{result.op} {result.case}: {result.failure}{replay}")
+        ops = counted(len({result.op for result in results}), "op")
+        say(f"{len(results) - len(failed)} of {counted(len(results), 'case')} pass, over {ops}.")
+    common.finish(not failed)
