@@ -1,0 +1,54 @@
+import os
+
+# The suite runs a process for each core, so numpy must not start a thread for each as well.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ge_emu import cli as command_line
+from ge_emu.passes.base import USER_PASSES
+from ge_emu.runtime.library import instruction_sets
+from ge_emu.schema.op import REGISTRY, is_builtin
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["onnxruntime", "reference"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("GE_EMU_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    yield
+    USER_PASSES.clear()
+    for name in [name for name, op in REGISTRY.items() if not is_builtin(op)]:
+        del REGISTRY[name]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in a scratch folder, and gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            command_line.main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    return run

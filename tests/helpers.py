@@ -1,0 +1,180 @@
+"""Small models for the tests, and onnxruntime as the independent judge of what they mean."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import ge_emu
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def parse(text, opset=17, **weights):
+    """A model from ONNX's text syntax. A node with no name is named after its first output."""
+    domains = f'"" : {opset}, "custom" : 1, "com.microsoft" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{domains}]> test {text}")
+    for name, value in weights.items():
+        array = np.asarray(value)
+        is_plain_float = array.dtype == np.float64 and not hasattr(value, "dtype")
+        model.graph.initializer.append(
+            numpy_helper.from_array(array.astype(np.float32) if is_plain_float else array, name)
+        )
+    _name_nodes(model.graph)
+    return model
+
+
+def _name_nodes(graph):
+    for node in graph.node:
+        node.name = node.name or node.output[0]
+        for attribute in node.attribute:
+            _name_nodes(attribute.g)
+
+
+class Net:
+    """Builds a model from calls such as `net.Conv(x, weights, pads=[1] * 4)`."""
+
+    def __init__(self, opset=19):
+        self.opset, self.feeds, self.nodes, self.weights, self.inputs = opset, {}, [], [], []
+
+    def input(self, array, shape=None):
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = array
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.inputs.append(helper.make_tensor_value_info(name, element, shape or array.shape))
+        return name
+
+    def constant(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def __getattr__(self, op_type):
+        def add(*inputs, name=None, **attrs):
+            names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+            output = f"{op_type}{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op_type, names, [output], name or output, **attrs))
+            return output
+
+        return add
+
+    def batch_norm(self, x, channels):
+        """About half of the scales are negative."""
+        scale, offset, mean, spread = normal(4, channels, seed=len(self.nodes))
+        return self.BatchNormalization(x, scale, offset, mean, np.abs(spread) + 0.1)
+
+    def model(self, *outputs):
+        results = list(map(helper.make_empty_tensor_value_info, outputs))
+        graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.weights)
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10
+        )
+        return onnx.shape_inference.infer_shapes(model)
+
+
+def stock(model, feeds, library=None, optimise=False):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library:
+        options.register_custom_ops_library(library)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds)))
+
+
+def run(model, feeds, backend="onnxruntime", threads=1, **options):
+    return ge_emu.Session(ge_emu.compile(model, **options), backend, threads).run(feeds)
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Relative to the largest value of each output."""
+    assert list(got) == list(want)
+    for name, expected in want.items():
+        assert (got[name].dtype, got[name].shape) == (expected.dtype, expected.shape), name
+        scale = np.abs(expected.astype(np.float64)).max(initial=0)
+        np.testing.assert_allclose(
+            got[name], expected, rtol=0, atol=tolerance * scale, err_msg=name
+        )
+
+
+def assert_same_bits(got, want):
+    assert list(got) == list(want)
+    for name, expected in want.items():
+        np.testing.assert_array_equal(got[name], expected, strict=True, err_msg=name)
+
+
+def assert_means_the_same(model, feeds, **options):
+    """Compile for `ideal`, hold both backends to onnxruntime, and give the compiled model."""
+    compiled, want = ge_emu.compile(model, soc="ideal", **options), stock(model, feeds)
+    for backend in ("onnxruntime", "reference"):
+        assert_close(ge_emu.Session(compiled, backend, 1).run(feeds), want)
+    return compiled
+
+
+def half(values):
+    """Round to saturating fp16, as float32."""
+    return np.clip(values, -65504, 65504).astype(np.float16).astype(np.float32)
+
+
+def dtypes_by_node(compiled):
+    """The dtype of each GE node's first output, from the saved form."""
+    graph = compiled.to_onnx("ge").graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+    return {n.name: helper.tensor_dtype_to_np_dtype(types[n.output[0]]).name for n in graph.node}
+
+
+def conv_net(size=24):
+    """Every kind of conv kernel and epilogue, with channel counts that fill no block."""
+    net = Net(17)
+    x = net.input(normal(2, 3, size, size + 3), ["batch", 3, "height", "width"])
+
+    def conv(x, depth, width, kernel, group=1, **attrs):
+        filters = normal(width, depth // group, kernel, kernel) / np.float32(
+            kernel * (depth / group) ** 0.5
+        )
+        y = net.Conv(x, filters, pads=[kernel // 2] * 4, group=group, **attrs)
+        return net.batch_norm(y, width)
+
+    stem = net.MaxPool(
+        net.Relu(conv(x, 3, 20, 5)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4
+    )
+    wide = conv(stem, 20, 70, 3)
+    wide = net.Mul(wide, net.Sigmoid(wide))
+    deep = net.HardSwish(conv(wide, 70, 70, 3, group=70))
+    gate = net.HardSigmoid(conv(net.GlobalAveragePool(deep), 70, 70, 1))
+    block = net.Relu(net.Add(conv(net.Mul(deep, gate), 70, 20, 1, group=2), stem))
+    pooled = net.AveragePool(block, kernel_shape=[2, 2], strides=[2, 2])
+    up = net.ConvTranspose(pooled, normal(20, 5, 3, 3) / 4, strides=[2, 2])
+    logits = net.Gemm(net.Flatten(net.GlobalAveragePool(up)), normal(5, 7), normal(7))
+    return net.model(up, net.Softmax(logits)), net.feeds
+
+
+def transformer_block(width=48):
+    """As an opset 11 exporter spells it, with symbolic batch and length."""
+    net = Net(11)
+    x = net.input(normal(2, 70, width), ["batch", "length", width])
+    one, root = np.float32(1), np.float32(2**0.5)
+
+    def dense(x, depth, columns):
+        return net.Add(
+            normal(columns),
+            net.MatMul(x, normal(depth, columns, seed=len(net.nodes)) / np.float32(depth**0.5)),
+        )
+
+    centred = net.Sub(x, net.ReduceMean(x, axes=[-1]))
+    variance = net.ReduceMean(net.Pow(centred, np.float32(2)), axes=[-1])
+    normed = net.Div(centred, net.Sqrt(net.Add(variance, np.float32(1e-12))))
+    normed = net.Add(net.Mul(normed, normal(width, seed=1)), normal(width, seed=2))
+    leading = net.Slice(net.Shape(x), [0], [2])
+    heads = net.Reshape(dense(normed, width, width), net.Concat(leading, [4, width // 4], axis=0))
+    queries = net.Transpose(heads, perm=[0, 2, 1, 3])
+    scores = net.Div(net.MatMul(queries, net.Transpose(heads, perm=[0, 2, 3, 1])), np.float32(8))
+    mixed = net.Transpose(net.MatMul(net.Softmax(scores, axis=3), queries), perm=[0, 2, 1, 3])
+    hidden = dense(net.Reshape(mixed, net.Shape(x)), width, 200)
+    gelu = net.Mul(net.Mul(hidden, net.Add(net.Erf(net.Div(hidden, root)), one)), one / 2)
+    return net.model(net.Add(dense(gelu, 200, width), x)), net.feeds
+
+
+SQUARE_ROOT = "(float[N] x) => (float[N] y) { square = Mul(x, x) y = Sqrt(square) }"

@@ -1,0 +1,241 @@
+import csv
+import io
+import json
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import SQUARE_ROOT, conv_net, normal, parse, run, stock, transformer_block
+
+import ge_emu
+from ge_emu.analysis.metrics import Thresholds, measure
+
+CHIPS = ["Ascend310P3", "Ascend910B3"]
+SOFTPLUS = parse("(float[N] x) => (float[N] y) { e = Exp(x) a = Add(one, e) y = Log(a) }", one=1.0)
+MASKED = parse(
+    "(float[4,8] x, float[4,8] mask) => (float[4,8] y) { m = Mul(mask, big) s = Sub(x, m) y = Softmax(s) }",
+    big=1e9,
+)
+
+
+def compare(text, x, weights=None, **options):
+    model = parse(f"(float[N] x) => (float[] y) {{ {text} }}", **(weights or {}))
+    return ge_emu.compare(model, {"x": np.float32(x)}, **options)
+
+
+def test_the_metrics_by_hand():
+    m = measure(np.float32([1, 2, 4, 1]), np.float32([1, 4, 2, 0]))
+    assert m.cosine == pytest.approx(17 / math.sqrt(22 * 21))
+    assert (m.max_absolute_error, m.mean_absolute_error, m.rmse) == (2, 1.25, 1.5)
+    assert (m.accumulated_relative_error, m.max_relative_error, m.mean_relative_error) == (
+        1.5,
+        1,
+        0.375,
+    )
+    assert m.relative_distance == pytest.approx(3 / math.sqrt(21))
+    assert m.kl_divergence == pytest.approx(
+        0.25 * math.log(0.25 * 7 / 4) + 0.75 * math.log(0.75 * 7 / 2), abs=1e-5
+    )
+    assert (m.mean, m.std, m.reference_mean) == pytest.approx((2, math.sqrt(1.5), 1.75))
+
+
+def test_the_metrics_at_their_edges():
+    zeros, ones = np.zeros(3), np.ones(3)
+    assert measure(zeros, zeros).cosine == measure(np.array(-1.0), np.array(2.0)).cosine == 1
+    assert math.isnan(measure(ones, zeros).cosine) and measure(ones, zeros).relative_distance == 0
+    for got, want in [
+        (ones, zeros),
+        (ones * np.nan, ones),
+        (ones * np.inf, ones),
+        (ones[:2], ones),
+        (ones, ones * np.inf),
+    ]:
+        assert Thresholds().misses(measure(got, want))
+
+
+@pytest.mark.parametrize("soc", CHIPS)
+def test_an_overflow_inside_a_fused_kernel_is_named(soc):
+    assert [kernel.origin for kernel in ge_emu.compile(SOFTPLUS, soc=soc).kernels] == [
+        ("e", "a", "y")
+    ]
+    result = ge_emu.compare(SOFTPLUS, {"x": np.float32([20, 1, 2])}, soc=soc)
+    assert (result.passed, result.first_overflow) == (False, "e")
+    assert result.verdict.startswith(
+        f"The model fails on {soc} because Exp 'e' reaches 4.85165e+08"
+    )
+    assert [(row.node, row.overflows) for row in result.rows] == [("e", 1), ("a", 0), ("y", 0)]
+    assert result.rows[0].headroom == pytest.approx(65504 / math.exp(20))
+
+
+def test_an_overflow_behind_a_relu_in_a_conv_group_is_seen():
+    model = parse(
+        "(float[1,1,2,2] x) => (float[] y) { c = Conv(x, w) r = Relu(c) y = MaxPool<kernel_shape=[2,2]>(r) }",
+        w=np.full((1, 1, 1, 1), 1000, np.float32),
+    )
+    harmless, harmful = (
+        ge_emu.compare(model, {"x": np.float32([[[[sign * 99, 1], [2, 3]]]])}) for sign in (-1, 1)
+    )
+    assert (harmless.passed, harmless.first_overflow, harmless.rows[0].overflows) == (True, None, 1)
+    assert (harmful.passed, harmful.first_overflow) == (False, "c")
+
+
+@pytest.mark.parametrize("soc", CHIPS)
+def test_a_mask_clamped_ahead_of_softmax_is_harmless(soc):
+    feeds = {"x": normal(4, 8) * 20, "mask": np.triu(np.ones((4, 8), np.float32), 3)}
+    result = ge_emu.compare(MASKED, feeds, soc=soc)
+    assert (result.passed, result.first_overflow) == (True, None)
+    assert [(o.node, o.role, o.harmful) for o in result.overflows] == [
+        ("m", "constant", False),
+        ("s", "output", False),
+    ]
+
+
+def test_the_same_constant_is_harmful_where_it_is_divided_back():
+    result = compare("m = Mul(x, big) y = Div(m, other)", [1e-5, 2e-5], {"big": 1e9, "other": 1e4})
+    assert (result.passed, result.first_overflow) == (False, "m")
+
+
+@pytest.mark.parametrize("soc", CHIPS)
+def test_an_inf_that_fp32_has_too_is_harmless(soc):
+    for text in ("y = Log(x)", "l = Log(x) y = Exp(l)"):
+        result = compare(text, [0, 2, 3], soc=soc)
+        assert (result.passed, result.first_overflow) == (True, None)
+
+
+def test_an_input_out_of_range_is_blamed_on_its_reader():
+    result = compare("y = Sqrt(x)", [1e6, 4])
+    assert (result.first_overflow, result.overflows[0].role) == ("y", "input")
+
+
+def test_overflow_inside_the_310s_layer_norm_is_seen():
+    arguments = "y = LayerNormalization(x, g)", [1000, -1000, 0], {"g": [1.0, 1, 1]}
+    assert compare(*arguments).passed
+    assert compare(*arguments, soc="Ascend310").first_overflow == "y"
+
+
+def test_overflow_in_a_step_that_has_no_source_tensor_is_seen():
+    model = parse("(float[1,1] x) => (float[1,1] y) { y = Gemm<alpha=0.001>(x, x) }")
+    assert ge_emu.compare(model, {"x": np.float32([[1000]])}).first_overflow == "y"
+
+
+def test_underflow_is_counted_and_named():
+    result = compare("s = Mul(x, x) r = Sqrt(s) y = Div(x, r)", [1e-4, -1e-4, 1e-4, 1])
+    assert not result.passed
+    assert result.rows[0].underflows == 3
+    assert "because Mul 's' underflows to zero in float16" in result.verdict
+
+
+def test_an_epsilon_that_vanishes_is_named():
+    result = compare("a = Add(x, eps) y = Log(a)", [0, 1, 2], {"eps": 1e-12})
+    assert "because Add 'a' has a constant that underflows to zero" in result.verdict
+
+
+def test_cosine_alone_does_not_pass_a_model():
+    result = ge_emu.compare(parse(SQUARE_ROOT), {"x": np.float32([300, 300])})
+    assert result.outputs[0].metrics.cosine == pytest.approx(1)
+    assert not result.passed
+
+
+def test_relative_error_is_ignored_where_the_reference_underflows():
+    result = compare(
+        "a = Add(x, one) d = Sub(a, one) e = Sub(d, x) y = Add(e, c)",
+        [0, 0, 2**-13],
+        {"one": 1.0, "c": [1.0, 2, 1e-9]},
+    )
+    assert result.outputs[0].metrics.mean_relative_error > 1000
+    assert result.passed
+
+
+def test_isolated_error_tells_the_cause_from_the_victims():
+    result = compare(
+        "up = Add(x, big) down = Sub(up, big) y = Tanh(down)", normal(500), {"big": 3000.0}
+    )
+    up, down, y = result.rows
+    assert y.error > 0.3 and down.isolated_error > 0.3
+    assert y.isolated_error < 1e-3 and up.isolated_error < 1e-3
+    assert result.first_overflow is None and "Sub 'down' adds the most error" in result.verdict
+
+
+@pytest.mark.parametrize("build", [conv_net, transformer_block])
+@pytest.mark.parametrize("soc", [*CHIPS, "Ascend310"])
+def test_recording_every_layer_changes_no_bits(build, soc):
+    model, feeds = build()
+    result, got, want = (
+        ge_emu.compare(model, feeds, soc=soc),
+        run(model, feeds, soc=soc),
+        stock(model, feeds),
+    )
+    assert result.passed and result.first_overflow is None
+    assert {row.node for row in result.rows} <= {node.name for node in model.graph.node}
+    for row in result.outputs:
+        gap = np.abs(got[row.tensor].astype(float) - want[row.tensor])
+        assert row.metrics.mean_absolute_error == pytest.approx(gap.mean(), rel=1e-3)
+
+
+def test_many_inputs_give_the_worst_and_the_totals():
+    samples = ({"x": np.float32(x)} for x in ([1, 2], [20, 21, 1], [30]))
+    result = ge_emu.compare(SOFTPLUS, samples)
+    assert (result.samples, result.passed, result.rows[0].overflows) == (3, False, 3)
+    assert result.rows[0].peak == pytest.approx(math.exp(30))
+    with pytest.raises(ge_emu.GeError, match="no inputs"):
+        ge_emu.compare(SOFTPLUS, [])
+
+
+def test_memory_does_not_grow_with_the_number_of_inputs():
+    def peak(count):
+        tracemalloc.start()
+        ge_emu.compare(SOFTPLUS, ({"x": normal(50000, seed=i) * 5} for i in range(count)))
+        result = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return result
+
+    assert peak(40) < peak(4) + 8 * 200000
+
+
+def test_thresholds_can_be_set():
+    assert compare("y = Exp(x)", normal(9)).passed
+    assert not compare("y = Exp(x)", normal(9), thresholds={"relative_distance": 1e-5}).passed
+    with pytest.raises(ge_emu.GeError, match="unknown threshold 'cos'"):
+        compare("y = Exp(x)", [1], thresholds={"cos": 0.5})
+
+
+def test_outputs_that_are_not_floats_or_change_shape():
+    assert compare("y = ArgMax(x)", [1, 3, 2]).passed
+    assert not compare("y = ArgMax(x)", [2048, 2049]).passed
+    assert not compare("n = NonZero(x) y = Cast<to=1>(n)", [1e-9, 1]).passed
+
+
+def test_a_loop_is_compared_at_its_outputs():
+    model = parse(
+        """(int64 n, float[1] x) => (float[1] y) { y = Loop(n, , x) <body = b (int64 i, bool c, float[1] v)
+            => (bool d, float[1] r) { d = Identity(c) s = Mul(v, v) r = Sqrt(s) }> }"""
+    )
+    feeds = {"n": np.array(2), "x": np.float32([300])}
+    assert "Loop 'y' adds the most error" in ge_emu.compare(model, feeds).verdict
+    assert ge_emu.tune(model, feeds).keep_dtype == ["s", "r"]
+
+
+def test_the_csv_has_msits_columns_and_no_formulas():
+    model = parse(SQUARE_ROOT)
+    model.graph.node[0].name, model.graph.node[1].name = '=HYPERLINK("x"),\n1', " @SUM(A1)"
+    result = ge_emu.compare(model, {"x": np.float32([300, 1])})
+    header, first, second = csv.reader(io.StringIO(result.to_csv()))
+    assert ",".join(header) == (
+        "Index,OpType,NPUDump,DataType,Address,GroundTruth,DataType,TensorIndex,Shape,Overflow,"
+        "CosineSimilarity,MaxAbsoluteError,AccumulatedRelativeError,RelativeEuclideanDistance,"
+        "KullbackLeiblerDivergence,StandardDeviation,MeanAbsoluteError,RootMeanSquareError,"
+        "MaxRelativeError,MeanRelativeError,CompareFailReason,IsNpuOps,IsOutputNode,IsPrecisionError"
+    )
+    assert first[:4] == ["0", "Mul", '\'=HYPERLINK("x"),\n1', "float16"]
+    assert (first[9], first[11], second[9], second[-2:]) == (
+        "YES",
+        "24496.000000",
+        "NO",
+        ["YES", "YES"],
+    )
+    assert not any(cell.strip().startswith(("=", "@", "+")) for cell in first + second)
+    assert (
+        json.loads(json.dumps(result.to_dict(), allow_nan=False))["first_overflow"]
+        == model.graph.node[0].name
+    )

@@ -1,0 +1,234 @@
+"""The numeric contract. Expected values are worked out by hand, or with numpy's own rounding."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import (
+    SQUARE_ROOT,
+    Net,
+    assert_close,
+    assert_same_bits,
+    conv_net,
+    half,
+    normal,
+    parse,
+    run,
+    stock,
+    transformer_block,
+)
+
+import ge_emu
+
+SATURATING = ["Ascend310", "Ascend310P3", "Ascend310B1", "Ascend310B4", "Ascend910A"]
+IEEE = ["Ascend910B1", "Ascend910B2", "Ascend910B3", "Ascend910B4"]
+
+
+def on(values, text, backend="onnxruntime", opset=17, weights=None, **options):
+    model = parse(f"(float[N] x) => (float[N] y) {{ {text} }}", opset, **(weights or {}))
+    return run(model, {"x": np.float32(values)}, backend, **options)["y"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("soc", "expected"),
+    [*((soc, 255.875) for soc in SATURATING), *((soc, math.inf) for soc in IEEE), ("ideal", 300)],
+)
+def test_each_chip_has_its_overflow_rule(soc, expected, backend):
+    assert run(parse(SQUARE_ROOT), {"x": np.float32([300])}, backend, soc=soc)["y"] == expected
+
+
+def test_the_910b_can_saturate_and_the_others_cannot_stop(backend):
+    assert on([12], "y = Exp(x)", backend, soc="Ascend910B3", overflow_mode="saturate") == [65504]
+    with pytest.raises(ge_emu.GeError, match=r"inf_nan.*saturate"):
+        on([12], "y = Exp(x)", overflow_mode="inf_nan")
+
+
+def test_saturation_turns_nan_into_zero_and_covers_fp32(backend):
+    assert on([-1, 0], "y = Log(x)", backend) == [0, -65504]
+    largest = float(np.finfo(np.float32).max)
+    assert on([-1, 0], "y = Log(x)", backend, precision_mode="must_keep_origin_dtype") == [
+        0,
+        -largest,
+    ]
+
+
+def test_data_movement_does_not_saturate(backend):
+    model = parse("(float16[2] x) => (float16[4] y) { y = Concat<axis=0>(x, x) }")
+    x = np.float16([np.inf, np.nan])
+    np.testing.assert_array_equal(run(model, {"x": x}, backend)["y"], np.tile(x, 2), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_rounding_matches_numpy_at_every_tie(dtype, instruction_set):
+    exact = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    with np.errstate(all="ignore"):
+        ties = exact[:-1] / 2 + exact[1:] / 2
+        x = np.concatenate(
+            [
+                exact,
+                ties,
+                np.nextafter(ties, 0),
+                np.nextafter(ties, np.inf),
+                np.float32([65519.996, 65520, 3.4e38]),
+            ]
+        )
+        expected = x.astype(dtype).astype(np.float32)
+    got = ge_emu.run_op("Cast", {"x": x}, {"dst_type": dtype})["y"]
+    np.testing.assert_array_equal(got.astype(np.float32), expected)
+
+
+def test_every_fp16_weight_is_read_exactly(instruction_set):
+    weights = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1)
+    got = ge_emu.run_op("MatMulV2", {"x1": np.ones((1, 1), np.float16), "x2": weights})["y"]
+    np.testing.assert_array_equal(got, weights)
+
+
+def test_a_product_is_summed_wide_and_rounded_once_with_its_bias(backend):
+    model = parse(
+        "(float[1,4096] x) => (float[1,1] y) { p = MatMul(x, w) y = Add(p, b) }",
+        w=np.full((4096, 1), 20, np.float32),
+        b=[-40000.0],
+    )
+    feeds = {"x": np.ones((1, 4096), np.float32)}
+    assert run(model, feeds, backend)["y"] == half(4096 * 20 - 40000)
+    unfused = run(model, feeds, backend, fusion_switch={"MatMulBiasAddFusionPass": False})
+    assert unfused["y"] == half(65504 - 40000)
+
+
+def test_each_member_of_a_fused_kernel_rounds(backend):
+    x = normal(1000) * 10
+    a = half(half(x) * half(0.1))
+    expected = half(half(a + half(x)) / half(3))
+    text = "a = Mul(x, c) b = Add(a, x) y = Div(b, d)"
+    assert on(x, text, backend, weights={"c": 0.1, "d": 3.0}) == expected.tolist()
+
+
+def test_gelu_is_the_tanh_form_on_a_chip_and_exact_on_ideal(backend):
+    text, weights = (
+        "a = Div(x, r) e = Erf(a) p = Add(e, one) m = Mul(x, p) y = Mul(m, h)",
+        {"r": 2**0.5, "one": 1.0, "h": 0.5},
+    )
+    tanh_form = -1.5 * (1 + math.tanh(math.sqrt(2 / math.pi) * (-3 - 0.044715 * 27)))
+    assert on([-3], text, backend, weights=weights) == [half(tanh_form)]
+    exact = -1.5 * math.erfc(3 / math.sqrt(2))
+    assert on([-3], text, backend, weights=weights, soc="ideal") == [pytest.approx(exact, rel=1e-4)]
+
+
+def test_layer_norm_widens_inside_except_on_the_310(backend):
+    text, weights = "y = LayerNormalization(x, g)", {"g": [1.0, 1.0]}
+    assert on([1000, -1000], text, backend, weights=weights) == [1, -1]
+    assert on([1000, -1000], text, backend, weights=weights, soc="Ascend310")[0] == half(
+        1000 / 65504**0.5
+    )
+
+
+def test_a_mean_sums_wide_except_on_the_310_and_310b(backend):
+    tiny = np.full(4096, 1e-4)  # a 4096th of it is too small for fp16
+    assert on(tiny, "y = ReduceMean(x)", backend) == [half(1e-4)]
+    assert on(np.full(4096, 100), "y = ReduceMean(x)", backend) == [100]
+    assert on(tiny, "y = ReduceMean(x)", backend, soc="Ascend310B1") == [0]
+
+
+def test_softmax_subtracts_its_maximum_in_fp16(backend):
+    x = half(np.float32([0.1, 9.03]))
+    powers = np.exp(half(x - x.max()).astype(np.float64))
+    assert half(powers / powers.sum())[0] != half(1 / (1 + np.exp(np.float64(x[1] - x[0]))))
+    assert on(x, "y = Softmax(x)", backend) == half(powers / powers.sum()).tolist()
+
+
+def test_arithmetic_on_shapes_is_never_narrowed(backend):
+    model = parse(
+        """(float[N] x) => (int64[1] y) {
+            s = Shape(x) f = Cast<to=1>(s) m = Mul(f, c) y = Cast<to=7>(m) }""",
+        c=3.0,
+    )
+    assert run(model, {"x": np.zeros(30001, np.float32)}, backend)["y"] == 90003
+
+
+def test_scales_are_never_narrowed(backend):
+    model = parse("(float[1,1,1,3000] x, float[4] s) => (float[1,1,1,W] y) { y = Resize(x, , s) }")
+    feeds = {"x": np.zeros((1, 1, 1, 3000), np.float32), "s": np.float32([1, 1, 1, 1.0004])}
+    assert run(model, feeds, backend)["y"].shape == (1, 1, 1, 3001)
+
+
+@pytest.mark.filterwarnings("ignore::ge_emu.GeWarning")
+@pytest.mark.parametrize("element", ["float", "float16"])
+def test_a_standard_node_is_rounded_too(element, backend):
+    model = parse(
+        f"({element}[1,N] x) => ({element}[1,1,1] y) {{ v = Unsqueeze(x, a) y = GlobalLpPool<p=1>(v) }}",
+        a=[0],
+    )
+    dtype = np.float16 if element == "float16" else np.float32
+    assert run(model, {"x": np.full((1, 3), 30000, dtype)}, backend)["y"] == 65504
+    assert run(model, {"x": np.full((1, 3), 683, dtype)}, backend)["y"] == 2048
+
+
+@pytest.mark.parametrize("outlier", [65504, np.inf, np.nan])
+def test_winograd_does_not_smear_an_outlier(outlier, instruction_set):
+    net = Net(17)
+    x, weights = half(normal(1, 32, 24, 24)), half(normal(32, 32, 3, 3) / 17)
+    x[0, 5, 10, 13] = outlier
+    model = net.model(net.Conv(net.input(x), weights, pads=[1] * 4))
+    (got,), (exact,) = (
+        run(model, net.feeds, soc="Ascend910B3").values(),
+        stock(model, net.feeds).values(),
+    )
+    unread = np.ones((24, 24), bool)
+    unread[9:12, 12:15] = False
+    # Wrong by no more than a rounding that falls the other way, and that only rarely.
+    np.testing.assert_allclose(got[..., unread], exact[..., unread], rtol=2**-10, atol=1e-5)
+    assert np.mean(got[..., unread] != half(exact[..., unread])) < 0.01
+    np.testing.assert_allclose(got[..., ~unread], exact[..., ~unread], rtol=2**-10, atol=1e-2)
+
+
+def test_the_padding_of_a_channel_block_reaches_no_output(instruction_set):
+    net = Net(17)  # the padding lanes hold 0 / 0 after the Div
+    y = net.Conv(net.input(normal(1, 3, 12, 12)), normal(17, 3, 1, 1))
+    y = net.Conv(net.Div(y, net.Abs(y)), normal(17, 17, 3, 3), pads=[1] * 4)
+    model = net.model(y)
+    assert_close(run(model, net.feeds, soc="ideal"), stock(model, net.feeds))
+
+
+@pytest.mark.parametrize("build", [conv_net, transformer_block])
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B3", "ideal"])
+def test_kernel_fusion_formats_and_threads_change_no_bits(build, soc, instruction_set):
+    model, feeds = build()
+    fused, unfused = (
+        ge_emu.compile(model, soc=soc, fusion_switch={"UBFusion": state}) for state in (True, False)
+    )
+    assert len(unfused.kernels) > len(fused.kernels) or build is transformer_block
+    assert any("Host" in name and "Fusion" in name for name in fused.fusions)
+    assert not any("Host" in name and "Fusion" in name for name in unfused.fusions)
+    expected = ge_emu.Session(fused, threads=1).run(feeds)
+    assert_same_bits(ge_emu.Session(unfused, threads=1).run(feeds), expected)
+    for threads in (2, 5):
+        assert_same_bits(ge_emu.Session(fused, threads=threads).run(feeds), expected)
+    plain = {"HostFormatPropagation": False, "TransOpSymmetryEliminationPass": False}
+    assert_same_bits(run(model, feeds, soc=soc, fusion_switch=plain), expected)
+
+
+def test_a_sample_gives_the_same_bits_in_any_batch():
+    model, feeds = conv_net()
+    together, alone = run(model, feeds), run(model, {"x0": feeds["x0"][1:]})
+    assert_same_bits(alone, {name: result[1:] for name, result in together.items()})
+
+
+def test_one_session_serves_several_threads():
+    model, _ = conv_net()
+    session = ge_emu.Session(ge_emu.compile(model), threads=2)
+    samples = [{"x0": normal(1, 3, 20 + i, 30, seed=i)} for i in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        for got, feeds in zip(list(pool.map(session.run, samples)), samples):
+            assert_same_bits(got, session.run(feeds))
+
+
+@pytest.mark.parametrize("build", [conv_net, transformer_block])
+def test_the_backends_and_the_portable_form_agree_in_fp16(build):
+    model, feeds = build()
+    compiled = ge_emu.compile(model)
+    expected = ge_emu.Session(compiled, "reference").run(feeds)
+    assert_close(ge_emu.Session(compiled).run(feeds), expected, 2e-3)
+    assert_close(stock(compiled.to_onnx("portable"), feeds), expected, 2e-3)
+    assert_close(stock(model, feeds), expected, 1e-2)
