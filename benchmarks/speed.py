@@ -39,7 +39,8 @@ def measure(path: Path, model: ge_emu.CompiledModel, threads: int, rounds: int) 
     ][warm_up:]
     low, ratio, high = statistics.quantiles((a / b for a, b in pairs), n=4)
     emulated, plain = (1000 * statistics.median(side) for side in zip(*pairs))
-    return f"| {path.stem} | {threads} | {emulated:.1f} | {plain:.1f} | {ratio:.2f} | {low:.2f} to {high:.2f} |"
+    times = f"{emulated:.1f} | {plain:.1f}"
+    return f"| {path.stem} | {threads} | {times} | {ratio:.2f} | {low:.2f} to {high:.2f} |"
 
 
 def main() -> None:

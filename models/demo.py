@@ -34,7 +34,9 @@ def demo_model() -> onnx.ModelProto:
         x = layer("MaxPool", f"pool{stage}", x, kernel_shape=[2, 2], strides=[2, 2])
     x = layer("Flatten", "flatten", x)
     power = layer("ReduceMean", "norm.mean", layer("Pow", "norm.square", x, 2.0), axes=[-1])
-    x = layer("Div", "norm.scale", x, layer("Sqrt", "norm.root", power))
+    x = layer(
+        "Div", "norm.scale", x, layer("Sqrt", "norm.root", layer("Add", "norm.shift", power, 1e-6))
+    )
     layer("Gemm", "logits", x, rng.normal(size=(2048, 10)) / 45, rng.normal(0, 0.1, 10))
 
     image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [1, 3, 32, 32])

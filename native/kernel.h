@@ -92,8 +92,8 @@ using KernelFactory = Kernel*(const Attributes&);
 }  // namespace ge
 
 // Exports a kernel from an instruction set's library, where the bridge finds it by name.
-#define GE_EXPORT_KERNEL(Name)                                                  \
+#define GE_EXPORT_KERNEL(Name)                                                 \
   extern "C" __attribute__((visibility("default"))) ge::Kernel* ge_emu_##Name( \
-      const ge::Attributes& attributes) {                                       \
-    return new ge::Name(attributes);                                            \
+      const ge::Attributes& attributes) {                                      \
+    return new ge::Name(attributes);                                           \
   }

@@ -14,7 +14,7 @@
 #endif
 
 #define GE_INLINE inline __attribute__((always_inline))
-#define GE_UNROLL _Pragma("GCC unroll 16")
+#define GE_UNROLLED_FOR(header) _Pragma("GCC unroll 16") for (header)
 
 namespace ge {
 
@@ -62,7 +62,8 @@ GE_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); 
 
 GE_INLINE Vec load(const Half* source) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+  return _mm512_maskz_cvtph_ps(0xffff,
+                               _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
 #else

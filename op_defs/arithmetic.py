@@ -80,7 +80,7 @@ class Division(Binary, abstract=True):
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
-        case: dict[str, Any] = super().draw_case(draw)
+        case = super().draw_case(draw)
         if draw.dtype in INTEGERS:
             case["x2"][case["x2"] == 0] = 3
         return case
@@ -170,7 +170,10 @@ class AccumulateNV2(Elementwise):
         return functools.reduce(np.add, x)
 
     def vectorize(self, p: Program, x: list[Tensor]) -> Any:
-        return functools.reduce(functools.partial(p, "add"), x)
+        total: Any = x[0]
+        for term in x[1:]:
+            total = p("add", total, term)
+        return total
 
     def lower(self, g: Emitter, x: list[Tensor]) -> Any:
         return g.Sum(*x)

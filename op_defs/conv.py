@@ -41,6 +41,11 @@ from ge_emu.schema.toolkit import (
 )
 
 
+def _tap(filter: Any, position: Sequence[int]) -> Array:
+    """Each group's matrix at one position of the kernel."""
+    return np.ascontiguousarray(filter[..., *position])
+
+
 class Convolution(Windowed, abstract=True):
     strides = Attr(kind=list[int])
     pads = Attr(kind=list[int])
@@ -122,7 +127,7 @@ class Conv(Convolution, abstract=True):
         )
         y = np.zeros((batch, groups, filters, math.prod(sizes)))
         for position, seen in window.taps(x, 0):
-            weights = np.ascontiguousarray(filter[(..., *position)])
+            weights = _tap(filter, position)
             y += weights @ seen.reshape(batch, groups, depth, math.prod(sizes))
         return self.with_bias(y.reshape(batch, groups * filters, *sizes), bias)
 
@@ -243,10 +248,10 @@ class ConvTranspose(Convolution, abstract=True):
         )
         columns = x.reshape(batch, groups, depth, math.prod(counts))
         for position in np.ndindex(*window.kernel):
-            spread = np.ascontiguousarray(filter[(..., *position)].swapaxes(1, 2)) @ columns
+            spread = _tap(filter, position).mT @ columns
             y[window.seen_at(position, counts)] += spread.reshape(batch, groups * width, *counts)
         inside = (slice(begin, begin + n) for n, (begin, _) in zip(sizes, window.pads))
-        return self.with_bias(y[(..., *inside)], bias)
+        return self.with_bias(y[:, :, *inside], bias)
 
     def lower(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
         extra = self.spatial("output_padding")

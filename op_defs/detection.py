@@ -119,7 +119,7 @@ class NonMaxSuppressionV6(Op):
             low, high = np.minimum(a[sample], b[sample]), np.maximum(a[sample], b[sample])
             area, score = (high - low).prod(-1), scores[sample, label]
             order = np.argsort(-score, kind="stable")[: np.count_nonzero(score > least)]
-            for _ in range(min(most, len(order))):
+            for _ in range(int(min(most, len(order)))):
                 if not len(order):
                     break
                 best, order = order[0], order[1:]

@@ -100,7 +100,7 @@ def _draw_positions(draw: Draw) -> tuple[Array, Array]:
     x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
     leading = x.shape[: draw.integer(1, x.ndim)]
     flat = draw.rng.permutation(math.prod(leading))[: draw.size()]
-    return x, np.stack(np.unravel_index(flat, leading), -1) - draw.choice(0, np.array(leading))
+    return x, np.stack(np.unravel_index(flat, leading), -1) - draw.flag() * np.array(leading)
 
 
 class GatherNd(Op):

@@ -92,8 +92,8 @@ class MatrixProduct(Op, abstract=True):
         packed = g.constant(x2.derived(f"packed {turn_b}", lambda _: pack_columns(matrix)))
         return g.matmul(x1, packed, bias, turn_a, program=program, packed=matrix.shape)
 
-    def error_scale(self, *inputs: Array | None) -> Array:
-        return self.reference(*(None if x is None else np.abs(x) for x in inputs))
+    def error_scale(self, x1: Array, x2: Array, bias: Array | None) -> Array:
+        return self.reference(abs(x1), abs(x2), None if bias is None else abs(bias))
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:

@@ -427,7 +427,7 @@ def _import_transpose(n: SourceNode) -> Any:
 @imports("Concat")
 def _import_concat(n: SourceNode) -> Any:
     # onnxruntime lets an empty tensor of any shape join, and exporters rely on it.
-    parts = [x for x in n.inputs if not holds(lambda x=x: x.size == 0)] or n.inputs  # type: ignore[misc]
+    parts = [x for x in n.inputs if not holds(lambda: x.size == 0)] or n.inputs
     return n.add(ConcatD, parts, concat_dim=n.attrs["axis"], N=len(parts))
 
 

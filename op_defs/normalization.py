@@ -118,7 +118,7 @@ class BatchNorm(BNInfer):
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
-        case: dict[str, Any] = super().draw_case(draw) | {"is_training": False}
+        case: Case = super().draw_case(draw) | {"is_training": False}
         if draw.flag():
             return case | {"x": np.moveaxis(case["x"], 1, -1)}
         return case | {"data_format": "NCHW"}

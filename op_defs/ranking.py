@@ -88,7 +88,7 @@ class TopK(Op):
         return [dims.with_dim(x.shape, self.dim, count)] * 2
 
     def reference(self, x: Array, k: Array) -> list[Array]:
-        keys = x.astype(np.float64) if x.dtype in FLOATS else x
+        keys: Any = x.astype(np.float64) if x.dtype in FLOATS else x
         if self.largest:
             keys = -keys if x.dtype in FLOATS else ~keys
         order = np.argsort(keys, self.dim, kind="stable").take(range(k.item()), self.dim)

@@ -114,7 +114,7 @@ class Summing(Reduction, abstract=True):
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
-        case: dict[str, Any] = super().draw_case(draw)
+        case = super().draw_case(draw)
         return case | {"x": draw.tensor(case["x"].shape)}
 
 
@@ -123,13 +123,14 @@ class AxesAsInput(Reduction, abstract=True):
     keep_dims = Attr(False)
     noop_with_empty_axes = Attr(True)
 
-    def stated_axes(self, x: Any, axes: Any) -> Sequence[int] | None:  # type: ignore[override]
+    def stated_axes(self, x: Any, *rest: Any) -> Sequence[int] | None:
+        (axes,) = rest
         stated = axes.ints if isinstance(axes, Tensor) else axes.ravel().tolist()
         return stated if stated or self.noop_with_empty_axes else None
 
-    def lower(self, g: Emitter, x: Tensor, axes: Tensor) -> Any:  # type: ignore[override]
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
         attrs = {"keepdims": self.keep_dims, "noop_with_empty_axes": self.noop_with_empty_axes}
-        return g.node(self.lowered, [x, g.flat(axes)], attrs)
+        return g.node(self.lowered, [x, g.flat(*rest)], attrs)
 
     @classmethod
     def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
@@ -168,9 +169,9 @@ class ReduceMean(AxesAsInput, Summing):
             g.Div(x, g.cast(g.ReduceProd(g.Gather(g.Shape(x), axes), keepdims=0), g.dtype))
         )
 
-    def lower(self, g: Emitter, x: Tensor, axes: Tensor) -> Any:  # type: ignore[override]
-        if not (self.narrow_inside and (reduced := self.reduced_axes(x, axes))):
-            return super().lower(g, x, axes)
+    def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        if not (self.narrow_inside and (reduced := self.reduced_axes(x, *rest))):
+            return super().lower(g, x, *rest)
         return g.ReduceSum(self._narrow_terms(g, x, reduced), reduced, keepdims=self.keep_dims)
 
     def native(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:

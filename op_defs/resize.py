@@ -83,7 +83,7 @@ class Resize(Op):
             if scale != 1:
                 taps = self._taps(self._places(size, count, scale), size)
                 ones = [1] * (x.ndim - axis - 1)
-                x = sum(x.take(index, axis) * weight.reshape(-1, *ones) for index, weight in taps)
+                x = np.sum([x.take(i, axis) * weight.reshape(-1, *ones) for i, weight in taps], 0)
         return x
 
     def _places(self, size: int, count: int, scale: np.float32) -> Array:
@@ -220,7 +220,7 @@ class GridSampler2D(Op):
 
     def reference(self, x: Array, grid: Array) -> Array:
         samples = np.arange(len(x))[:, None, None]
-        y = sum(
+        y: Any = sum(
             x[samples, :, row, column] * (row_weight * column_weight)[..., None]
             for row, row_weight in self._taps(grid[..., 1], x.shape[2])
             for column, column_weight in self._taps(grid[..., 0], x.shape[3])

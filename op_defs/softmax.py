@@ -19,6 +19,7 @@ from ge_emu.schema.toolkit import (
     Input,
     Op,
     Output,
+    Shape,
     SourceNode,
     Tensor,
     dims,
@@ -27,12 +28,19 @@ from ge_emu.schema.toolkit import (
 )
 
 
-class SoftmaxV2(Op):
+class AlongAxes(Op, abstract=True):
+    axes = Attr([-1])
+
+    def infer(self, x: Tensor) -> Shape:
+        dims.axis_indices(self.axes, x.rank)
+        return x.shape
+
+
+class SoftmaxV2(AlongAxes):
     """Subtracts the maximum in x's dtype, then works in fp32. `narrow_inside` rounds e^x too."""
 
     x = Input(FLOATS)
     y = Output(like=x)
-    axes = Attr([-1])
     narrow_inside = Attr(False)
     unmodelled, ulps = {"half_to_float": False}, 16
 
@@ -77,12 +85,11 @@ class SoftmaxV2(Op):
         return {"x": draw.tensor(shape, special=native), "axes": axes, "narrow_inside": narrow}
 
 
-class LogSoftmaxV2(Op):
+class LogSoftmaxV2(AlongAxes):
     """The logarithm of the softmax, in fp32."""
 
     logits = Input(FLOATS)
     logsoftmax = Output(like=logits)
-    axes = Attr([-1])
     ulps = 32
 
     def reference(self, x: Array) -> Array:

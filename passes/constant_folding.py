@@ -36,7 +36,7 @@ class ConstantFoldingPass(Pass):
             for value, array in zip(node.outputs, arrays):
                 if graphs.is_used(value):
                     constant = graphs.add_constant(graph, array, value.name or "")
-                    if not holds(lambda v=value: Tensor(v).value is not None):  # type: ignore[misc]
+                    if not holds(lambda: Tensor(value).value is not None):
                         changed.add(constant)
                     writer.replace(value, constant)
             inputs = graphs.present_inputs(node)
@@ -56,7 +56,7 @@ class ConstantFoldingPass(Pass):
         if holds(lambda: any(dims.is_static(t.size) and t.size > limit for t in outputs)):
             return None
         if graphs.is_ge(node):
-            return Bound(node).evaluate([v and Tensor(v).value for v in node.inputs])
+            return Bound(node).evaluate([Tensor(v).value if v else None for v in node.inputs])
         numeric = all(is_among(dtype_of(t.source), ALL_TYPES) for t in (*inputs, *outputs))
         if not numeric or node.op_type.startswith(_RANDOM):
             return None

@@ -135,8 +135,8 @@ class Conversions:
         tensor = narrowed.tensor
         constant = graphs.add_constant(writer.graph, tensor.numpy(), f"{value.name}:{dtype}")
         constant.const_value = tensor
-        if narrowed.peak:
-            constant.meta[graphs.OVERFLOWS] = True
+        if narrowed.peak or narrowed.vanished:
+            constant.meta[graphs.OUT_OF_RANGE] = True
         return constant
 
     def _report_constant(self, node: ir.Node, value: ir.Value, dtype: DType) -> None:

@@ -28,7 +28,8 @@ class Formats(Pass, abstract=True):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._conversions = 0
-        self._candidates: dict[ir.Node, dict[ir.Value, Blocked]] = {}
+        # For each node that could take the format, the layouts of its inputs by position.
+        self._candidates: dict[ir.Node, dict[int, Blocked]] = {}
 
     def admits(self, node: Bound) -> bool:
         raise NotImplementedError
@@ -37,14 +38,14 @@ class Formats(Pass, abstract=True):
         return node.op.needs_blocks
 
     def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
-        for reader in node.outputs[0].consumers():
-            if node.outputs[0] in self._candidates.get(reader, {}):
+        for reader, index in node.outputs[0].uses():
+            if index in self._candidates.get(reader, {}):
                 yield reader
 
     def run(self, graph: ir.Graph) -> int:
         self._candidates, pending = {}, []
         for node in map(Bound, filter(graphs.is_ge, graph)):
-            if holds(lambda node=node: self._consider(node)) and (  # type: ignore[misc]
+            if holds(lambda: self._consider(node)) and (
                 self.is_seed(node) or graphs.WANTS_BLOCKS in node.node.metadata_props
             ):
                 pending.append(node.node)
@@ -65,7 +66,11 @@ class Formats(Pass, abstract=True):
             channels = _layout(tensor).channels
             if tensor.dtype not in CARRIED or not dims.is_static(channels) or channels == 0:
                 return False
-        self._candidates[node.node] = {tensor.source: _layout(tensor) for tensor in inputs}
+        self._candidates[node.node] = {
+            index: _layout(tensor)
+            for index, tensor in enumerate(node.flat_inputs)
+            if tensor and tensor in inputs
+        }
         return True
 
     def _transdata(
@@ -83,13 +88,10 @@ class Formats(Pass, abstract=True):
             beside.append(writer.written)
         return result.source
 
-    def _wrap(self, node: ir.Node, layouts: dict[ir.Value, Blocked]) -> None:
+    def _wrap(self, node: ir.Node, layouts: dict[int, Blocked]) -> None:
         stated = []
-        for index, (value, port) in enumerate(zip(node.inputs, Bound(node).input_ports)):
-            # The producer may have been wrapped already.
-            maker = value and value.producer()
-            key = maker.inputs[0] if maker and graphs.is_inserted(maker, "TransData") else value
-            layout = None if key is None or port.name == "filter" else layouts.get(key)
+        for index, value in enumerate(node.inputs):
+            layout = layouts.get(index)
             stated.append(str(layout or PLAIN))
             if value is None or layout is None:
                 continue
@@ -129,13 +131,13 @@ class HeavyFormatPropagation(Formats):
     def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
         if self._carries(node.outputs[0]):
             yield from super().neighbours(node)
-        for value in self._candidates[node]:
-            maker = value.producer()
-            if maker is not None and maker in self._candidates and self._carries(value):
+        for value in map(node.inputs.__getitem__, self._candidates[node]):
+            maker = value and value.producer()
+            if value and maker is not None and maker in self._candidates and self._carries(value):
                 yield maker
 
     def _carries(self, value: ir.Value) -> bool:
-        return sum(value not in self._candidates.get(node, {}) for node in value.consumers()) <= 1
+        return sum(index not in self._candidates.get(node, {}) for node, index in value.uses()) <= 1
 
 
 class HostFormatPropagation(Formats):

@@ -35,7 +35,7 @@ class KernelFusion(Pass, abstract=True):
         order = {node: place for place, node in enumerate(graph)}
         fused = 0
         for node in graph:
-            if _is_free(node) and holds(lambda node=node: self.is_head(Bound(node))):  # type: ignore[misc]
+            if _is_free(node) and holds(lambda: self.is_head(Bound(node))):
                 members = self._grow(Bound(node), order)
                 if len(members) > 1:
                     for member in members:
@@ -53,7 +53,7 @@ class KernelFusion(Pass, abstract=True):
                 break
             node = min(waiting, key=order.__getitem__)
             waiting.remove(node)
-            if not (_is_free(node) and holds(lambda n=node: self.can_follow(members, Bound(n)))):  # type: ignore[misc]
+            if not (_is_free(node) and holds(lambda: self.can_follow(members, Bound(node)))):
                 break
             members.append(Bound(node))
             if not waiting and self.is_whole(members):

@@ -63,7 +63,11 @@ class _Lowering:
                 given.type, g.values[value] = value.type, g.cast(given, FLOAT32)
         for members in kernels_of(graph):
             last = members[-1]
-            g.name = "+".join(member.name or "" for member in members)
+            g.name = (
+                "+".join(graphs.source_name(m) for m in members if graphs.origin(m))
+                or last.name
+                or ""
+            )
             if graphs.is_ge(last):
                 results = self._kernel(g, [Bound(member) for member in members])
             else:
@@ -148,7 +152,7 @@ class _Lowering:
         if self.bridge is None:
             self.refused.append(f"{node.node.name} ({node.node.op_type})")
         # The custom op needs at least one input.
-        inputs = [tensor for tensor in node.flat_inputs if tensor] or [0]
+        inputs: list[Any] = [tensor for tensor in node.flat_inputs if tensor] or [0]
         handle = self.bridge(node) if self.bridge else 0
         count = len(node.outputs)
         results = g.node("HostPython", inputs, {"handle": handle}, count, DOMAIN)

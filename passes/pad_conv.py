@@ -30,7 +30,7 @@ class PadConv2dFusionPass(Rewrite):
         self.require(pad.op.mode == "constant" and is_zero, "the padding is not zeros")
         self.require(attrs["data_format"] == "NCHW", "the channels come last")
         self.require(attrs["auto_pad"] == "NOTSET", "the convolution pads by auto_pad")
-        amounts = np.ravel(pad.op.pairs(paddings.ints))
+        amounts: np.ndarray = np.ravel(pad.op.pairs(paddings.ints))
         self.require(not amounts[:4].any(), "it pads the batch or the channels")
         self.require(amounts.min() >= 0, "a pad is negative")
         pads = amounts[4:] + attrs["pads"]

@@ -35,7 +35,7 @@ class Findings(list[Finding]):
         return all(finding.severity != ERROR for finding in self)
 
     def to_check_result(self) -> dict[str, Any]:
-        """As ATC's check_result.json. An error of the whole model fails every op, as it does there."""
+        """As ATC's check_result.json, where an error of the whole model fails every op."""
         causes = defaultdict(list)
         for finding in self:
             if finding.severity == ERROR:

@@ -5,15 +5,15 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ge_emu.analysis.harm import HarmTest
+from ge_emu.analysis.harm import Damage, HarmTest
 from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
 from ge_emu.analysis.probe import Isolator, Reading, Recorder, Site
-from ge_emu.analysis.result import Comparison, Overflow, Row
+from ge_emu.analysis.result import Comparison, RangeEvent, Row
 from ge_emu.analysis.subject import Subject
 from ge_emu.compiler.options import Options
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.runtime.feeds import Feeds
-from ge_emu.schema.dtypes import FLOATS
+from ge_emu.schema.dtypes import FLOATS, HALVES, is_among
 
 
 def compare(
@@ -42,11 +42,16 @@ def compare_subject(
         thresholds,
         [study.rows[site] for site in sites if site in study.rows],
         [study.overflows[site] for site in sites if site in study.overflows],
+        [study.underflows[site] for site in sites if site in study.underflows],
     )
 
 
 def _larger(a: float, b: float) -> float:
     return float(np.fmax(a, b))
+
+
+def _count(mask: np.ndarray | None) -> int:
+    return 0 if mask is None else int(np.count_nonzero(mask))
 
 
 class _Study:
@@ -58,7 +63,8 @@ class _Study:
         tensors = {site.tensor for site in self.recorder.sites if site.tensor}
         self.reference, self.isolator = subject.reference(tensors), Isolator(subject, tensors)
         self.rows: dict[Site, Row] = {}
-        self.overflows: dict[Site, Overflow] = {}
+        self.overflows: dict[Site, RangeEvent] = {}
+        self.underflows: dict[Site, RangeEvent] = {}
         self._keepable = subject.keepable()
         self._harm: HarmTest | None = None
 
@@ -68,22 +74,36 @@ class _Study:
             tensor: relative_distance(result, reference[tensor])
             for tensor, result in self.isolator.run(feeds, reference).items()
         }
-        untested = {}
+        overflowed: dict[Site, Damage] = {}
+        underflowed: dict[Site, Damage] = {}
+        fails = False
         for site, reading in self.recorder.run(feeds):
             if site.tensor is not None:
-                self._note_row(
-                    site, reading, reference[site.tensor], isolated.get(site.tensor, np.nan)
-                )
-            if reading.overflowed is not None and not self._note_overflow(site, reading).harmful:
-                untested[site] = reading
-        if untested:
-            if self._harm is None or not self._harm.covers(list(untested)):
+                want, added = reference[site.tensor], isolated.get(site.tensor, np.nan)
+                misses = self._note_row(site, reading, want, added)
+                fails = fails or (site.is_output and bool(misses))
+            if reading.overflowed is not None:
+                event = self.overflows.setdefault(site, self._event(site, 0, reading.peak))
+                event.count += _count(reading.overflowed)
+                event.peak = _larger(event.peak, reading.peak)
+                if not event.harmful:
+                    overflowed[site] = reading.overflowed, reading.got
+            if reading.underflowed is not None:
+                underflowed[site] = reading.underflowed, 0
+
+        if overflowed:
+            if self._harm is None or not self._harm.covers(list(overflowed)):
                 self._harm = HarmTest(self.subject, list(self.overflows))
-            for site in self._harm.harmful(feeds, untested):
+            for site in self._harm.harmful(feeds, overflowed):
                 self.overflows[site].harmful = True
+        # Nearly every layer has a few underflows, so they are tested only as a last resort.
+        explained = any(e.harmful and np.isfinite(e.peak) for e in self.overflows.values())
+        if fails and underflowed and not (explained or self.underflows):
+            for site in HarmTest(self.subject, list(underflowed)).harmful(feeds, underflowed):
+                self.underflows[site] = self._event(site, _count(underflowed[site][0]), 0.0, True)
         return 1
 
-    def _note_row(self, site: Site, reading: Reading, want: Any, isolated: float) -> None:
+    def _note_row(self, site: Site, reading: Reading, want: Any, isolated: float) -> list[str]:
         metrics, peak = measure(reading.got, want), reading.peak
         is_tensor = isinstance(want, np.ndarray)
         if is_tensor and want.dtype in FLOATS:
@@ -104,8 +124,8 @@ class _Study:
             else relative_distance(reading.got, want),
             isolated,
             peak,
-            0 if reading.overflowed is None else int(np.count_nonzero(reading.overflowed)),
-            reading.underflows,
+            _count(reading.overflowed),
+            _count(reading.underflowed),
         )
         if earlier := self.rows.get(site):
             if self.thresholds.usage(earlier.metrics) >= self.thresholds.usage(metrics):
@@ -115,14 +135,10 @@ class _Study:
             row.overflows += earlier.overflows
             row.underflows += earlier.underflows
         self.rows[site] = row
+        return self.thresholds.misses(metrics)
 
-    def _note_overflow(self, site: Site, reading: Reading) -> Overflow:
-        assert reading.overflowed is not None
-        can_keep = site.node in self._keepable or site.dtype not in ("float16", "bfloat16")
-        fresh = Overflow(
-            site.node, site.op_type, site.role, str(site.dtype), 0, reading.peak, False, can_keep
+    def _event(self, site: Site, count: int, peak: float, harmful: bool = False) -> RangeEvent:
+        can_keep = site.node in self._keepable or not is_among(site.dtype, HALVES)
+        return RangeEvent(
+            site.node, site.op_type, site.role, str(site.dtype), count, peak, harmful, can_keep
         )
-        overflow = self.overflows.setdefault(site, fresh)
-        overflow.count += int(np.count_nonzero(reading.overflowed))
-        overflow.peak = _larger(overflow.peak, reading.peak)
-        return overflow

@@ -1,4 +1,4 @@
-"""Whether an overflow matters: put what the chip made of it into an exact run, and see."""
+"""Whether leaving the range matters: put what the chip made of it into an exact run, and see."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.analysis.metrics import relative_distance
-from ge_emu.analysis.probe import Reading, Site
+from ge_emu.analysis.probe import Site
 from ge_emu.analysis.subject import Subject
 from ge_emu.errors import GeError
 from ge_emu.schema import graphs
@@ -17,6 +17,9 @@ from ge_emu.schema.writer import Writer
 
 # About what rounding to fp16 costs a whole model anyway.
 NOTICEABLE = 1e-3
+
+# Which elements of a tensor left the range, and what the chip made of them.
+Damage = tuple[Any, Any]
 
 
 class HarmTest:
@@ -51,21 +54,21 @@ class HarmTest:
     def covers(self, sites: Sequence[Site]) -> bool:
         return self._inputs.keys() >= set(sites)
 
-    def _run(self, feeds: Mapping[str, Any], readings: Mapping[Site, Reading]) -> dict[str, Any]:
+    def _run(self, feeds: Mapping[str, Any], damages: Mapping[Site, Damage]) -> dict[str, Any]:
         given = dict(feeds)
         for site, (where, values) in self._inputs.items():
-            reading = readings.get(site)
-            given[where.name or ""] = np.asarray(reading.overflowed if reading else False)
-            given[values.name or ""] = np.asarray(reading.got if reading else 0, FLOAT32)
+            places, results = damages.get(site, (False, 0))
+            given[where.name or ""] = np.asarray(places)
+            given[values.name or ""] = np.asarray(results, FLOAT32)
         return self._backend.run_carried(given)
 
-    def harmful(self, feeds: Mapping[str, Any], readings: Mapping[Site, Reading]) -> set[Site]:
+    def harmful(self, feeds: Mapping[str, Any], damages: Mapping[Site, Damage]) -> set[Site]:
         """Found by halving, so that many harmless overflows cost one run."""
         exact = self._run(feeds, {})
 
         def search(sites: list[Site]) -> set[Site]:
             try:
-                results = self._run(feeds, {site: readings[site] for site in sites})
+                results = self._run(feeds, {site: damages[site] for site in sites})
                 if all(
                     relative_distance(results[name], exact[name]) <= NOTICEABLE for name in exact
                 ):
@@ -78,4 +81,4 @@ class HarmTest:
             # If neither half does harm alone, they do it together: blame the first.
             return search(sites[:middle]) | search(sites[middle:]) or {sites[0]}
 
-        return search(list(readings))
+        return search(list(damages))

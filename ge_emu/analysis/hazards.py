@@ -33,7 +33,7 @@ def source_hazards(node: ir.Node, chip: Chip) -> Iterator[Hazard]:
         )
 
     if op_type == "NonMaxSuppression" and len(inputs) < 5:
-        message = "NonMaxSuppression with fewer than 5 inputs has crashed ATC for Ascend310P3: give all five"
+        message = "with fewer than 5 inputs, NonMaxSuppression has crashed ATC for Ascend310P3"
         yield WARNING, "hazard", message, "ultralytics/ultralytics, pull request 25436"
     if op_type == "QuantizeLinear":
         message = "ATC 7.0.1 was reported to have no parser for QuantizeLinear"
@@ -77,7 +77,7 @@ def compiled_hazards(node: Bound, chip: Chip) -> Iterator[Hazard]:
     if isinstance(op, Conv2D):
         yield from _conv_limits(node, op)
         if chip.family == "910B" and node.inputs[0].dtype == FLOAT32:
-            message = "the 910B runs fp32 convolutions in HF32, with an 11-bit mantissa, which is not emulated"
+            message = "the 910B runs fp32 convolutions in HF32 (11-bit mantissa): not emulated"
             yield INFO, "hazard", message, "the ATC manual, --allow_hf32"
     if isinstance(op, PadV3) and chip.family == "310B":
         x, paddings, _ = node.inputs

@@ -77,7 +77,8 @@ class Thresholds:
     def misses(self, metrics: Metrics) -> list[str]:
         entries = zip(fields(self), self._measured(metrics), astuple(self), self._shares(metrics))
         return [
-            f"{field.name} {value:.4g} is not {'above' if field.name == 'cosine' else 'below'} {limit:g}"
+            f"{field.name} {value:.4g} is not "
+            f"{'above' if field.name == 'cosine' else 'below'} {limit:g}"
             for field, value, limit, share in entries
             if share >= 1
         ]
@@ -90,7 +91,7 @@ def _numbers(result: Any) -> np.ndarray:
 
 
 def comparable(got: Any, reference: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """Flat float64 pairs, less those where fp32 itself gives NaN, or an Inf that the chip matches."""
+    """Flat float64 pairs, less those where fp32 gives NaN, or an Inf that the chip matches."""
     if isinstance(got, np.ndarray) and got.shape != reference.shape:
         return None
     if isinstance(got, np.ndarray) and got.dtype == object:

@@ -61,7 +61,7 @@ class Reading:
     got: Any
     peak: float  # the largest magnitude before rounding
     overflowed: np.ndarray | None  # where it overflowed here, not further up
-    underflows: int
+    underflowed: np.ndarray | None  # where rounding made it zero
 
 
 def _name_outputs(graph: ir.Graph) -> set[ir.Value]:
@@ -157,7 +157,7 @@ class Recorder:
             if (
                 original is not None
                 and node in (reader, *reader.predecessors())
-                and graphs.OVERFLOWS in value.meta
+                and graphs.OUT_OF_RANGE in value.meta
             ):
                 name, origin, ports = (
                     graphs.source_name(reader),
@@ -214,7 +214,7 @@ class Recorder:
         for site in self.sites:
             got = fetch(site.value)
             if site.dtype is None or site.dtype not in CARRIED:
-                yield site, Reading(got, np.nan, None, 0)
+                yield site, Reading(got, np.nan, None, None)
                 continue
             wide = np.asarray(fetch(site.unrounded), FLOAT32)
             peak, overflowed = float(np.abs(wide).max(initial=0)), None
@@ -227,9 +227,11 @@ class Recorder:
                 inner := _inner_peak(site, list(map(fetch, site.reads)))
             ) > largest(site.dtype):
                 peak, overflowed = inner, np.ones(got.shape, bool)
-            underflows = np.count_nonzero(got == 0) - np.count_nonzero((wide == 0) | np.isnan(wide))
-            found = overflowed if overflowed is not None and overflowed.any() else None
-            yield site, Reading(got, peak, found, max(int(underflows), 0))
+            masks = overflowed, (got == 0) & (np.abs(wide) > 0)
+            yield (
+                site,
+                Reading(got, peak, *(m if m is not None and m.any() else None for m in masks)),
+            )
 
 
 def _inner_peak(site: Site, inputs: list[np.ndarray]) -> float:

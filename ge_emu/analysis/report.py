@@ -26,7 +26,7 @@ def render(
     near_misses: dict[tuple[str, str], list[str]] = {}
     for miss in model.near_misses:
         near_misses.setdefault((miss.pass_name, miss.reason), []).append(miss.node)
-    harmful = {overflow.node for overflow in comparison.overflows if overflow.harmful}
+    harmful = {e.node for e in (*comparison.overflows, *comparison.underflows) if e.harmful}
     layers = [
         {
             **{

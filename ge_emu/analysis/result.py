@@ -37,7 +37,7 @@ class Row:
 
 
 @dataclass
-class Overflow:
+class RangeEvent:
     """A place where values leave their dtype's range, or turn into Inf or NaN."""
 
     node: str
@@ -45,7 +45,7 @@ class Overflow:
     role: str  # the node's "output", an "input" converted for it, or a "constant" of it
     dtype: str
     count: int
-    peak: float
+    peak: float  # 0 for an underflow
     harmful: bool  # it alone moves the model's outputs
     can_keep: bool  # the chip could run the node in fp32
 
@@ -54,6 +54,13 @@ class Overflow:
             self.role
         ]
         detail = f"{what} {self.peak:.6g}" if math.isfinite(self.peak) else "gives Inf or NaN"
+        if self.peak == 0:
+            subject = {
+                "output": "",
+                "input": "has an input that ",
+                "constant": "has a constant that ",
+            }
+            detail = f"{subject[self.role]}underflows to zero"
         return f"{self.op_type} {self.node!r} {detail} in {self.dtype}"
 
 
@@ -65,7 +72,10 @@ class Comparison:
     samples: int
     thresholds: Thresholds
     rows: list[Row]
-    overflows: list[Overflow]
+    overflows: list[RangeEvent]
+    underflows: list[
+        RangeEvent
+    ]  # the harmful ones, sought only where no overflow explains a failure
 
     @property
     def outputs(self) -> list[Row]:
@@ -88,34 +98,32 @@ class Comparison:
             worst = max((row.error for row in self.outputs), default=0.0)
             opening = f"The model passes on {self.soc}"
             if harmful:
-                return f"{opening}, but {harmful}, which moves the outputs: keep it in fp32 to be safe."
-            return f"{opening}: over {counted(self.samples, 'input')}, its outputs are within {worst:.2g} of the reference."
+                return f"{opening}, but {harmful}, which moves the outputs: keep it in fp32."
+            inputs = counted(self.samples, "input")
+            return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
         opening, remedy = (
             f"The model fails on {self.soc}",
             "run `ge-emu tune` to find the nodes to keep in fp32",
         )
+        # Inf or NaN from finite inputs is often a symptom, of a divisor that underflowed.
+        if self.underflows and not (harmful and math.isfinite(harmful.peak)):
+            harmful = self.underflows[0]
         if harmful and not harmful.can_keep:
             remedy = (
-                "this chip cannot run that op in fp32, so scale its values down or use another chip"
+                "this chip cannot run that op in fp32, so rescale its values or use another chip"
             )
-        suspect = next(iter(self.suspects), None)
-        # Inf or NaN from finite inputs is a symptom: something before it vanished or was off.
-        if harmful and (
-            math.isfinite(harmful.peak) or suspect is None or suspect.node == harmful.node
-        ):
+        if harmful:
             return f"{opening} because {harmful}: {remedy}."
-        if suspect is None:
-            return f"{opening}: {remedy}."
-        cause = (
-            "underflows"
-            if suspect.underflows and suspect.isolated_error > 0.01
-            else "adds the most error"
-        )
-        return f"{opening}, and {suspect.op_type} {suspect.node!r} {cause} ({suspect.isolated_error:.2g} on exact inputs): {remedy}."
+        for suspect in self.suspects[:1]:
+            opening += (
+                f", and {suspect.op_type} {suspect.node!r} adds the most error "
+                f"({suspect.isolated_error:.2g} on exact inputs)"
+            )
+        return f"{opening}: {remedy}."
 
     @property
     def suspects(self) -> list[Row]:
-        """The layers that add error, the worst first. Overflow has its own test, and is left out."""
+        """The layers that add error, the worst first. Overflow has a test of its own."""
         rows = [row for row in self.rows if row.isolated_error > 0 and not row.headroom < 1]
         return sorted(rows, key=lambda row: -round(min(row.isolated_error, 1), 6))
 

@@ -70,7 +70,7 @@ class Subject:
             raise GeError("there are no inputs to run")
 
     def keepable(self) -> dict[str, str]:
-        """The source nodes that `keep_dtype` would move to fp32 on this chip, with their GE types."""
+        """The source nodes that `keep_dtype` would move to fp32 here, with their GE types."""
         context = self.fused.context
         every = replace(context.precision, keep=frozenset(self.fused.source_types))
         (graph, _), (kept, _) = self.fused.typed(), self.fused.typed(every)

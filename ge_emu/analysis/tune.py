@@ -121,7 +121,8 @@ class Search:
         own: dict[str, float] = defaultdict(float)
         for row in comparison.rows:
             own[row.node] = max(own[row.node], min(np.nan_to_num(row.isolated_error), 1.0))
-        own.update((overflow.node, 2.0) for overflow in comparison.overflows if overflow.harmful)
+        events = [*comparison.overflows, *comparison.underflows]
+        own.update((event.node, 2.0) for event in events if event.harmful)
         score = defaultdict(float, own)
         for node in self.subject.fused.graph:
             # A node can be exact only if what it reads is, and a body is judged by its node.
@@ -181,7 +182,7 @@ class Search:
     def _hopeless(self, everything: list[str]) -> Tuning:
         subject = self.subject.keeping(everything)
         rest = compare_subject(subject, self.feeds, self.thresholds)
-        harmful = [overflow for overflow in rest.overflows if overflow.harmful]
+        harmful = [event for event in (*rest.overflows, *rest.underflows) if event.harmful]
         narrow = [
             row
             for row in rest.rows
@@ -195,8 +196,8 @@ class Search:
             for row in suspects
         ]
         verdict = (
-            f"No set of nodes makes the model pass on {rest.soc}: with all kept that keep_dtype can keep there, "
-            f"{listing(causes, 2)}."
+            f"No set of nodes makes the model pass on {rest.soc}: "
+            f"even with all in fp32 that can be, {listing(causes, 2)}."
         )
         obstacles = list(dict.fromkeys(item.node for item in harmful or suspects))
         outputs = {row.tensor: row.metrics for row in rest.outputs}

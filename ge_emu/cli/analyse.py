@@ -149,7 +149,8 @@ def tune(
         say(tuning.verdict)
         for name, metrics in tuning.outputs.items():
             say(
-                f"Output {name}: cosine {metrics.cosine:.6f}, relative distance {metrics.relative_distance:.3g}"
+                f"Output {name}: cosine {metrics.cosine:.6f}, "
+                f"relative distance {metrics.relative_distance:.3g}"
             )
         if written:
             say(f"Wrote {written}. Compile for the card with:\n  {command}")

@@ -21,7 +21,8 @@ def describe(model: "CompiledModel") -> None:
     from ge_emu.compiler.stages import WARNED, summaries
 
     say(
-        f"Compiled for {model.soc}, {model.precision_mode}: {counted(len(model.kernels), 'kernel')} on the chip."
+        f"Compiled for {model.soc}, {model.precision_mode}: "
+        f"{counted(len(model.kernels), 'kernel')} on the chip."
     )
     if model.fusions:
         say("Passes applied:")

@@ -44,7 +44,8 @@ Limits = Annotated[
     Option(
         "--threshold",
         metavar="NAME=VALUE",
-        help="Change a threshold: cosine, relative_distance, kl_divergence, rmse, mean_relative_error.",
+        help="Change a threshold: cosine, relative_distance, kl_divergence, "
+        "rmse, mean_relative_error.",
     ),
 ]
 

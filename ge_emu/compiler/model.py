@@ -11,7 +11,7 @@ import onnx_ir as ir
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.errors import GeError, unknown_name
 from ge_emu.files import PathLike
-from ge_emu.frontend.onnx_file import Source, read_model, write_model
+from ge_emu.frontend.onnx_file import Source, read_model, sort, write_model
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
 from ge_emu.passes.grouping import kernels_of
@@ -50,7 +50,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Ops that run as one. As in the chip's profiles, the names are joined, and the type is the first's."""
+    """Ops that run as one. As in a card's profile, it has all their names and the first's type."""
 
     name: str
     op_type: str
@@ -129,12 +129,12 @@ class CompiledModel:
 
     @property
     def groups(self) -> list[Kernel]:
-        """The host's kernels that stand for more than one op, of the source or of the chip."""
+        """The host's fused kernels: each convolution's, and any other of several source nodes."""
         kernels = map(Kernel.of, _all_kernels(self._host[0]))
         return [k for k in kernels if len(k.origin) > 1 or (k.origin and k.op_type == "Conv2D")]
 
     def to_onnx(self, form: str = "ge") -> onnx.ModelProto:
-        """`ge`: GE's own ops. `executable`: for onnxruntime with our library. `portable`: standard."""
+        """`ge`: GE's ops. `executable`: for onnxruntime with our library. `portable`: standard."""
         return ir.serde.serialize_model(self._as_model(form))
 
     def save(self, path: PathLike) -> None:
@@ -189,9 +189,7 @@ def load(path: Source) -> CompiledModel:
     if version is None:
         raise GeError(f"{name} is not a compiled model: compile it first")
     if version != str(FORMAT_VERSION):
-        raise GeError(
-            f"{name} has format version {version}, and this ge-emu reads {FORMAT_VERSION}: upgrade ge-emu"
-        )
+        raise GeError(f"{name} has format version {version}, not {FORMAT_VERSION}: upgrade ge-emu")
     try:
         record = json.loads(model.metadata_props[_RECORD_KEY])
         context = Context(
@@ -206,5 +204,6 @@ def load(path: Source) -> CompiledModel:
     except (KeyError, TypeError, ValueError) as error:
         raise GeError(f"{name} is damaged: its compile record cannot be read") from error
     ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
+    sort(model.graph)
     infer_graph(model.graph, model.opset_imports)
     return CompiledModel(model.graph, context, ranks)

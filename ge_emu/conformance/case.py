@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Case:
-    """Inputs and outputs are keyed as in the file: by port, with `.0`, `.1` for a list's members."""
+    """Arrays are keyed as in the file: by port, with `.0`, `.1` for a list's members."""
 
     op: str
     name: str

@@ -58,7 +58,7 @@ def _check(case: Case, save_to: PathLike | None, shrinks: bool) -> Result:
 def check_op(
     op: str | type[Op], cases: int = DEFAULT_CASES, seed: int = 0, save_to: PathLike | None = None
 ) -> list[Result]:
-    """Check an op on generated cases. Failing ones are shrunk, and saved in the folder `save_to`."""
+    """Check an op on generated cases. Failing ones are shrunk, and saved under `save_to`."""
     load_entry_points()
     definition, results = find_op(op) if isinstance(op, str) else op, []  # type: ignore[var-annotated]
     if cases < 1 or seed < 0:

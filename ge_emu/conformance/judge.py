@@ -16,7 +16,7 @@ from ge_emu.runtime.single_op import SingleOp
 from ge_emu.schema import dims
 from ge_emu.schema.dtypes import FLOAT64, FLOATS, carrier, store
 from ge_emu.schema.op import Role, flatten
-from ge_emu.schema.tensor import Tensor, holds
+from ge_emu.schema.tensor import Tensor
 
 # fp32 loses precision below its smallest normal number, and kernels may flush there.
 _UNDERFLOW = float(np.finfo(np.float32).tiny)
@@ -33,7 +33,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Bounds:
-    """A result is right if rounding some value within the op's fp32 error of the exact one gives it."""
+    """A result must be the rounding of some value within the op's fp32 error of the exact one."""
 
     exact: np.ndarray
     low: np.ndarray
@@ -107,11 +107,11 @@ def _shape_failures(op: SingleOp, bounds: dict[str, Bounds]) -> Iterator[Failure
     }
     for (name, bound), value in zip(bounds.items(), op.node.node.outputs):
         tensor, actual = Tensor(value), bound.exact.shape
-        if holds(lambda t=tensor: t.shape is not None):  # type: ignore[misc]
+        if value.shape is not None:
             inferred = [
                 size if isinstance(size, int) else size.subs(sizes) for size in tensor.shape
             ]
-            if len(inferred) != len(actual) or any(map(dims.differ, inferred, actual)):
+            if dims.conflict(inferred, actual):
                 yield Failure(
                     "shape rule",
                     f"{name} is inferred as {dims.show(tensor.shape)}, but is {dims.show(actual)}",
@@ -119,7 +119,7 @@ def _shape_failures(op: SingleOp, bounds: dict[str, Bounds]) -> Iterator[Failure
 
 
 def _run_portable(case: Case, op: SingleOp) -> dict[str, np.ndarray] | None:
-    """None where onnxruntime cannot judge: it lacks the kernel, or has its own ways with extremes."""
+    """None where onnxruntime cannot judge: it lacks the kernel, or has its own way with NaN."""
     floats = [array.astype(FLOAT64) for array in case.inputs.values() if array.dtype in FLOATS]
     if not all((np.abs(array) < 300).all() and array.size for array in floats):
         return None

@@ -138,6 +138,10 @@ def check_definition(signature: OpSignature) -> list[Finding]:
     return [Finding(signature.name, severity, text, "signature") for severity, text in differences]
 
 
+def _where(here: bool) -> str:
+    return "here" if here else "in the header"
+
+
 def _port_differences(side: str, ours: Any, theirs: Any) -> Iterator[tuple[str, str]]:
     for index, (own, port) in enumerate(zip(ours, theirs)):
         if own.name != port.name:
@@ -145,13 +149,13 @@ def _port_differences(side: str, ours: Any, theirs: Any) -> Iterator[tuple[str, 
         elif own.many != port.dynamic:
             yield (
                 ERROR,
-                f"{side} {own.name} is a list only {'here' if own.many else 'in the header'}",
+                f"{side} {own.name} is a list only {_where(own.many)}",
             )
         elif side == "input":
             if own.optional != port.optional:
                 yield (
                     INFO,
-                    f"input {own.name} is optional only {'here' if own.optional else 'in the header'}",
+                    f"input {own.name} is optional only {_where(own.optional)}",
                 )
             if lacking := [dtype.name for dtype in _runnable(port) if dtype not in own.dtypes]:
                 yield INFO, f"input {own.name} is not modelled for {', '.join(lacking)}"
@@ -184,7 +188,7 @@ def _attribute_differences(op: type[Op], signature: OpSignature) -> Iterator[tup
         elif own.required != theirs.required:
             yield (
                 ERROR if own.required else INFO,
-                f"{name} is required only {'here' if own.required else 'in the header'}",
+                f"{name} is required only {_where(own.required)}",
             )
         elif not own.required and not _same(plain(own.default), plain(theirs.default)):
             yield (

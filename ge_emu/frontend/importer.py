@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.errors import GeError, Unsupported, counted, listing, unknown_name
 from ge_emu.frontend import opsets as opset_moves
-from ge_emu.frontend.onnx_file import set_constant
+from ge_emu.frontend.onnx_file import set_constant, sort
 from ge_emu.schema import dims, graphs, inference, standard
 from ge_emu.schema.bound import Bound, blaming
 from ge_emu.schema.op import DOMAIN, REGISTRY, is_builtin
@@ -39,6 +39,7 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
     for scope in model.graphs():
         for index, node in enumerate(scope):
             node.name = node.name or f"{node.op_type}_{index}"
+    sort(graph)
     graphs.rename_duplicates(
         [node for _, node in sorted(zip(stated, nodes), key=lambda pair: not pair[0])]
     )
@@ -131,7 +132,8 @@ class _Importer:
         schema = standard.onnx_schema(node, source)
         if schema is not None and standard.onnx_schema(node, self.opsets) is None:
             raise GeError(
-                f"{graphs.label(node)} is newer than opset {self.opsets['']}, the last that onnxruntime runs"
+                f"{graphs.label(node)} is newer than opset {self.opsets['']}, "
+                "the last that onnxruntime runs"
             )
         if schema is not None:
             _check_against(schema, node)
@@ -153,7 +155,10 @@ class _Importer:
     @staticmethod
     def _changes(node: ir.Node, source: Mapping[str, int], opset: int) -> bool:
         before, after = (standard.onnx_schema(node, opsets) for opsets in (source, {"": opset}))
-        return bool(before and after and before.since_version != after.since_version)
+        if before is None or after is None or before.since_version == after.since_version:
+            return False
+        # Going back, an attribute may have a value that onnxruntime would silently misread.
+        return opset < source[""] or _interface(before) != _interface(after)
 
     def _import_control_flow(self, node: ir.Node, source: Mapping[str, int]) -> None:
         if node.op_type == "If":
@@ -171,7 +176,7 @@ class _Importer:
 
         def visit(body: ir.Graph) -> None:
             if body not in imported:
-                # A loop's state may change its sizes, so nothing is imported on the strength of them.
+                # A loop's state may change its sizes, so the import must not rely on them.
                 shapes = [value.shape for value in body.inputs]
                 for value in body.inputs[2:] if node.op_type == "Loop" else ():
                     value.shape = value.shape and dims.to_ir([None] * len(value.shape), value.name)
@@ -182,6 +187,12 @@ class _Importer:
             inference.infer_graph(body, self.opsets)
 
         inference.infer_control_flow(node, visit)
+
+
+def _interface(schema: onnx.defs.OpSchema) -> object:
+    """Most new versions of an op only allow more dtypes, which leaves this as it was."""
+    defaults = {name: attr.default_value for name, attr in schema.attributes.items()}
+    return defaults, [port.name for port in schema.inputs], schema.deprecated
 
 
 def _check_against(schema: onnx.defs.OpSchema, node: ir.Node) -> None:

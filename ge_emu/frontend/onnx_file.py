@@ -43,13 +43,12 @@ def read_proto(source: Source) -> onnx.ModelProto:
 
 
 def read_model(source: Source) -> ir.Model:
-    """The model, sorted, with its weights as arrays. External ones are mapped, not loaded."""
+    """The model, with its weights as arrays. External ones are mapped, not loaded."""
     proto = read_proto(source)
     try:
         model = ir.serde.deserialize_model(proto)
         if not isinstance(source, onnx.ModelProto):
             ir.external_data.set_base_dir(model.graph, Path(source).parent)
-        model.graph.sort()
     except (ir.serde.SerdeError, ValueError) as error:
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
     if "ai.onnx" in model.opset_imports:
@@ -70,6 +69,13 @@ def read_model(source: Source) -> ir.Model:
         if undefined:
             raise GeError(f"the model is not valid ONNX: nothing makes {listing(undefined)}")
     return model
+
+
+def sort(graph: ir.Graph) -> None:
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise GeError(f"the model is not valid ONNX: {error}") from error
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
@@ -118,7 +124,7 @@ def _move_weights(model: ir.Model, sidecar: Path) -> None:
                     offset,
                     tensor.nbytes,
                     tensor.dtype,
-                    shape=ir.Shape(tensor.shape.dims),
+                    shape=ir.Shape(tensor.shape.numpy()),
                     name=value.name or "",
                     base_dir=sidecar.parent,
                 )

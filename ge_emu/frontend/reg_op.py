@@ -104,6 +104,10 @@ def parse_reg_op(header_text: str) -> list[OpSignature]:
     return [_parse_op(text, start) for start in _START.finditer(text)]
 
 
+def _line(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
 def _clauses(text: str, start: re.Match[str]) -> Iterator[tuple[int, str, str]]:
     position = start.end()
     while clause := _CLAUSE.match(text, position):
@@ -119,7 +123,7 @@ def _clauses(text: str, start: re.Match[str]) -> Iterator[tuple[int, str, str]]:
         yield clause.end(), clause[1], text[clause.end() : token.start()]
         position = token.end()
     raise GeError(
-        f"line {text.count(chr(10), 0, position) + 1}: {start[1]} does not go on to its OP_END_FACTORY_REG"
+        f"line {_line(text, position)}: {start[1]} does not go on to its OP_END_FACTORY_REG"
     )
 
 
@@ -141,9 +145,9 @@ def _parse_op(text: str, start: re.Match[str]) -> OpSignature:
             else:
                 raise ValueError("there is no such clause")
         except ValueError as error:
-            line = text.count("\n", 0, position) + 1
             raise GeError(
-                f"line {line}: in {start[1]}, cannot read .{macro}({body}): {error}"
+                f"line {_line(text, position)}: in {start[1]}, cannot read "
+                f".{macro}({body}): {error}"
             ) from error
 
     def port(prefix: str, name: str, types: str) -> PortSignature:

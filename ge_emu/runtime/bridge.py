@@ -61,9 +61,7 @@ def check_shapes(node: Bound, results: Sequence[np.ndarray]) -> None:
     """Later nodes were compiled for the inferred shapes, so a definition must keep to them."""
     for value, result in zip(node.node.outputs, results):
         tensor = Tensor(value)
-        if holds(
-            lambda t=tensor, r=result: t.rank != r.ndim or any(map(dims.differ, t.shape, r.shape))
-        ):  # type: ignore[misc]
+        if holds(lambda: dims.conflict(tensor.shape, result.shape)):
             raise GeError(
                 f"{graphs.label(node.node)}: its reference gave shape {dims.show(result.shape)}, "
                 f"but its shape rule says {dims.show(tensor.shape)}"
@@ -76,7 +74,9 @@ def _array_at(address: int | None, shape: Sequence[int], dtype: DType) -> np.nda
         return np.empty(shape, dtype)
     if not address:
         raise GeError(f"cannot allocate an output of shape {list(shape)}")
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(
+        shape
+    )
 
 
 def _call(handle: int, views: Any, count: int, allocate: Any, context: int) -> int:
@@ -85,7 +85,7 @@ def _call(handle: int, views: Any, count: int, allocate: Any, context: int) -> i
         given = (
             _array_at(v.data, v.shape[: v.rank], ir.DataType(v.type).numpy()) for v in views[:count]
         )
-        results = node.evaluate([value and next(given) for value in node.node.inputs])
+        results = node.evaluate([next(given) if value else None for value in node.node.inputs])
         check_shapes(node, results)
         for index, result in enumerate(results):
             address = allocate(

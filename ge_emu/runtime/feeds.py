@@ -50,7 +50,8 @@ def _checked(given: Any, spec: TensorSpec) -> Any:
         or any(isinstance(want, int) and want != got for want, got in zip(spec.shape, array.shape))
     ):
         raise GeError(
-            f"input {spec.name!r} must have shape {shape_text(spec.shape)}, but has {shape_text(array.shape)}"
+            f"input {spec.name!r} must have shape {shape_text(spec.shape)}, "
+            f"but has {shape_text(array.shape)}"
         )
     return array.astype(spec.dtype, copy=False)
 
@@ -101,7 +102,7 @@ def _read_raw(path: Path, spec: TensorSpec) -> np.ndarray:
 
 def read_feeds(files: Sequence[tuple[str | None, Path]], specs: Sequence[TensorSpec]) -> Feeds:
     """A file with no name feeds the next input that has none. A .npz names its own."""
-    by_name, feeds = {spec.name: spec for spec in specs}, {}  # type: ignore[var-annotated]
+    by_name, feeds = {spec.name: spec for spec in specs}, {}
     for name, path in sorted(files, key=lambda file: (file[0] is None, file[1].suffix != ".npz")):
         loaded = None if path.suffix.lower() == ".bin" else read_arrays(path)
         if not isinstance(loaded, dict):

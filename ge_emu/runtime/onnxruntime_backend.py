@@ -18,11 +18,11 @@ from ge_emu.schema.dtypes import ALL_TYPES, BFLOAT16, HALVES, is_among
 from ge_emu.schema.tensor import Tensor, dtype_of
 
 _LARGE_BYTES = 2**14
-_FAILED_NODE = re.compile(r"Name:'(.*)#\d+' Status Message: (.*)")
+_FAILED_NODE = re.compile(r".*Name:'(.*)#\d+' Status Message: (.*)")
 
 
 class OrtModel:
-    """Any ONNX model in onnxruntime. Large weights are fed, which copies nothing and has no limit."""
+    """Any ONNX model. Large weights are fed as inputs, which copies nothing and has no limit."""
 
     def __init__(self, model: ir.Model, threads: int | None) -> None:
         graph = model.graph
@@ -34,7 +34,7 @@ class OrtModel:
                 and array.dtype in ALL_TYPES
                 and array.dtype != BFLOAT16
             ):
-                self._weights[name] = np.require(array, requirements="CA")
+                self._weights[name] = np.require(array, requirements=["C", "A"])
                 del graph.initializers[name]
                 value.const_value = None
                 graph.inputs.append(value)

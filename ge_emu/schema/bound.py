@@ -71,7 +71,9 @@ class Bound:
     @functools.cached_property
     def flat_inputs(self) -> list[Tensor | None]:
         given = zip(self.node.inputs, self.input_layouts, self.input_ports)
-        return [value and Tensor(value, layout, port.rank) for value, layout, port in given]
+        return [
+            Tensor(value, layout, port.rank) if value else None for value, layout, port in given
+        ]
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -126,7 +128,7 @@ class Bound:
     def _output_dtype(self, port: Output, input_dtypes: dict[Input, DType]) -> DType:
         if isinstance(port.dtype, Attr):
             return self.op.attrs[port.dtype.name]
-        dtype = input_dtypes[port.like] if port.like and port.dtype is None else port.dtype
+        dtype: Any = input_dtypes[port.like] if port.like and port.dtype is None else port.dtype
         override = self.op.attrs["result_dtype"]
         return parse_dtype(override) if override and dtype in FLOATS else dtype
 

@@ -47,7 +47,7 @@ class Chip:
         row = _table().get(op_type)
         if self.is_ideal:
             return Support(FLOATS, WHITE if op_type in CUBE_OPS else GREY, wide_output=True)
-        dtypes, mix_list, *_ = (row[self.family] if row else "?").split() + [GREY]
+        dtypes, mix_list, *_ = *(row[self.family] if row else "?").split(), GREY
         ai_cpu = row is None or row["aicpu"] == "yes"
         if dtypes == "-":
             return Support((), GREY, ai_core=False, ai_cpu=ai_cpu)

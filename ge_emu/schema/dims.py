@@ -74,6 +74,11 @@ def to_ir(shape: Iterable[Dim], owner: str | None = None) -> ir.Shape:
     return ir.Shape([convert(axis, simple(dim)) for axis, dim in enumerate(shape)])
 
 
+def unnamed(shape: ir.Shape | None) -> ir.Shape | None:
+    """For onnxruntime, which would trust that sizes with one name are equal."""
+    return shape and ir.Shape([size if isinstance(size, int) else None for size in shape])
+
+
 def show(shape: Iterable[Dim]) -> str:
     return "[" + ", ".join("?" if str(dim)[0] == "_" else str(dim) for dim in shape) + "]"
 
@@ -83,8 +88,12 @@ def differ(a: Dim, b: Dim) -> bool:
     return is_static(a, b) and a != b
 
 
+def conflict(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) != len(b) or any(map(differ, a, b))
+
+
 def check_same(a: Sequence[Dim], b: Sequence[Dim], what: str) -> None:
-    if len(a) != len(b) or any(map(differ, a, b)):
+    if conflict(a, b):
         raise GeError(f"{what}: {show(a)} does not match {show(b)}")
 
 

@@ -16,11 +16,9 @@ from ge_emu.schema.tensor import Tensor, dtype_of
 
 
 def host_value(value: ir.Value, name: str) -> ir.Value:
-    """The value's stand-in. Names of sizes are dropped, or onnxruntime would trust them."""
     dtype = dtype_of(value)
-    shape = value.shape and ir.Shape([d if isinstance(d, int) else None for d in value.shape])
     type_ = value.type if dtype is None else ir.TensorType(onnx_type(carrier(dtype)))
-    return ir.Value(name=name, type=type_, shape=shape)
+    return ir.Value(name=name, type=type_, shape=dims.unnamed(value.shape))
 
 
 class Emitter:
@@ -148,8 +146,8 @@ class Emitter:
     def program_inputs(self, program: Program, blocked: bool) -> list[ir.Value]:
         def convert(item: Any) -> ir.Value:
             if blocked and isinstance(item, np.ndarray):
-                array = item.reshape(dims.aligned(item.shape, 4))
-                return self.value(Blocked(array.shape[1]).pack(array))
+                shape = dims.aligned(item.shape, 4)
+                return self.value(Blocked(shape[1]).pack(item.reshape(shape)))
             if blocked and item.layout is None and item.is_constant:
                 return self.value(item.value.reshape(()))
             return self.value(item)

@@ -19,7 +19,7 @@ WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if i
 
 # Keys in `meta`, which last for one compile.
 REPEATED_NAME = "ge_emu.repeated_name"  # on a source node that was renamed: its name in the file
-OVERFLOWS = "ge_emu.overflows"  # on a narrowed constant that was out of range
+OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
 
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
 

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
+
+# On import it indexes all schemas by bare name, and fails if ours, such as Relu, are among them.
+import onnx.reference
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
@@ -44,7 +47,7 @@ def register_schema(op: type[Op]) -> None:
         type_constraints=constraints,
         attributes=[
             OpSchema.Attribute(
-                name, OpSchema.AttrType(attr.onnx_kind.value), required=attr.required
+                name, getattr(OpSchema.AttrType, attr.onnx_kind.name), required=attr.required
             )
             for name, attr in op.declared.items()
         ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeVar, get_args, overload
 
 import numpy as np
 import onnx_ir as ir
@@ -53,8 +53,12 @@ class Attr(_Named, Generic[T]):
         self.name, self.choices, self.onnx = name, tuple(choices), onnx
         self.default = None if default is None else self.convert(default)
 
-    def __get__(self, op: object, owner: type) -> T:
-        return vars(op)["attrs"][self.name] if op is not None else self  # type: ignore[return-value]
+    @overload
+    def __get__(self, op: None, owner: type) -> "Attr[T]": ...
+    @overload
+    def __get__(self, op: object, owner: type) -> T: ...
+    def __get__(self, op: object, owner: type) -> Any:
+        return self if op is None else vars(op)["attrs"][self.name]
 
     @property
     def required(self) -> bool:

@@ -22,11 +22,10 @@ from ge_emu.schema.tensor import KNOWN, Tensor, dtype_of, holds
 BASE_OPSET = 18
 IR_VERSION = 10
 
-ORT_ERRORS = tuple(
-    member
-    for member in vars(_pybind_state).values()
-    if isinstance(member, type) and issubclass(member, Exception)
-) + (RuntimeError,)
+ORT_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(m for m in vars(_pybind_state).values() if isinstance(m, type) and issubclass(m, Exception)),
+)
 
 
 def session_options(threads: int = 1) -> Any:
@@ -117,7 +116,7 @@ def alone(
         tensor = Tensor(value)
         if widen and is_among(dtype_of(value), HALVES):
             stand_in.type = ir.TensorType(ir.DataType.FLOAT)
-        if constants and holds(lambda t=tensor: t.value.size <= 1024):  # type: ignore[misc]
+        if constants and holds(lambda: tensor.value.size <= 1024):
             stand_in.const_value = ir.tensor(tensor.value, name=name)
             initializers.append(stand_in)
         else:
@@ -183,7 +182,7 @@ class Runner:
         model = alone(node, opsets, widen=self._widen)
         self._names = [value.name for value in model.graph.inputs]
         for value in model.graph.inputs:
-            value.shape = None
+            value.shape = dims.unnamed(value.shape)
         with ort_errors(self._label):
             self._session = open_session(serialized(model), session_options())
 

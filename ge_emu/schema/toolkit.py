@@ -1,5 +1,7 @@
 """The names that op definitions are written with, in one import."""
 
+from typing import Any
+
 import numpy as np
 
 from ge_emu.errors import GeError
@@ -27,7 +29,7 @@ from ge_emu.schema.source import SourceNode, import_as, imports
 from ge_emu.schema.tensor import Tensor, Unknown, holds
 
 Array = np.ndarray
-Case = dict[str, object]
+Case = dict[str, Any]
 
 __all__ = [
     "ALL_TYPES",

@@ -96,8 +96,9 @@ class HostConv final : public Kernel {
     const Index height = window.rows.output, width = window.columns.output;
     const Epilogue epilogue(program_, context, {x.batch, blocks, height, width, kC0});
     // With no pool, a 1x1 window stands in: it maps each output to its own sum.
-    const Window last = pool_ ? pool_->over(height, width)
-                              : Window{{1, 1, 1, 0, 0, height, height}, {1, 1, 1, 0, 0, width, width}};
+    const Window last =
+        pool_ ? pool_->over(height, width)
+              : Window{{1, 1, 1, 0, 0, height, height}, {1, 1, 1, 0, 0, width, width}};
     const Rect all = last.output();
     float* const y = context.output({x.batch, blocks, all.rows.end, all.columns.end, kC0});
     if (x.batch == 0) return;
@@ -110,15 +111,17 @@ class HostConv final : public Kernel {
     const Index area = algorithm->preferred_area();
     const Cut columns(all.columns.end, std::max<Index>(area / least_rows, 64) / last.columns.stride,
                       ceil_div(unit, last.columns.stride));
-    const Cut rows(all.rows.end,
-                   std::max(least_rows, area / (columns.size * last.columns.stride)) / last.rows.stride,
-                   ceil_div(unit, last.rows.stride));
+    const Cut rows(
+        all.rows.end,
+        std::max(least_rows, area / (columns.size * last.columns.stride)) / last.rows.stride,
+        ceil_div(unit, last.rows.stride));
     const Index regions = rows.parts * columns.parts, panels = ceil_div(blocks, kTaskBlocks);
 
     context.parallel_for(x.batch * regions * panels, [&](Index task) {
       static thread_local Buffer buffer;
       const Index region = task / panels, first = task % panels * kTaskBlocks;
-      const Rect outputs{rows.part(region % regions / columns.parts), columns.part(region % columns.parts)};
+      const Rect outputs{rows.part(region % regions / columns.parts),
+                         columns.part(region % columns.parts)};
       const Rect read = last.reads(outputs);
       const Work work{region / regions,
                       {aligned(read.rows, unit, height), aligned(read.columns, unit, width)},
@@ -128,14 +131,16 @@ class HostConv final : public Kernel {
       if (work.rect.area() > 0) algorithm->compute(work, sums);
       for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
         float* const plane = y + (work.sample * blocks + block) * all.area() * kC0;
-        epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane, pool_ ? work.rect : all);
+        epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane,
+                     pool_ ? work.rect : all);
         if (pool_) pool_->run(last, sums, work.rect, outputs, plane);
       }
     });
   }
 
  private:
-  std::unique_ptr<Algorithm> choose_algorithm(const Convolution& convolution, Context& context) const {
+  std::unique_ptr<Algorithm> choose_algorithm(const Convolution& convolution,
+                                              Context& context) const {
     if (groups_ == channels_ && groups_ == filters_) return make_depthwise(convolution);
     if (suits_winograd(convolution)) {
       // The filter is a constant, and only some image sizes need its larger, transformed form.

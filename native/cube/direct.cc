@@ -73,7 +73,8 @@ class Direct final : public Algorithm {
     layout_ = {read, std::min(c_.channels, kC0)};
     const Index planes = c_.x.batch * c_.x.blocks, row_size = read.columns.size() * layout_.lanes;
     float* const padded = buffer.reserve(planes * layout_.block_stride());
-    const Index band = ceil_div(2048, read.columns.size()), bands = ceil_div(read.rows.size(), band);
+    const Index band = ceil_div(2048, read.columns.size()),
+                bands = ceil_div(read.rows.size(), band);
     context.parallel_for(planes * bands, [&](Index task) {
       const Index plane = task / bands, row = task % bands * band, top = read.rows.begin + row;
       c_.x.copy_padded(plane / c_.x.blocks, plane % c_.x.blocks,
@@ -128,8 +129,10 @@ class Depthwise final : public Algorithm {
       for (Index y = 0; y < work.rect.rows.size(); ++y, sums += width * kC0) {
         const float* const row = input + y * c_.window.rows.stride * row_size;
         Index x = 0;
-        for (; x + 8 <= width; x += 8) pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
-        for (; x + 3 <= width; x += 3) pixels<3>(row + x * step, row_size, filter, bias, sums + x * kC0);
+        for (; x + 8 <= width; x += 8)
+          pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
+        for (; x + 3 <= width; x += 3)
+          pixels<3>(row + x * step, row_size, filter, bias, sums + x * kC0);
         for (; x < width; ++x) pixels<1>(row + x * step, row_size, filter, bias, sums + x * kC0);
       }
     }
@@ -143,14 +146,15 @@ class Depthwise final : public Algorithm {
     const Index step = columns.stride * kC0;
     for (Index lane = 0; lane < kC0; lane += kLanes) {
       Vec sums[Count];
-      GE_UNROLL for (int p = 0; p < Count; ++p) sums[p] = load(bias + lane);
+      GE_UNROLLED_FOR (int p = 0; p < Count; ++p) sums[p] = load(bias + lane);
       const float* weight = filter + lane;
       for (Index i = 0; i < rows.kernel; ++i) {
         const float* tap = input + i * rows.dilation * row_size + lane;
         for (Index j = 0; j < columns.kernel; ++j, weight += kC0, tap += columns.dilation * kC0)
-          GE_UNROLL for (int p = 0; p < Count; ++p) sums[p] += load(tap + p * step) * load(weight);
+          GE_UNROLLED_FOR (int p = 0; p < Count; ++p)
+            sums[p] += load(tap + p * step) * load(weight);
       }
-      GE_UNROLL for (int p = 0; p < Count; ++p) store(output + p * kC0 + lane, sums[p]);
+      GE_UNROLLED_FOR (int p = 0; p < Count; ++p) store(output + p * kC0 + lane, sums[p]);
     }
   }
 

@@ -22,18 +22,19 @@ template <int RowCount, int Blocks>
 void multiply(const Tile& tile) {
   constexpr int kVecs = Blocks * kBlockVecs;
   const auto place = [&](int row, int vec) {
-    return tile.output + vec / kBlockVecs * tile.block_stride + row * kC0 + vec % kBlockVecs * kLanes;
+    return tile.output + vec / kBlockVecs * tile.block_stride + row * kC0 +
+           vec % kBlockVecs * kLanes;
   };
   Vec sums[RowCount][kVecs];
   if (tile.initial) {
-    GE_UNROLL for (int v = 0; v < kVecs; ++v)
-      GE_UNROLL for (int r = 0; r < RowCount; ++r) sums[r][v] = load(tile.initial + v * kLanes);
+    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
+      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) sums[r][v] = load(tile.initial + v * kLanes);
   } else {
-    GE_UNROLL for (int v = 0; v < kVecs; ++v)
-      GE_UNROLL for (int r = 0; r < RowCount; ++r) sums[r][v] = load(place(r, v));
+    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
+      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) sums[r][v] = load(place(r, v));
   }
   const float* rows[RowCount];
-  GE_UNROLL for (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
+  GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
   const float* panel = tile.panel;
   std::uintptr_t prefetch = tile.prefetch;
   const Index step = tile.prefetch_step;
@@ -41,21 +42,22 @@ void multiply(const Tile& tile) {
     Index term = run.offset;
     const Index end = term + run.length;
     // The next tile's rows usually follow this one's.
-    GE_UNROLL for (int r = 0; r < RowCount; ++r) __builtin_prefetch(rows[r] + term + kTileRows * kC0);
+    GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
+      __builtin_prefetch(rows[r] + term + kTileRows * kC0);
     do {
       Vec weights[kVecs];
-      GE_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
-      GE_UNROLL for (int r = 0; r < RowCount; ++r) {
+      GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
+      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) {
         const Vec x = splat(rows[r][term]);
-        GE_UNROLL for (int v = 0; v < kVecs; ++v) sums[r][v] += x * weights[v];
+        GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) sums[r][v] += x * weights[v];
       }
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
       prefetch += step;
       panel += kVecs * kLanes;
     } while (++term < end);
   }
-  GE_UNROLL for (int v = 0; v < kVecs; ++v)
-    GE_UNROLL for (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
+  GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
+    GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
 }
 
 template <std::size_t... I>
@@ -69,7 +71,7 @@ template <class Element>
 Panel unpack(const Element* source, Index block_stride, Index blocks, Index depth, float* panel) {
   for (Index block = 0; block < blocks; ++block)
     for (Index term = 0; term < depth; ++term)
-      GE_UNROLL for (Index lane = 0; lane < kC0; lane += kLanes)
+      GE_UNROLLED_FOR (Index lane = 0; lane < kC0; lane += kLanes)
         store(panel + (term * blocks + block) * kC0 + lane,
               load(source + block * block_stride + term * kC0 + lane));
   constexpr Index kSize = sizeof(Element);
@@ -109,7 +111,8 @@ PackedWeights::PackedWeights(const Tensor& tensor, Index blocks, Index depth)
 Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index depth,
                            float* scratch) const {
   const Index offset = (first_block * depth_ + start) * kC0;
-  if (half_) return unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+  if (half_)
+    return unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
   return unpack(static_cast<const float*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
 }
 

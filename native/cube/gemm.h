@@ -6,7 +6,7 @@
 
 namespace ge {
 
-constexpr Index kTaskBlocks = 4;  // output channel blocks in a task
+constexpr Index kTaskBlocks = 4;   // output channel blocks in a task
 constexpr Index kChunkDepth = 64;  // this much of a panel stays in the L1 cache
 
 // Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.

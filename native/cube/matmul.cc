@@ -27,20 +27,24 @@ struct Matrices {
 
   // Copies up to kC0 values of one row, and zeros after them.
   GE_INLINE void copy_block(Index matrix, Index row, Index column, float* target) const {
-    const float* const source = data + matrix * rows * columns + row * row_stride + column * column_stride;
+    const float* const source =
+        data + matrix * rows * columns + row * row_stride + column * column_stride;
     if (column_stride == 1 && column + kC0 <= columns)
       std::memcpy(target, source, kC0 * sizeof(float));
     else
-      for (Index i = 0; i < kC0; ++i) target[i] = column + i < columns ? source[i * column_stride] : 0;
+      for (Index i = 0; i < kC0; ++i)
+        target[i] = column + i < columns ? source[i * column_stride] : 0;
   }
 };
 
 struct MatrixWeights final : Weights {
   MatrixWeights(const Matrices& b, Index matrix) : b(b), matrix(matrix) {}
-  Panel panel(Index first_block, Index blocks, Index start, Index depth, float* scratch) const override {
+  Panel panel(Index first_block, Index blocks, Index start, Index depth,
+              float* scratch) const override {
     for (Index term = 0; term < depth; ++term)
       for (Index block = 0; block < blocks; ++block)
-        b.copy_block(matrix, start + term, (first_block + block) * kC0, scratch + (term * blocks + block) * kC0);
+        b.copy_block(matrix, start + term, (first_block + block) * kC0,
+                     scratch + (term * blocks + block) * kC0);
     return {scratch};
   }
   const Matrices& b;
@@ -109,7 +113,8 @@ class HostMatMul final : public Kernel {
       a.batch = batch = {};
     }
     const BroadcastMap a_matrix(a.batch, batch), b_matrix(b_batch, batch);
-    const Index band = ceil_div(a.rows, ceil_div(a.rows, kTaskRows)), bands = ceil_div(a.rows, band);
+    const Index band = ceil_div(a.rows, ceil_div(a.rows, kTaskRows)),
+                bands = ceil_div(a.rows, band);
     const Index panels = ceil_div(blocks, kTaskBlocks);
     const std::uint64_t call = SharedInput::new_call();
 
@@ -118,7 +123,8 @@ class HostMatMul final : public Kernel {
       static thread_local Buffer buffer;
       const Index part = task / panels, matrix = part / bands, top = part % bands * band;
       const Index count = std::min(band, a.rows - top);
-      const Index first = task % panels * kTaskBlocks, width = std::min(kTaskBlocks, blocks - first);
+      const Index first = task % panels * kTaskBlocks,
+                  width = std::min(kTaskBlocks, blocks - first);
       float* const sums = buffer.reserve(width * count * kC0);
       if (left.shared.is_stale(call, part)) left.pack(a, a_matrix(matrix), top, count);
       const auto multiply = [&](const Weights& weights) {

@@ -44,14 +44,14 @@ GE_INLINE void transform_output(const Vec (&m)[kIn], Vec (&y)[kOut]) {
 template <Index From, Index To, auto Transform, class Read, class Write>
 GE_INLINE void transform_2d(Read read, Write write) {
   Vec middle[To][From], from[From], to[To];
-  GE_UNROLL for (Index j = 0; j < From; ++j) {
-    GE_UNROLL for (Index i = 0; i < From; ++i) from[i] = read(i, j);
+  GE_UNROLLED_FOR (Index j = 0; j < From; ++j) {
+    GE_UNROLLED_FOR (Index i = 0; i < From; ++i) from[i] = read(i, j);
     Transform(from, to);
-    GE_UNROLL for (Index i = 0; i < To; ++i) middle[i][j] = to[i];
+    GE_UNROLLED_FOR (Index i = 0; i < To; ++i) middle[i][j] = to[i];
   }
-  GE_UNROLL for (Index i = 0; i < To; ++i) {
+  GE_UNROLLED_FOR (Index i = 0; i < To; ++i) {
     Transform(middle[i], to);
-    GE_UNROLL for (Index j = 0; j < To; ++j) write(i, j, to[j]);
+    GE_UNROLLED_FOR (Index j = 0; j < To; ++j) write(i, j, to[j]);
   }
 }
 
@@ -135,12 +135,15 @@ class Winograd final : public Algorithm {
  private:
   void prepare(const Work& work, TileSet& set) const {
     const Rect& rect = work.rect;
-    const Index down = ceil_div(rect.rows.size(), kOut), across = ceil_div(rect.columns.size(), kOut);
+    const Index down = ceil_div(rect.rows.size(), kOut),
+                across = ceil_div(rect.columns.size(), kOut);
     const Index count = down * across;
     const Rect read = c_.window.reads({{rect.rows.begin, rect.rows.begin + down * kOut},
                                        {rect.columns.begin, rect.columns.begin + across * kOut}});
     const Index row_size = read.columns.size() * kC0;
-    const auto corner = [&](Index t) { return (t / across * read.columns.size() + t % across) * kOut; };
+    const auto corner = [&](Index t) {
+      return (t / across * read.columns.size() + t % across) * kOut;
+    };
     const Index stride = set.point_stride = (c_.x.blocks * count + 1) * kC0;
     float* const values = set.values.reserve(kPoints * stride);
     float* const patch = set.patch.reserve(read.area() * kC0);
@@ -165,8 +168,10 @@ class Winograd final : public Algorithm {
 
     set.tiles.clear(), set.direct_tiles.clear(), set.offsets.clear();
     for (Index t = 0; t < count; ++t) {
-      const Index y = rect.rows.begin + t / across * kOut, x = rect.columns.begin + t % across * kOut;
-      const Rect tile{Span{y, y + kOut}.within(rect.rows.end), Span{x, x + kOut}.within(rect.columns.end)};
+      const Index y = rect.rows.begin + t / across * kOut,
+                  x = rect.columns.begin + t % across * kOut;
+      const Rect tile{Span{y, y + kOut}.within(rect.rows.end),
+                      Span{x, x + kOut}.within(rect.columns.end)};
       set.tiles.push_back(tile);
       set.offsets.push_back(t * kC0);
       if (!is_even(tile, magnitudes + corners[t] * kLanes, read.columns.size()))
@@ -183,17 +188,21 @@ class Winograd final : public Algorithm {
       for (int i = 0; i < kLanes; ++i) mask[i] = lane + i < channels ? INT32_MAX : 0;
       for (Index pixel = 0; pixel < pixels; ++pixel) {
         const Ints value = bits(load(patch + pixel * kC0 + lane)) & mask;
-        store(magnitudes + pixel * kLanes, larger(from_bits(value), load(magnitudes + pixel * kLanes)));
+        store(magnitudes + pixel * kLanes,
+              larger(from_bits(value), load(magnitudes + pixel * kLanes)));
       }
     }
   }
 
-  static GE_INLINE Vec larger(Vec a, Vec b) { return from_bits(bits(a) > bits(b) ? bits(a) : bits(b)); }
+  static GE_INLINE Vec larger(Vec a, Vec b) {
+    return from_bits(bits(a) > bits(b) ? bits(a) : bits(b));
+  }
 
   static GE_INLINE float largest(Vec x) {
     Ints order{};
-    GE_UNROLL for (int i = 0; i < kLanes; ++i) order[i] = i;
-    GE_UNROLL for (int step = 1; step < kLanes; step *= 2) x = larger(x, __builtin_shuffle(x, order ^ step));
+    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) order[i] = i;
+    GE_UNROLLED_FOR (int step = 1; step < kLanes; step *= 2)
+      x = larger(x, __builtin_shuffle(x, order ^ step));
     return x[0];
   }
 
@@ -210,7 +219,8 @@ class Winograd final : public Algorithm {
     if (!(peak < kLargestSafe)) return false;
     for (Index i = 0; i < tile.rows.size(); ++i)
       for (Index j = 0; j < tile.columns.size(); ++j)
-        if (peak > kOutlierRatio * largest(larger(larger(across[i][j], across[i + 1][j]), across[i + 2][j])))
+        if (peak > kOutlierRatio *
+                       largest(larger(larger(across[i][j], across[i + 1][j]), across[i + 2][j])))
           return false;
     return true;
   }
@@ -231,11 +241,13 @@ WinogradFilters::WinogradFilters(const Convolution& c) {
       for (Index filter = 0; filter < blocks * kC0; filter += kLanes) {
         transform_2d<3, kIn, transform_filter>(
             [&](Index i, Index j) {
-              return c.weights.at(first + filter / kC0, (i * 3 + j) * c.channels + channel, filter % kC0);
+              return c.weights.at(first + filter / kC0, (i * 3 + j) * c.channels + channel,
+                                  filter % kC0);
             },
             [&](Index i, Index j, Vec u) {
               unsafe |= ~(abs(u) < kLargestSafe);
-              store(data + panel_offset(first, blocks, i * kIn + j, channel, c.channels) + filter, u);
+              store(data + panel_offset(first, blocks, i * kIn + j, channel, c.channels) + filter,
+                    u);
             });
       }
     }

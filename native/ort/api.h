@@ -47,14 +47,18 @@ constexpr Slot<62, Status*, const ShapeInfo*, int64_t*, size_t> GetDimensions;
 constexpr Slot<65, Status*, const Value*, ShapeInfo**> GetTensorTypeAndShape;
 constexpr Slot<85, Status*, const KernelInfo*, const char*, float*> KernelInfoGetAttribute_float;
 constexpr Slot<86, Status*, const KernelInfo*, const char*, int64_t*> KernelInfoGetAttribute_int64;
-constexpr Slot<87, Status*, const KernelInfo*, const char*, char*, size_t*> KernelInfoGetAttribute_string;
+constexpr Slot<87, Status*, const KernelInfo*, const char*, char*, size_t*>
+    KernelInfoGetAttribute_string;
 constexpr Slot<88, Status*, const KernelContext*, size_t*> KernelContext_GetInputCount;
 constexpr Slot<90, Status*, const KernelContext*, size_t, const Value**> KernelContext_GetInput;
-constexpr Slot<91, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**> KernelContext_GetOutput;
+constexpr Slot<91, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**>
+    KernelContext_GetOutput;
 constexpr Slot<93, void, Status*> ReleaseStatus;
 constexpr Slot<99, void, ShapeInfo*> ReleaseTensorTypeAndShapeInfo;
-constexpr Slot<163, Status*, const KernelInfo*, const char*, int64_t*, size_t*> KernelInfoGetAttributeArray_int64;
-constexpr Slot<274, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*> KernelContext_ParallelFor;
+constexpr Slot<163, Status*, const KernelInfo*, const char*, int64_t*, size_t*>
+    KernelInfoGetAttributeArray_int64;
+constexpr Slot<274, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*>
+    KernelContext_ParallelFor;
 
 constexpr int kFail = 1, kAnyType = 0, kRequired = 0, kVariadic = 2, kDefaultMemory = 0;
 

@@ -52,4 +52,6 @@ Kernel* make_python_kernel(const Attributes& attributes) { return new HostPython
 
 }  // namespace ge
 
-GE_EXPORT void ge_emu_set_python_callback(ge::Callback* callback) { ge::python_callback = callback; }
+GE_EXPORT void ge_emu_set_python_callback(ge::Callback* callback) {
+  ge::python_callback = callback;
+}

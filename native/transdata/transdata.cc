@@ -12,18 +12,18 @@ GE_INLINE void transpose(const float* source, Index source_stride, float* target
                          Index target_stride) {
   Vec rows[kLanes], mixed[kLanes];
   Ints low{};
-  GE_UNROLL for (int i = 0; i < kLanes; ++i) {
+  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
     low[i] = i / 2 + i % 2 * kLanes;
     rows[i] = load(source + i * source_stride);
   }
-  GE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    GE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+  GE_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
+    GE_UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
       mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low);
       mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low + kLanes / 2);
     }
-    GE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
-  GE_UNROLL for (int i = 0; i < kLanes; ++i) store(target + i * target_stride, rows[i]);
+  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(target + i * target_stride, rows[i]);
 }
 
 // target[column][row] = source[row][column]
@@ -39,7 +39,8 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
         transpose(from, source_stride, to, target_stride);
       else
         for (Index j = 0; j < width; ++j)
-          for (Index i = 0; i < height; ++i) to[j * target_stride + i] = from[i * source_stride + j];
+          for (Index i = 0; i < height; ++i)
+            to[j * target_stride + i] = from[i * source_stride + j];
     }
   }
 }

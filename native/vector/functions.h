@@ -60,12 +60,13 @@ GE_INLINE Vec softplus(Vec x) {
 // x - 2.5 on [1, 4]. Past 4, erf is 1 in fp32.
 GE_INLINE Vec erf(Vec x) {
   const Vec a = at_most(abs(x), splat(4.0f));
-  const Vec near = a * polynomial(a * a,
-      7.88249711e-05f, -8.01885499e-04f, 5.18931194e-03f, -2.68543288e-02f, 1.12835975e-01f,
-      -3.76126269e-01f, 1.12837917e+00f);
-  const Vec far = 1.0f - exp(polynomial(a - 2.5f,
-      1.61406161e-06f, -1.33093904e-05f, 7.73944255e-05f, -4.20144568e-04f, 2.16516031e-03f,
-      -1.08585170e-02f, -9.43893640e-01f, -5.35268068e+00f, -7.80681528e+00f));
+  const Vec near =
+      a * polynomial(a * a, 7.88249711e-05f, -8.01885499e-04f, 5.18931194e-03f, -2.68543288e-02f,
+                     1.12835975e-01f, -3.76126269e-01f, 1.12837917e+00f);
+  const Vec far =
+      1.0f - exp(polynomial(a - 2.5f, 1.61406161e-06f, -1.33093904e-05f, 7.73944255e-05f,
+                            -4.20144568e-04f, 2.16516031e-03f, -1.08585170e-02f, -9.43893640e-01f,
+                            -5.35268068e+00f, -7.80681528e+00f));
   return with_sign_of(x, a < 1.0f ? near : far);
 }
 

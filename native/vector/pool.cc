@@ -76,16 +76,18 @@ void Pool::run(const Window& window, const float* source, const Rect& held, cons
                float* plane) const {
   with_rounding(rounding_, [&](auto round) {
     if (maximum_) {
-      slide(window, source, held, outputs, plane, -kInfinity,
-            [](Vec a, Vec b) { return maximum(a, b); },
-            [&](Vec total, const Taps&, const Taps&) { return round(total); });
+      slide(
+          window, source, held, outputs, plane, -kInfinity,
+          [](Vec a, Vec b) { return maximum(a, b); },
+          [&](Vec total, const Taps&, const Taps&) { return round(total); });
     } else {
-      slide(window, source, held, outputs, plane, 0.0f, [](Vec a, Vec b) { return a + b; },
-            [&](Vec total, const Taps& rows, const Taps& columns) {
-              const Index count = counts_padding_ ? rows.padded_count * columns.padded_count
-                                                  : rows.count * columns.count;
-              return round(total / static_cast<float>(count));
-            });
+      slide(
+          window, source, held, outputs, plane, 0.0f, [](Vec a, Vec b) { return a + b; },
+          [&](Vec total, const Taps& rows, const Taps& columns) {
+            const Index count = counts_padding_ ? rows.padded_count * columns.padded_count
+                                                : rows.count * columns.count;
+            return round(total / static_cast<float>(count));
+          });
     }
   });
 }

@@ -168,8 +168,8 @@ void Program::run(const Operand* inputs, Index count, float* output) const {
         else if (kind == 'c')
           *operand++ = {&constants_[index], true};
         else
-          *operand++ = inputs[index].repeats ? inputs[index]
-                                             : Operand{inputs[index].data + start, false};
+          *operand++ =
+              inputs[index].repeats ? inputs[index] : Operand{inputs[index].data + start, false};
       }
       const bool last = &instruction == &instructions_.back();
       instruction.loop(operands, instruction.rounding, std::min(kTile, count - start),

@@ -33,9 +33,8 @@ GE_INLINE void sum_lanes(Index count, double (&totals)[kLanes], Term term) {
 template <class Term>
 GE_INLINE double sum_row(const float* row, Index size, float filler, Term term) {
   double totals[kLanes] = {}, total = 0;
-  sum_lanes(ceil_div(size, kLanes), totals, [&](Index i) {
-    return term(load_some(row + i * kLanes, size - i * kLanes, filler));
-  });
+  sum_lanes(ceil_div(size, kLanes), totals,
+            [&](Index i) { return term(load_some(row + i * kLanes, size - i * kLanes, filler)); });
   for (double lane : totals) total += lane;
   return total;
 }
@@ -65,7 +64,8 @@ class HostReduce final : public Kernel {
     const Tensor input = context.input(0);
     const float* const x = input.floats();
     Shape shape = input.shape;
-    require(0 <= first_ && first_ < last_ && last_ <= Index(shape.size()), "an axis is out of range");
+    require(0 <= first_ && first_ < last_ && last_ <= Index(shape.size()),
+            "an axis is out of range");
     const Index outer = product(shape.begin(), shape.begin() + first_);
     const Index count = product(shape.begin() + first_, shape.begin() + last_);
     const Index inner = product(shape.begin() + last_, shape.end());
@@ -136,7 +136,8 @@ class HostSoftmax final : public Kernel {
 class HostLayerNorm final : public Kernel {
  public:
   explicit HostLayerNorm(const Attributes& attributes)
-      : epsilon_(attributes.real("epsilon")), rounding_(parse_rounding(attributes.text("rounding"))) {}
+      : epsilon_(attributes.real("epsilon")),
+        rounding_(parse_rounding(attributes.text("rounding"))) {}
 
   void run(Context& context) const override {
     const Tensor input = context.input(0), scale = context.input(1), shift = context.input(2);
@@ -154,7 +155,8 @@ class HostLayerNorm final : public Kernel {
         // A second pass recovers what the mean loses in fp32, when it dwarfs the spread.
         const float mean = sum_row(x, size) / size;
         const float rest = sum_row(x, size, mean, [&](Vec v) { return v - mean; }) / size;
-        const double squares = sum_row(x, size, mean, [&](Vec v) { return (v - mean) * (v - mean); });
+        const double squares =
+            sum_row(x, size, mean, [&](Vec v) { return (v - mean) * (v - mean); });
         const double variance = std::max(squares / size - double{rest} * rest, 0.0);
         const float factor = 1.0 / std::sqrt(variance + epsilon_);
         for (Index i = 0; i < size; i += kLanes) {

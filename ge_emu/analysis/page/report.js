@@ -85,7 +85,7 @@ byId("previous").onclick = () => show({ page: view.page - 1 });
 byId("next").onclick = () => show({ page: view.page + 1 });
 
 // A log plot between two powers of ten. Each series is one path, however many layers there are.
-function plot(svg, [low, high], limit, limitLabel, series) {
+function plot(svg, [low, high], limit, series) {
   const [width, height, left, right, top, bottom] = [560, 200, 44, 10, 12, 24];
   const span = Math.max(layers.length - 1, 1);
   const x = (index) => left + (index / span) * (width - left - right);
@@ -109,7 +109,6 @@ function plot(svg, [low, high], limit, limitLabel, series) {
     add("text", { x: x(index), y: height - 6, "text-anchor": index === span ? "end" : "middle" }, index);
   }
   rule(limit, "limit");
-  add("text", { x: left + 4, y: y(limit) - 4 }, limitLabel);
   for (const { value, kind, dots } of series) {
     const points = layers.filter((layer) => value(layer) !== null).map((layer) => `${x(layer.index)} ${y(value(layer))}`);
     const d = points.map((point, i) => (dots ? `M${point}h0` : `${i ? "L" : "M"}${point}h0`)).join("");
@@ -133,11 +132,11 @@ function plot(svg, [low, high], limit, limitLabel, series) {
   };
 }
 
-plot(byId("error-plot"), [-6, 2], threshold, `threshold ${threshold}`, [
+plot(byId("error-plot"), [-6, 2], threshold, [
   { kind: "second", value: (layer) => layer.isolated_error, dots: layers.length > 300 ? 2.5 : 5 },
   { kind: "first", value: (layer) => layer.error },
 ]);
-plot(byId("range-plot"), [-2, 8], 65504, "fp16's largest, 65504", [
+plot(byId("range-plot"), [-2, 8], 65504, [
   { kind: "first", value: (layer) => layer.peak },
   { kind: "bad", value: (layer) => (layer.harmful ? (layer.peak ?? Infinity) : null), dots: 8 },
 ]);
