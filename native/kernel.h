@@ -15,8 +15,7 @@ using Index = std::int64_t;
 using Shape = std::vector<Index>;
 
 // ONNX's element type codes.
-constexpr int kFloat32 = 1;
-constexpr int kFloat16 = 10;
+constexpr int kAnyType = 0, kFloat32 = 1, kInt32 = 6, kInt64 = 7, kFloat16 = 10;
 
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -70,11 +69,12 @@ class Context {
  public:
   virtual Index input_count() const = 0;
   virtual Tensor input(Index index) const = 0;
-  virtual void* allocate(Index index, const Shape& shape) = 0;
+  // The model declares each output's type. It must be `type`, unless that is kAnyType.
+  virtual void* allocate(Index index, const Shape& shape, int type) = 0;
   // Tasks must write disjoint memory: then no result depends on the number of threads.
   virtual void parallel_for(Index count, const std::function<void(Index)>& task) = 0;
 
-  float* output(const Shape& shape) { return static_cast<float*>(allocate(0, shape)); }
+  float* output(const Shape& shape) { return static_cast<float*>(allocate(0, shape, kFloat32)); }
 
  protected:
   ~Context() = default;

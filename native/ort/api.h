@@ -60,7 +60,7 @@ constexpr Slot<163, Status*, const KernelInfo*, const char*, int64_t*, size_t*>
 constexpr Slot<274, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 
-constexpr int kFail = 1, kAnyType = 0, kRequired = 0, kVariadic = 2, kDefaultMemory = 0;
+constexpr int kFail = 1, kRequired = 0, kVariadic = 2, kDefaultMemory = 0;
 
 // OrtCustomOp, as far as version 17 goes.
 struct CustomOp {

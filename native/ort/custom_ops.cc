@@ -75,22 +75,14 @@ class NodeContext final : public Context {
     const ort::Value* value = nullptr;
     if (index < input_count()) check(ort::KernelContext_GetInput(context_, index, &value));
     require(value, "an input is missing");
-    ort::ShapeInfo* info;
-    check(ort::GetTensorTypeAndShape(value, &info));
-    const std::unique_ptr<ort::ShapeInfo, decltype(ort::ReleaseTensorTypeAndShapeInfo)> owner(info);
-    Tensor tensor{0, {}, data_of(value)};
-    std::size_t rank;
-    check(ort::GetTensorElementType(info, &tensor.type));
-    check(ort::GetDimensionsCount(info, &rank));
-    tensor.shape.resize(rank);
-    check(ort::GetDimensions(info, tensor.shape.data(), rank));
-    return tensor;
+    return view(value);
   }
 
-  void* allocate(Index index, const Shape& shape) override {
+  void* allocate(Index index, const Shape& shape, int type) override {
     ort::Value* value = nullptr;
     check(ort::KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
     require(value, "an output is missing");
+    require(type == kAnyType || type == view(value).type, "the output has the wrong type");
     return data_of(value);
   }
 
@@ -116,6 +108,19 @@ class NodeContext final : public Context {
   }
 
  private:
+  static Tensor view(const ort::Value* value) {
+    ort::ShapeInfo* info;
+    check(ort::GetTensorTypeAndShape(value, &info));
+    const std::unique_ptr<ort::ShapeInfo, decltype(ort::ReleaseTensorTypeAndShapeInfo)> owner(info);
+    Tensor tensor{0, {}, data_of(value)};
+    std::size_t rank;
+    check(ort::GetTensorElementType(info, &tensor.type));
+    check(ort::GetDimensionsCount(info, &rank));
+    tensor.shape.resize(rank);
+    check(ort::GetDimensions(info, tensor.shape.data(), rank));
+    return tensor;
+  }
+
   static void* data_of(const ort::Value* value) {
     void* data;
     check(ort::GetTensorMutableData(value, &data));
@@ -125,27 +130,27 @@ class NodeContext final : public Context {
   ort::KernelContext* context_;
 };
 
-// Every op takes a list of tensors of any type, and its kernel checks them. A native kernel gives
-// one float32 tensor; the model declares the types that the Python bridge gives.
+// Every op takes a list of tensors of any type, and its kernel checks them. Most give one float32
+// tensor. For the others, the model declares the outputs.
 struct HostOp : ort::CustomOp {
   const char* op_name;
-  bool is_python;
+  bool declared_outputs;
 
   static const HostOp& of(const CustomOp* op) { return *static_cast<const HostOp*>(op); }
 
-  HostOp(const char* op_name, bool is_python = false)
-      : CustomOp{}, op_name(op_name), is_python(is_python) {
+  HostOp(const char* op_name, bool declared_outputs = false)
+      : CustomOp{}, op_name(op_name), declared_outputs(declared_outputs) {
     version = ort::kApiVersion;
     name = [](const CustomOp* op) { return of(op).op_name; };
     execution_provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
     input_count = output_count = [](const CustomOp*) { return std::size_t{1}; };
-    input_type = [](const CustomOp*, std::size_t) { return ort::kAnyType; };
+    input_type = [](const CustomOp*, std::size_t) { return kAnyType; };
     output_type = [](const CustomOp* op, std::size_t) {
-      return of(op).is_python ? ort::kAnyType : kFloat32;
+      return of(op).declared_outputs ? kAnyType : kFloat32;
     };
     input_characteristic = [](const CustomOp*, std::size_t) { return ort::kVariadic; };
     output_characteristic = [](const CustomOp* op, std::size_t) {
-      return of(op).is_python ? ort::kVariadic : ort::kRequired;
+      return of(op).declared_outputs ? ort::kVariadic : ort::kRequired;
     };
     input_memory_type = [](const CustomOp*, std::size_t) { return ort::kDefaultMemory; };
     least_inputs = least_outputs = start_version = end_version = [](const CustomOp*) { return 1; };
@@ -153,8 +158,9 @@ struct HostOp : ort::CustomOp {
     create_kernel = [](const CustomOp* op, ort::Table, const ort::KernelInfo* info, void** kernel) {
       return as_status([&] {
         const NodeAttributes attributes(info);
-        *kernel = of(op).is_python ? make_python_kernel(attributes)
-                                   : make_native_kernel(of(op).op_name, attributes);
+        *kernel = of(op).op_name == std::string("HostPython")
+                      ? make_python_kernel(attributes)
+                      : make_native_kernel(of(op).op_name, attributes);
       });
     };
     compute = [](void* kernel, ort::KernelContext* ort_context) {
@@ -168,9 +174,11 @@ struct HostOp : ort::CustomOp {
 };
 
 ort::Domain* make_domain() {
-  static const HostOp ops[] = {{"HostConv"},      {"HostMatMul"},    {"HostVector"},
-                               {"HostPool"},      {"HostReduce"},    {"HostSoftmax"},
-                               {"HostLayerNorm"}, {"HostTransData"}, {"HostPython", true}};
+  static const HostOp ops[] = {
+      {"HostConv"},         {"HostMatMul"},           {"HostVector"},
+      {"HostPool"},         {"HostReduce"},           {"HostSoftmax"},
+      {"HostLayerNorm"},    {"HostTransData"},        {"HostSequenceWindows"},
+      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostPython", true}};
   ort::Domain* domain;
   check(ort::CreateCustomOpDomain("ge_emu", &domain));
   for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));

@@ -20,7 +20,7 @@ std::atomic<Callback*> python_callback{nullptr};
 // An exception must not unwind through Python, so failure is a null result.
 void* allocate(Context* context, Index output, const Index* shape, Index rank) {
   try {
-    return context->allocate(output, Shape(shape, shape + rank));
+    return context->allocate(output, Shape(shape, shape + rank), kAnyType);
   } catch (const std::exception&) {
     return nullptr;
   }
