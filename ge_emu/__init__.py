@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ge_emu.errors import GeError, GeWarning
 
 if TYPE_CHECKING:
-    from ge_emu import backend, conformance, extend
+    from ge_emu import backend, builder, conformance, extend, models
     from ge_emu.analysis.check import check
     from ge_emu.analysis.compare import compare
     from ge_emu.analysis.tune import tune
@@ -30,7 +30,7 @@ _HOMES = {
     "run_op": "runtime.single_op",
     "tune": "analysis.tune",
 }
-_MODULES = ("backend", "conformance", "extend")
+_MODULES = ("backend", "builder", "conformance", "extend", "models")
 
 __all__ = [
     "CompiledModel",
@@ -38,6 +38,7 @@ __all__ = [
     "GeWarning",
     "Session",
     "backend",
+    "builder",
     "check",
     "compare",
     "compile",
@@ -45,6 +46,7 @@ __all__ = [
     "extend",
     "library_path",
     "load",
+    "models",
     "parse_reg_op",
     "run_op",
     "tune",

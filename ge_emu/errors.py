@@ -8,6 +8,14 @@ class GeError(Exception):
     """Base of every error that a user can cause."""
 
 
+class GeValueError(GeError, ValueError):
+    """The builder's, where Paddle raises a ValueError."""
+
+
+class GeTypeError(GeError, TypeError):
+    """The builder's, where Paddle raises a TypeError."""
+
+
 class Unsupported(GeError):
     """An op's definition does not cover this dtype or attribute value."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ge_emu.cli import analyse, build, demo, ops
+from ge_emu.cli import analyse, build, demo, export, ops
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.errors import GeError
 
@@ -31,6 +31,7 @@ for command in (
     analyse.tune,
     analyse.check,
     analyse.report,
+    export.export,
     ops.conform,
 ):
     app.command()(command)

@@ -67,12 +67,14 @@ def compile(
         say(f"Saved {output}")
 
 
-def _compiled(path: Path, options: "Options") -> "CompiledModel":
+def compiled_model(
+    path: Path, options: "Options", default_soc: str | None = None
+) -> "CompiledModel":
     from ge_emu.compiler.model import FORMAT_KEY
     from ge_emu.frontend.onnx_file import read_proto
 
     if all(entry.key != FORMAT_KEY for entry in read_proto(path).metadata_props):
-        return ge_emu.compile(path, **options)
+        return ge_emu.compile(path, **(options | {"soc": options.get("soc") or default_soc}))
     if given := [name for name, value in options.items() if value is not None]:
         raise GeError(f"{path} is compiled already, so {given[0]} cannot be changed")
     return ge_emu.load(path)
@@ -133,7 +135,7 @@ def run(
 ) -> None:
     """Run a compiled model, or compile a source model and run it."""
     common.check_not_an_input(output, model, *(given.rpartition("=")[2] for given in inputs or ()))
-    compiled = _compiled(model, options)
+    compiled = compiled_model(model, options)
     samples = common.samples(inputs, compiled.inputs, seed)
     names = getattr(samples, "names", ["random"])
     is_file = output is not None and output.suffix in (".npz", ".npy", ".bin")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ge_emu.conformance.case import Case, read_case
 from ge_emu.conformance.generate import generate
-from ge_emu.conformance.judge import judge, outputs_of
+from ge_emu.conformance.judge import judge, run
 from ge_emu.conformance.msopst import read_msopst
 from ge_emu.conformance.shrink import shrink
 from ge_emu.errors import GeError
@@ -38,7 +38,7 @@ class Result:
 
 def run_case(path: PathLike, backend: str = "onnxruntime") -> dict[str, np.ndarray]:
     """The outputs for a case file's inputs, keyed as its expected ones are after `out.`."""
-    return outputs_of(read_case(path).build(), backend)
+    return run(read_case(path), backend)
 
 
 def _check(case: Case, save_to: PathLike | None, shrinks: bool) -> Result:

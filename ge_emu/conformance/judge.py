@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ge_emu.conformance.case import Case, flattened, nested
+from ge_emu.conformance.nets import is_net, run_net
 from ge_emu.errors import GeError
 from ge_emu.passes.lowering import lower
 from ge_emu.passes.pipeline import plain_copy
@@ -46,7 +47,11 @@ class Bounds:
         return ~((low <= got) & (got <= high) | (got == exact) | np.isnan(got) & np.isnan(exact))
 
 
-def outputs_of(op: SingleOp, backend: str) -> dict[str, np.ndarray]:
+def run(case: Case, backend: str) -> dict[str, np.ndarray]:
+    return run_net(case, backend) if is_net(case) else _outputs(case.build(), backend)
+
+
+def _outputs(op: SingleOp, backend: str) -> dict[str, np.ndarray]:
     return flattened(op.by_port(op.run(backend)))
 
 
@@ -58,15 +63,19 @@ def judge(case: Case) -> Failure | None:
 def _failures(case: Case) -> Iterator[Failure]:
     stage = "definition"
     try:
+        if is_net(case):  # it has no reference of its own
+            for stage in BACKENDS:
+                yield from _against_expected(case, stage, run_net(case, stage))
+            return
         op = case.build()
         bounds = _bounds(case, op)
         stage = "shape rule"
         for fixed in (True, False):
             yield from _shape_failures(case.build(fixed_shapes=fixed), bounds)
         for stage in BACKENDS if case.expected else ():
-            yield from _against_expected(case, stage, outputs_of(op, stage))
+            yield from _against_expected(case, stage, _outputs(op, stage))
         for stage in BACKENDS:
-            yield from _against_bounds(stage, outputs_of(op, stage), bounds)
+            yield from _against_bounds(stage, _outputs(op, stage), bounds)
         stage = "portable"
         if (results := _run_portable(case, op)) is not None:
             # onnxruntime's own Sigmoid and the like are accurate beside 1, not beside their result.

@@ -12,7 +12,16 @@ from ge_emu.errors import GeError, listing
 from ge_emu.files import PathLike, reading, writing
 from ge_emu.schema import graphs
 
-Source = PathLike | onnx.ModelProto
+
+class Built:
+    """A model that is made in memory: the builder's Program."""
+
+    def _as_model(self) -> ir.Model:
+        """A copy that the compiler may change."""
+        raise NotImplementedError
+
+
+Source = PathLike | onnx.ModelProto | Built
 
 # Protobuf cannot write a message of 2 GiB. The rest is room for the graph.
 MAX_INLINE_BYTES = 2**31 - 2**26
@@ -21,7 +30,7 @@ MAX_INLINE_BYTES = 2**31 - 2**26
 logging.getLogger("onnx_ir").setLevel(logging.ERROR)
 
 
-def read_proto(source: Source) -> onnx.ModelProto:
+def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         proto, name = source, "the model"
     elif isinstance(source, str) or hasattr(source, "__fspath__"):
@@ -34,7 +43,9 @@ def read_proto(source: Source) -> onnx.ModelProto:
         except DecodeError as error:
             raise GeError(f"{name} is cut off, or is not an ONNX model") from error
     else:
-        raise GeError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+        raise GeError(
+            f"a model is a path, an onnx.ModelProto or a Program, not {type(source).__name__}"
+        )
     if not proto.graph.output or not proto.opset_import:
         raise GeError(f"{name} is cut off, or is not an ONNX model: it has no outputs or no opset")
     if proto.graph.sparse_initializer:
@@ -44,6 +55,8 @@ def read_proto(source: Source) -> onnx.ModelProto:
 
 def read_model(source: Source) -> ir.Model:
     """The model, with its weights as arrays. External ones are mapped, not loaded."""
+    if isinstance(source, Built):
+        return source._as_model()
     proto = read_proto(source)
     try:
         model = ir.serde.deserialize_model(proto)

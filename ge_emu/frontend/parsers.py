@@ -32,6 +32,16 @@ def parser_findings(model: ir.Model) -> Iterator[Finding]:
         yield Finding(None, ERROR, message, "opset", SOURCE)
     parsed = (IMPORTERS.keys() | _ALSO_PARSED) - _NOT_PARSED
     for node in model.graph.all_nodes():
+        if (
+            node.domain == DOMAIN
+            and node.op_type in REGISTRY
+            and not REGISTRY[node.op_type].on_ascend
+        ):
+            message = (
+                f"Ascend has no op {node.op_type}: give atc the portable export, "
+                'from `ge-emu export` or to_onnx("portable")'
+            )
+            yield Finding(node.name, ERROR, message, "no-parser", "the op headers of CANN 8.1")
         is_users = node.op_type in REGISTRY and not is_builtin(REGISTRY[node.op_type])
         if not (
             node.domain == DOMAIN or is_users or (node.domain == "" and node.op_type in parsed)

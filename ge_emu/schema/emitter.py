@@ -86,6 +86,12 @@ class Emitter:
     def kernel(self, op_type: str, inputs: Sequence[Any], **attrs: Any) -> ir.Value:
         return self.node(op_type, inputs, attrs, domain=DOMAIN)
 
+    def body(self, inputs: Sequence[tuple[ir.DataType, int]]) -> tuple[ir.Graph, "Emitter"]:
+        """An empty subgraph with inputs of these types and ranks, and its emitter."""
+        values = [ir.val(self.fresh_name(), element, [None] * rank) for element, rank in inputs]
+        graph = ir.Graph(values, [], nodes=[], name="body")
+        return graph, Emitter(graph, self.opset, self.has_kernels, self)
+
     def matmul(
         self,
         a: Any,

@@ -50,6 +50,8 @@ class Op:
     role: ClassVar[Role] = Role.ARITHMETIC
     # The ONNX op with the same ports and meaning, which gives both the import and `lower`.
     onnx: ClassVar[str] = ""
+    # False for an op that Ascend does not have, and that a card can run only in its portable form.
+    on_ascend: ClassVar[bool] = True
     # The row of the chips' kernel table, for ops that GE rewrites before it looks for a kernel.
     kernel_name: ClassVar[str] = ""
     # Whether `reference` also works on object arrays of symbolic sizes.

@@ -1,0 +1,240 @@
+"""What layers are written with, ours and users'."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_emu.builder import initializer, unique_name
+from ge_emu.builder.activation_ops import ACTIVATIONS
+from ge_emu.builder.initializer import Initializer
+from ge_emu.builder.param_attr import ParamAttr, to_attr
+from ge_emu.builder.program import Program, Ragged, Variable, default_main_program, frozen
+from ge_emu.errors import GeError, GeTypeError, GeValueError, unknown_name
+from ge_emu.schema import graphs
+from ge_emu.schema.bound import Bound
+from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INT64, DType, parse_dtype
+from ge_emu.schema.op import find_op, flatten
+from ge_emu.schema.tensor import holds
+from ge_emu.schema.writer import Writer
+
+
+class LayerHelper:
+    """Made with the layer's type and its arguments, such as `input`, `param_attr` and `act`."""
+
+    def __init__(self, layer_type: str, **kwargs: Any) -> None:
+        self.layer_type, self.kwargs = layer_type, kwargs
+        self.name: str = kwargs.get("name") or unique_name.generate(layer_type)
+        self.main_program: Program = default_main_program()
+
+    def error(self, message: object) -> GeValueError:
+        """An error that names the layer."""
+        return GeValueError(f"{self.name}: {message}")
+
+    @property
+    def param_attr(self) -> Any:
+        return to_attr(self.kwargs.get("param_attr"))
+
+    @property
+    def bias_attr(self) -> Any:
+        return to_attr(self.kwargs.get("bias_attr"))
+
+    def is_instance(self, param_name: str, cls: type) -> None:
+        if not isinstance(given := self.kwargs.get(param_name), cls):
+            raise GeTypeError(
+                f"{self.name}: {param_name} must be a {cls.__name__}, not {type(given).__name__}"
+            )
+
+    def to_variable(self, value: Any) -> Variable:
+        """An array becomes a constant."""
+        if isinstance(value, Variable):
+            if value.program is not self.main_program:
+                raise self.error(f"{value.name} belongs to another Program")
+            return value
+        if isinstance(value, Ragged):
+            variable = self.to_variable(np.asarray(value.values))
+            variable.offsets = self.to_variable(
+                np.asarray(value.offsets).astype(INT64, casting="same_kind")
+            )
+            return variable
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype not in ALL_TYPES:
+            raise GeTypeError(
+                f"{self.name}: expected a Variable or a numpy array, not {type(value).__name__}"
+            )
+        return self._constant(
+            unique_name.generate(f"{self.name}.constant"), frozen(value, value.dtype)
+        )
+
+    def _constant(self, name: str, array: np.ndarray) -> Variable:
+        return Variable(
+            self.main_program, name, graphs.add_constant(self.main_program._graph, array, name)
+        )
+
+    def multiple_input(self, input_param_name: str = "input") -> list[Variable]:
+        given = self.kwargs.get(input_param_name, [])
+        is_list = isinstance(given, list | tuple) and not isinstance(given, Ragged)
+        # Kept, so that an array becomes a constant only once.
+        self.kwargs[input_param_name] = list(map(self.to_variable, given if is_list else [given]))
+        return list(self.kwargs[input_param_name])
+
+    def input(self, input_param_name: str = "input") -> Variable:
+        inputs = self.multiple_input(input_param_name)
+        if len(inputs) != 1:
+            raise self.error(f"it takes one {input_param_name}, not {len(inputs)}")
+        return inputs[0]
+
+    def input_dtype(self, input_param_name: str = "input") -> DType | None:
+        inputs = self.multiple_input(input_param_name)
+        if len({variable.dtype for variable in inputs}) > 1:
+            raise self.error(f"its inputs differ in dtype: {inputs}")
+        return inputs[0].dtype if inputs else None
+
+    def multiple_param_attr(self, length: int) -> list[ParamAttr]:
+        attrs = self.param_attr if isinstance(self.param_attr, list) else [self.param_attr]
+        if False in attrs:
+            raise GeTypeError(f"{self.name}: its weights cannot be switched off")
+        if len(attrs) not in (1, length):
+            raise self.error(f"it has {length} inputs, but {len(attrs)} param_attr")
+        return attrs if len(attrs) == length else [copy.deepcopy(attrs[0]) for _ in range(length)]
+
+    def iter_inputs_and_params(
+        self, input_param_name: str = "input"
+    ) -> Iterator[tuple[Variable, ParamAttr]]:
+        inputs = self.multiple_input(input_param_name)
+        return zip(inputs, self.multiple_param_attr(len(inputs)))
+
+    def _get_default_initializer(self, dtype: Any) -> Initializer:
+        is_float = dtype is None or parse_dtype(dtype) in FLOATS
+        return initializer.Xavier() if is_float else initializer.Constant()
+
+    def create_parameter(
+        self,
+        attr: Any,
+        shape: Sequence[int],
+        dtype: Any = None,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+    ) -> Any:
+        """A Variable, or None if `attr` is False. A name that is taken gives that parameter."""
+        attr, program = to_attr(attr), self.main_program
+        if attr is False:
+            return None
+        if not isinstance(attr, ParamAttr):
+            raise GeTypeError(f"{self.name}: one parameter takes one ParamAttr, not a list")
+        name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
+        sizes, element = tuple(map(int, shape)), parse_dtype("float32" if dtype is None else dtype)
+        if min(sizes, default=0) < 0:
+            raise self.error(f"{name} would have shape {list(sizes)}: those sizes must be fixed")
+        if shared := program._parameters.get(name):
+            if (shared.shape, shared.dtype) != (sizes, element):
+                raise self.error(
+                    f"it needs {element} {list(sizes)}, but there is already {shared!r}"
+                )
+            return shared
+        start = attr.initializer or initializer.global_initializer(is_bias) or default_initializer
+        if start is None and not is_bias and element not in FLOATS:
+            raise GeTypeError(f"{self.name}: {name} is {element}, so it needs an initializer")
+        start = start or (initializer.Constant() if is_bias else initializer.Xavier())
+        rng = np.random.default_rng(start.seed or [program.random_seed, len(program._parameters)])
+        try:
+            values = frozen(start.values(sizes, rng), element)
+        except ValueError as error:
+            raise self.error(f"cannot initialize {name}: {error}") from None
+        program._parameters[name] = self._constant(name, values)
+        return program._parameters[name]
+
+    def get_parameter(self, name: str) -> Variable:
+        if name not in self.main_program._parameters:
+            raise self.error(unknown_name("parameter", name, self.main_program._parameters))
+        return self.main_program._parameters[name]
+
+    def create_variable_for_type_inference(
+        self, dtype: Any = None, stop_gradient: bool = False
+    ) -> Variable:
+        """A name for an op's output. The op gives it its dtype and shape."""
+        return Variable(self.main_program, unique_name.generate(f"{self.name}.tmp"))
+
+    def append_op(
+        self,
+        type: str,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Add a GE op, with inputs and outputs by port. Gives its output, or a list of several."""
+        signature = find_op(type).signature
+        for given, ports in ((inputs, signature.inputs), (outputs, signature.outputs)):
+            for name in (given or {}).keys() - {port.name for port in ports}:
+                raise self.error(
+                    unknown_name(f"port of {type}:", name, (port.name for port in ports))
+                )
+        variables = []
+        for port in signature.inputs:
+            members = [
+                self.to_variable(x)
+                for x in flatten([(inputs or {}).get(port.name)])
+                if x is not None
+            ]
+            if len(members) > 1 and not port.many:
+                raise self.error(f"{type} takes one {port.name}")
+            variables.append(members if port.many else next(iter(members), None))
+        bound = self._write(type, variables, attrs or {})
+
+        named = {name: iter(flatten([given])) for name, given in (outputs or {}).items()}
+        ragged = [v for v in flatten(variables) if v is not None and v.offsets is not None]
+        results = []
+        for output, value in zip(bound.output_ports, bound.node.outputs):
+            result = (
+                next(named.get(output.name, iter(())), None)
+                or self.create_variable_for_type_inference()
+            )
+            result._value, value.name = value, result.name
+            # What keeps a ragged batch's rows keeps its offsets.
+            same_rows = (
+                v for v in ragged if holds(lambda: v._tensor.shape[:1] == result._tensor.shape[:1])
+            )
+            result.offsets = next((v.offsets for v in same_rows), None)
+            results.append(result)
+        return results if len(signature.outputs) > 1 or signature.outputs[0].many else results[0]
+
+    def _write(self, op_type: str, variables: list[Any], attrs: Mapping[str, Any]) -> Bound:
+        def tensor(given: Any) -> Any:
+            return list(map(tensor, given)) if isinstance(given, list) else given and given._tensor
+
+        writer = Writer(self.main_program._graph, self.main_program._node_name(self.name, op_type))
+        try:
+            writer.add(op_type, *map(tensor, variables), **attrs)
+        except GeError as error:
+            graphs.remove(*writer.written)
+            given = ", ".join(repr(v) for v in flatten(variables) if v is not None)
+            raise self.error(f"{str(error).partition('): ')[2] or error} (given {given})") from None
+        return Bound(writer.written[0])
+
+    def append_bias_op(
+        self, input_var: Variable, dim_start: int = 1, dim_end: int | None = None
+    ) -> Variable:
+        """Add a bias of shape `input_var.shape[dim_start:dim_end]`, lined up with those axes."""
+        shape = input_var.shape[dim_start:dim_end]
+        bias = self.create_parameter(self.bias_attr, shape, input_var.dtype, is_bias=True)
+        if bias is None:
+            return input_var
+        if ones := len(input_var.shape[dim_start:]) - len(shape):
+            bias = self.append_op("Reshape", {"x": bias, "shape": np.array([*shape, *[1] * ones])})
+        return self.append_op("Add", {"x1": input_var, "x2": bias})
+
+    def append_activation(self, input_var: Variable) -> Variable:
+        act = self.kwargs.get("act")
+        if act is None:
+            return input_var
+        if not isinstance(act, str):
+            raise GeTypeError(
+                f"{self.name}: act is an activation's name, not a {type(act).__name__}"
+            )
+        if act not in ACTIVATIONS:
+            raise self.error(f"act is {act!r}; the choices are: {', '.join(ACTIVATIONS)}")
+        result = ACTIVATIONS[act](self, input_var)
+        # GE's ops have no such attributes, so these hints go in the node's metadata.
+        hints = {key: "true" for key in ("use_cudnn", "use_mkldnn") if self.kwargs.get(key)}
+        self.main_program._graph[-1].metadata_props.update(hints)
+        return result

@@ -1,0 +1,87 @@
+"""Arithmetic, and layers that rearrange a tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_emu.builder.layer_helper import LayerHelper
+from ge_emu.builder.layers.eager import layer
+from ge_emu.builder.program import Variable
+from ge_emu.schema.dtypes import FLOATS, INT64
+
+
+def _binary(layer_type: str, op_type: str) -> Callable[..., Any]:
+    def binary(x: Any, y: Any, name: str | None = None) -> Variable:
+        """The inputs broadcast. A Python number takes the other's dtype."""
+        helper = LayerHelper(layer_type, name=name)
+        tensor = helper.to_variable(y if type(x) in (int, float) else x)
+
+        def operand(given: Any) -> Any:
+            if type(given) not in (int, float):
+                return given
+            if tensor.dtype not in FLOATS and given % 1:
+                raise helper.error(f"{given} is no {tensor.dtype}: cast {tensor!r} first")
+            return np.array(given, tensor.dtype)
+
+        return helper.append_op(op_type, {"x1": operand(x), "x2": operand(y)})
+
+    binary.__name__ = binary.__qualname__ = layer_type
+    return layer(binary)
+
+
+add, subtract = _binary("add", "Add"), _binary("subtract", "Sub")
+multiply, divide = _binary("multiply", "Mul"), _binary("divide", "RealDiv")
+
+
+@layer
+def matmul(
+    x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False, name: str | None = None
+) -> Variable:
+    attrs = {"adj_x1": transpose_x, "adj_x2": transpose_y}
+    return LayerHelper("matmul", name=name).append_op(
+        "BatchMatMulV2", {"x1": x, "x2": y}, attrs=attrs
+    )
+
+
+@layer
+def mean(
+    x: Any, axis: int | Sequence[int] | None = None, keepdim: bool = False, name: str | None = None
+) -> Variable:
+    inputs = {"x": x, "axes": np.array(() if axis is None else axis, INT64).ravel()}
+    attrs = {"keep_dims": keepdim, "noop_with_empty_axes": False}
+    return LayerHelper("mean", name=name).append_op("ReduceMean", inputs, attrs=attrs)
+
+
+@layer
+def cast(x: Any, dtype: Any) -> Variable:
+    return LayerHelper("cast").append_op("Cast", {"x": x}, attrs={"dst_type": dtype})
+
+
+@layer
+def reshape(x: Any, shape: Sequence[int], name: str | None = None) -> Variable:
+    """-1 takes what is left, and 0 copies the input's size."""
+    return LayerHelper("reshape", name=name).append_op(
+        "Reshape", {"x": x, "shape": np.array(shape, INT64)}
+    )
+
+
+@layer
+def transpose(x: Any, perm: Sequence[int], name: str | None = None) -> Variable:
+    return LayerHelper("transpose", name=name).append_op(
+        "Transpose", {"x": x, "perm": np.array(perm, INT64)}
+    )
+
+
+@layer
+def concat(x: Sequence[Any], axis: int = 0, name: str | None = None) -> Variable:
+    helper = LayerHelper("concat", x=x, name=name)
+    if not (parts := helper.multiple_input("x")):
+        raise helper.error("there is nothing to join")
+    return helper.append_op("ConcatD", {"x": parts}, attrs={"concat_dim": axis, "N": len(parts)})
+
+
+@layer
+def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Variable:
+    attrs = {"offset": offset, "dim1": dim1, "dim2": dim2}
+    return LayerHelper("diag_embed").append_op("DiagEmbed", {"input": input}, attrs=attrs)

@@ -1,0 +1,215 @@
+"""A model under construction: a GE graph, and its variables."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import ge_emu
+import ge_emu.op_defs
+from ge_emu.builder import weight_files
+from ge_emu.errors import GeTypeError, GeValueError, listing
+from ge_emu.files import PathLike
+from ge_emu.frontend.onnx_file import Built
+from ge_emu.schema import graphs, standard
+from ge_emu.schema.dtypes import FLOATS, INT64, DType, onnx_type, parse_dtype, store
+from ge_emu.schema.op import DOMAIN
+from ge_emu.schema.tensor import Tensor
+from ge_emu.schema.writer import Writer
+
+
+class Ragged(NamedTuple):
+    """A batch of sequences as arrays: sequence b is values[offsets[b] : offsets[b + 1]]."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+
+def _operator(layer: str, reflected: bool = False) -> Callable[["Variable", Any], "Variable"]:
+    def apply(self: "Variable", other: Any) -> "Variable":
+        from ge_emu.builder import layers  # they are written on Variable
+
+        return getattr(layers, layer)(*((other, self) if reflected else (self, other)))
+
+    return apply
+
+
+class Variable:
+    """A tensor of a Program. `offsets` is set if it is a ragged batch."""
+
+    __array_ufunc__ = None  # so that array + variable comes here
+
+    def __init__(self, program: "Program", name: str, value: ir.Value | None = None) -> None:
+        self.program, self.name, self._value = program, name, value
+        self.offsets: Variable | None = None
+
+    @property
+    def _tensor(self) -> Tensor:
+        if self._value is None:
+            raise GeValueError(f"no op has written {self.name} yet")
+        return Tensor(self._value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """-1 for a size that is not fixed."""
+        if self._tensor.source.shape is None:
+            raise GeValueError(f"the shape of {self.name} is not known: its op has no shape rule")
+        return tuple(size if isinstance(size, int) else -1 for size in self._tensor.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._tensor.dtype
+
+    def __repr__(self) -> str:
+        is_known = self._value is not None and self._value.shape is not None
+        return f"{self.name} {self.dtype} {list(self.shape)}" if is_known else self.name
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+
+    def __neg__(self) -> "Variable":
+        return self * -1
+
+
+class Program(Built):
+    """`compile`, `compare`, `tune` and `check` take one in place of an ONNX model."""
+
+    def __init__(self, random_seed: int = 0) -> None:
+        self.random_seed = random_seed
+        opsets = {"": standard.BASE_OPSET, DOMAIN: 1}
+        self._graph = ir.Graph([], [], nodes=[], name="program", opset_imports=opsets)
+        self._parameters: dict[str, Variable] = {}
+        self._outputs: dict[str, Variable] = {}
+        self._node_names: set[str] = set()
+
+    def _node_name(self, layer: str, op_type: str) -> str:
+        """A layer's first node has the layer's name."""
+        numbered = (f"{layer}.{op_type}_{number}" for number in itertools.count(1))
+        names = itertools.chain([layer, f"{layer}.{op_type}"], numbered)
+        name = next(name for name in names if name not in self._node_names)
+        self._node_names.add(name)
+        return name
+
+    @property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """By name, in the order they were made. The arrays are read-only."""
+        return {name: variable._tensor.value for name, variable in self._parameters.items()}
+
+    def set_outputs(self, *variables: Variable, **named: Variable) -> None:
+        """Until this is called, the outputs are the results that nothing reads."""
+        for variable in (*variables, *named.values()):
+            if not isinstance(variable, Variable) or variable.program is not self:
+                raise GeValueError(f"the output {variable!r} is no Variable of this Program")
+        self._outputs = {variable.name: variable for variable in variables} | named
+
+    def load_weights(self, source: PathLike | Mapping[str, Any], strict: bool = True) -> None:
+        """From .npz, .safetensors or a dict. Unless `strict`, the names need not all match."""
+        arrays = source if isinstance(source, Mapping) else weight_files.read(source)
+        given = {name: np.asarray(array) for name, array in arrays.items()}
+        own = self._parameters
+        faults = [f"{name} is missing" for name in own if strict and name not in given]
+        for name, array in given.items():
+            if name not in own:
+                faults += [f"{name} is no parameter"] * strict
+            elif array.shape != own[name].shape or (array.dtype in FLOATS) != (
+                own[name].dtype in FLOATS
+            ):
+                faults.append(f"{name} is {array.dtype} {list(array.shape)}, for {own[name]!r}")
+        if faults:
+            raise GeValueError(f"the weights do not fit, so none were loaded: {listing(faults)}")
+        for name in given.keys() & own.keys():
+            own[name]._tensor.source.const_value = ir.Tensor(frozen(given[name], own[name].dtype))
+
+    def save_weights(self, path: PathLike) -> None:
+        """As .npz or .safetensors, by the suffix."""
+        weight_files.write(path, self.parameters)
+
+    def to_onnx(self, form: str = "ge") -> onnx.ModelProto:
+        """`ge` is the graph as built, which `compile` reads. The rest are compiled for `ideal`."""
+        if form == "ge":
+            return ir.serde.serialize_model(self._as_model())
+        return ge_emu.compile(self, soc="ideal").to_onnx(form)
+
+    def _as_model(self) -> ir.Model:
+        leaves = {v.name or "": v for node in self._graph for v in node.outputs if not v.uses()}
+        outputs = {name: v._tensor.source for name, v in self._outputs.items()} or leaves
+        if not outputs:
+            raise GeValueError("the Program is empty: add layers inside its program_guard")
+        self._graph.outputs[:] = outputs.values()
+        graph = self._graph.clone()
+        self._graph.outputs.clear()
+        results = list(graph.outputs)
+        graph.outputs.clear()
+        for name, value in zip(outputs, results):
+            if value.name != name:
+                if any(given.name == name for given in graph.inputs):
+                    raise GeValueError(f"the output {name!r} has the name of an input")
+                value = Writer(graph, f"{name}.output").add("Identity", value).source
+                value.name = name
+            graph.outputs.append(value)
+        graphs.make_names_unique(graph)
+        return ir.Model(graph, ir_version=standard.IR_VERSION, producer_name="ge-emu")
+
+
+def frozen(values: Any, dtype: DType) -> np.ndarray:
+    """A read-only copy, so that no later change to the caller's array reaches a model."""
+    array = np.array(store(values, dtype), order="C")
+    array.flags.writeable = False
+    return array
+
+
+_unguarded = Program()
+_current: ContextVar[Program] = ContextVar("program")
+
+
+def default_main_program() -> Program:
+    return _current.get(_unguarded)
+
+
+@contextlib.contextmanager
+def program_guard(
+    main_program: Program, startup_program: Program | None = None
+) -> Iterator[Program]:
+    """Layers go into `main_program` within the block. Parameters get their values as they are
+    made, so a startup program stays empty."""
+    if not isinstance(main_program, Program):
+        raise GeTypeError(f"program_guard takes a Program, not {type(main_program).__name__}")
+    token = _current.set(main_program)
+    try:
+        yield main_program
+    finally:
+        _current.reset(token)
+
+
+def data(
+    name: str, shape: Sequence[int | str | None], dtype: Any = None, lod_level: int = 0
+) -> Variable:
+    """An input. A size may be open: None, -1, or a name that other inputs share.
+
+    With `lod_level=1` it is a ragged batch, and the model also takes `<name>.offsets`.
+    """
+    program = default_main_program()
+    if not name or any(value.name == name for value in program._graph.inputs):
+        raise GeValueError(f"data: the name {name!r} is empty, or taken")
+    if lod_level not in (0, 1) or (lod_level and not shape):
+        raise GeValueError(f"data {name!r}: lod_level is 0, or 1 for a tensor with an axis of rows")
+    sizes = [f"{name}[{axis}]" if size in (None, -1) else size for axis, size in enumerate(shape)]
+    if not all(
+        isinstance(size, str) or (isinstance(size, int | np.integer) and size >= 0)
+        for size in sizes
+    ):
+        raise GeValueError(f"data {name!r}: {list(shape)} is no shape")
+    element = onnx_type(parse_dtype("float32" if dtype is None else dtype))
+    variable = Variable(program, name, ir.val(name, element, sizes))
+    program._graph.inputs.append(variable._tensor.source)
+    if lod_level:
+        variable.offsets = data(f"{name}.offsets", [None], INT64)
+    return variable

@@ -1,0 +1,83 @@
+"""The command `export`."""
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import ge_emu
+from ge_emu.cli import build, common
+from ge_emu.errors import GeError, unknown_name
+
+if TYPE_CHECKING:
+    from ge_emu.builder import Program
+    from ge_emu.compiler.options import Options
+
+
+def _program(model: str, weights: Path | None) -> "Program":
+    from ge_emu import models
+    from ge_emu.builder import Program
+    from ge_emu.plugins import load_file
+
+    file, _, name = model.rpartition(":")
+    makers: dict[str, Any] = (
+        load_file(file) if file else {n: getattr(models, n) for n in models.__all__}
+    )
+    if name not in makers:
+        raise unknown_name("function" if file else "example model", name, makers)
+    program = makers[name]
+    if callable(program):
+        # A model that reads its own weights may have to rename or transpose them.
+        reads_weights = weights and "weights" in inspect.signature(program).parameters
+        try:
+            program = program(weights=weights) if reads_weights else program()
+        except Exception as error:
+            raise GeError(f"{model} failed: {error}") from error
+        weights = None if reads_weights else weights
+    if not isinstance(program, Program):
+        raise GeError(f"{model} gives a {type(program).__name__}, not a Program")
+    if weights:
+        program.load_weights(weights)
+    return program
+
+
+@common.takes_compile_options
+def export(
+    options: "Options",
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="FILE.py:NAME for a Program or a function that gives one; "
+            "an example's name; or an ONNX file.",
+        ),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    form: Annotated[str, Option(help="portable, ge or executable.")] = "portable",
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="A .npz or .safetensors file for a Program.")
+    ] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Write a model as ONNX. With --soc, the chip's rounding is in it."""
+    from ge_emu.frontend.onnx_file import write_model
+
+    common.check_not_an_input(output, model, model.rpartition(":")[0], weights)
+    if ".py:" in model or (model.isidentifier() and not Path(model).exists()):
+        program = _program(model, weights)
+        if form == "ge" and all(value is None for value in options.values()):
+            written = program._as_model()
+        else:
+            written = ge_emu.compile(
+                program, **(options | {"soc": options.get("soc") or "ideal"})
+            )._as_model(form)
+    elif weights:
+        raise GeError("--weights is for a Program, not for an ONNX file")
+    else:
+        written = build.compiled_model(Path(model), options, default_soc="ideal")._as_model(form)
+    write_model(written, output)
+    if as_json:
+        common.say_json({"output": str(output), "form": form})
+    else:
+        common.say(f"Wrote {output}")
