@@ -4,21 +4,36 @@ import contextlib
 import json
 import os
 import secrets
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import numpy as np
 
 from ge_emu.errors import GeError
 
 PathLike = str | os.PathLike[str]
 
 
+_inputs: ContextVar[set[str]] = ContextVar("inputs")
+
+
+@contextlib.contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Within the block, a file that has been read cannot be written over."""
+    token = _inputs.set(set())
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def allow_update(path: PathLike) -> None:
+    _inputs.get(set()).discard(os.path.realpath(path))
+
+
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
+    _inputs.get(set()).add(os.path.realpath(path))
     try:
         yield Path(path)
     except OSError as error:
@@ -28,6 +43,8 @@ def reading(path: PathLike) -> Iterator[Path]:
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is complete."""
+    if os.path.realpath(path) in _inputs.get(set()):
+        raise GeError(f"{path} is an input of this command, and would be overwritten")
     target = Path(path)
     draft = target.parent / f".ge-emu-{secrets.token_hex(6)}.tmp"
     try:
@@ -70,21 +87,3 @@ def read_json(path: PathLike) -> Any:
         raise GeError(
             f"{path}, line {error.lineno}: not valid JSON at {found!r} ({error.msg})"
         ) from error
-
-
-def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
-    """The array in a .npy file, or the arrays in a .npz file."""
-    try:
-        with reading(path) as name, name.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise GeError(f"{path} is cut off, or is not a .npy or .npz file of numbers") from error
-
-
-def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    """Like np.savez, which cannot take an array named `file`."""
-    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)

@@ -49,7 +49,8 @@ class WindowSpec {
  public:
   WindowSpec(const Attributes& attributes, const std::string& prefix)
       : auto_pad_(attributes.text((prefix + "auto_pad").c_str())),
-        ceil_mode_(attributes.integer((prefix + "ceil_mode").c_str())) {
+        ceil_mode_(attributes.integer((prefix + "ceil_mode").c_str())),
+        may_overhang_(attributes.integer((prefix + "may_overhang").c_str())) {
     const auto read = [&](const char* name, std::size_t count, Index least) {
       const Shape values = attributes.integers((prefix + name).c_str());
       require(values.size() == count, "a window attribute has the wrong length");
@@ -77,8 +78,9 @@ class WindowSpec {
     }
     const Index slack = size + axis.pad_begin + axis.pad_end - axis.extent();
     // With ceil_mode the last window may hang over the end, but must not start in the padding.
+    const bool overhangs = ceil_mode_ || (may_overhang_ && slack < 0);
     const Index travel =
-        ceil_mode_ ? std::min(slack + axis.stride - 1, size + axis.pad_begin - 1) : slack;
+        overhangs ? std::min(slack + axis.stride - 1, size + axis.pad_begin - 1) : slack;
     if (travel < 0 || size == 0)
       throw std::invalid_argument("a window of " + std::to_string(axis.extent()) +
                                   " does not fit an input of size " + std::to_string(size));
@@ -88,7 +90,7 @@ class WindowSpec {
   }
 
   std::string auto_pad_;
-  bool ceil_mode_;
+  bool ceil_mode_, may_overhang_;
   Window stated_;
 };
 

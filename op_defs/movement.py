@@ -167,6 +167,12 @@ class SplitV(Op):
         }
 
 
+def _as_slice(size: int, start: int, stop: int, step: int) -> slice:
+    """Walking backward, ONNX starts no earlier than the first element, and onnxruntime takes the
+    largest int to mean "to the end"."""
+    return slice(max(start, -size), None if stop in (2**31 - 1, 2**63 - 1) else stop, step)
+
+
 class StridedSliceV2(Movement):
     """Every `strides`-th element from `begin` up to `end`, on the given axes."""
 
@@ -192,8 +198,7 @@ class StridedSliceV2(Movement):
     @staticmethod
     def _length(size: Dim, start: Dim, stop: Dim, step: Dim) -> Dim:
         if dims.is_static(size, start, stop, step):
-            # Walking backward from before the first element still takes the first.
-            return len(range(size)[max(start, -size) : stop : step])
+            return len(range(size)[_as_slice(size, start, stop, step)])
         to_the_end = stop == size or (dims.is_static(stop) and stop >= 2**31 - 1)
         return size if (start, step) == (0, 1) and to_the_end else None
 
@@ -201,7 +206,7 @@ class StridedSliceV2(Movement):
         steps = [1] * begin.size if strides is None else strides.tolist()
         index = [slice(None)] * x.ndim
         for i, axis in enumerate(range(begin.size) if axes is None else axes):
-            index[axis] = slice(max(begin.item(i), -x.shape[axis]), end.item(i), steps[i])
+            index[axis] = _as_slice(x.shape[axis], begin.item(i), end.item(i), steps[i])
         return x[tuple(index)]
 
     def lower(self, g: Emitter, x: Tensor, *bounds: Tensor | None) -> Any:
@@ -212,7 +217,8 @@ class StridedSliceV2(Movement):
         x = draw.tensor(draw.shape(1, empty=False))
         axes = draw.axes(x.ndim, least=1)
         begin, end = (
-            draw.ints([draw.choice(0, 1, 3, -1, -2, 99, -99) for _ in axes]) for _ in "be"
+            draw.ints([draw.choice(0, 1, 3, -1, -2, 99, -99, 2**63 - 1) for _ in axes])
+            for _ in "be"
         )
         strides = draw.maybe(draw.ints([draw.choice(1, 2, 3, -1, -2) for _ in axes]))
         return {

@@ -1,5 +1,6 @@
 """Normalisations."""
 
+import functools
 import math
 from typing import Any
 
@@ -271,8 +272,27 @@ class LRN(Op):
         size = 2 * self.depth_radius + 1
         return g.LRN(x, size=size, bias=self.bias, alpha=self.alpha * size, beta=self.beta)
 
+    def is_native(self, x: Tensor) -> bool:
+        return x.dtype in CARRIED
+
+    def native(self, g: Emitter, x: Tensor) -> Any:
+        """onnxruntime's own kernel gives other bits on other numbers of threads."""
+        reach = self.depth_radius
+        squares = g.Pad(g.Mul(x, x), [0, reach, 0, 0] * 2)
+        nearby = (
+            g.Slice(squares, [i], [i - 2 * reach or 2**62], [1]) for i in range(2 * reach + 1)
+        )
+        p = Program()
+        values, sums = p.operand(x), p.operand(functools.reduce(g.Add, nearby))
+        y = p("div", values, p("pow", p("muladd", sums, self.alpha, self.bias), self.beta))
+        p.end_op(y, g.rounding, x.source)
+        return g.kernel("HostVector", p.inputs, program=str(p))
+
     def blocked_inputs(self, x: Tensor) -> list[Tensor]:
         return [x]
+
+    def keeps_blocks(self, x: Tensor) -> bool:
+        return False
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:

@@ -74,6 +74,7 @@ class Pool(Windowed, abstract=True):
             pads,
             auto_pad,
             self.ceil_mode and auto_pad not in SAME_MODES,
+            may_overhang=True,
         )
 
     def infer(self, x: Tensor) -> Shape:

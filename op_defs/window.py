@@ -33,6 +33,8 @@ class Window:
     pads: Sequence[tuple[int, int]]
     auto_pad: str = "NOTSET"
     ceil_mode: bool = False
+    # A pool's one window may be larger than its input by less than a stride, as in onnxruntime.
+    may_overhang: bool = False
 
     def __post_init__(self) -> None:
         if min(*self.kernel, *self.strides, *self.dilations) < 1 or min(map(min, self.pads)) < 0:
@@ -49,7 +51,11 @@ class Window:
         for size, extent, stride, (begin, end) in zip(sizes, self.extents, self.strides, self.pads):
             # With ceil_mode the last window may hang over the end, but not start in the padding.
             beyond = min(end - extent + stride - 1, -1) if self.ceil_mode else end - extent
-            outputs.append((size + begin + beyond) // stride + 1)
+            travel = size + begin + beyond
+            overhangs = self.may_overhang and not self.ceil_mode and dims.is_static(size)
+            outputs.append(
+                1 if overhangs and size and -stride < travel < 0 else travel // stride + 1
+            )
         if any(dims.is_static(size) and size < 1 for size in outputs):
             raise GeError(f"a window of {self.extents} does not fit an input of {dims.show(sizes)}")
         return outputs

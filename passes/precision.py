@@ -8,6 +8,7 @@ from ge_emu.schema.dtypes import BFLOAT16, CARRIED, FLOAT16, FLOAT32, INF_NAN, D
 
 ORIGIN, FORCE_FP16 = "must_keep_origin_dtype", "force_fp16"
 BF16_MIX = "allow_mix_precision_bf16"
+ALL_FP32 = "all_fp32"  # no mode of ATC's: how the analyses get an exact run of an fp16 model
 
 # Every spelling of --precision_mode, and of --precision_mode_v2, with the mode that it means.
 MODES = {
@@ -56,6 +57,8 @@ class Precision:
         is_cube, mix_list = op_type in CUBE_OPS, self.mix_lists.get(op_type, support.mix_list)
         if origin not in CARRIED or self.mode == ORIGIN:
             return [origin]
+        if self.mode == ALL_FP32:
+            return [FLOAT32]
         if self.mode == FORCE_FP16:
             return [FLOAT16, origin, FLOAT32]
         if self.mode == "allow_fp32_to_fp16":

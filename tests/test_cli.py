@@ -89,6 +89,8 @@ def test_compile_prints_json(cli):
             "unknown chip 'Ascend999'; the choices are: Ascend310,",
         ),
         ("compile net.onnx -o net.onnx", "would be overwritten"),
+        ("compare net.onnx -i a.npy -i b.npy --csv ./b.npy", "would be overwritten"),
+        ("check split.onnx --check-report split.data", "would be overwritten"),
         ("compile net.onnx -o a.npy/out.onnx", "cannot write a.npy/out.onnx"),
         ("compile net.onnx --input-shape c:1,2", "unknown input in input_shape 'c'"),
         ("compile net.onnx --input-shape a\uff1a1,2", "full-width"),
@@ -120,6 +122,10 @@ def test_bad_input_gets_one_line_and_exit_code_2(cli, arguments, message):
     ]:
         Path(cut).write_bytes(Path(whole).read_bytes()[:-3])
     Path("empty.onnx").touch()
+    split = parse("(float[2] x) => (float[2] y) { y = Add(x, w) }", w=[1.0, 2.0])
+    onnx.save(
+        split, "split.onnx", save_as_external_data=True, location="split.data", size_threshold=0
+    )
     np.save("wide.npy", np.zeros((1, 3), np.float32))
     code, out, err = cli(*arguments.split())
     assert (code, out, err.count("\n")) == (2, "", 1)

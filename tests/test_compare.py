@@ -239,3 +239,42 @@ def test_the_csv_has_msits_columns_and_no_formulas():
         json.loads(json.dumps(result.to_dict(), allow_nan=False))["first_overflow"]
         == model.graph.node[0].name
     )
+
+
+@pytest.mark.parametrize(
+    ("index", "x", "culprit", "kept"),
+    [
+        ("s = Mul(x, x) r = Sqrt(s) f = Div(x, r)", 1000, "s", ["s", "r"]),
+        ("f = Div(x, c)", 4095, None, ["f"]),
+    ],
+)
+def test_an_index_that_fp16_puts_out_of_range_is_a_verdict_not_an_error(index, x, culprit, kept):
+    text = f"(float[1] x) => (float[1] y) {{ {index} i = Cast<to=7>(f) y = Gather(w, i) }}"
+    model, feeds = parse(text, w=[1.0, 2.0], c=2048.0), {"x": np.float32([x])}
+    result = ge_emu.compare(model, feeds)
+    assert (result.passed, result.first_overflow) == (False, culprit)
+    assert "node 'y' failed" in result.failure and (culprit or result.failure in result.verdict)
+    assert ge_emu.tune(model, feeds).keep_dtype == kept
+
+
+@pytest.mark.parametrize("soc", CHIPS)
+def test_an_fp16_source_model_gets_the_advice_that_works(soc):
+    model, feeds = parse(SQUARE_ROOT.replace("float", "float16")), {"x": np.float16([300, 2])}
+    result = ge_emu.compare(model, feeds, soc=soc)
+    assert result.first_overflow == "square" and "force_fp32" in result.verdict
+    assert "force_fp32" in ge_emu.tune(model, feeds, soc=soc).verdict
+    assert ge_emu.compare(model, feeds, soc=soc, precision_mode="force_fp32").passed
+
+
+def test_onnxruntimes_rough_sigmoid_raises_no_alarm():
+    for text in ("y = Sigmoid(x)", "s = Sigmoid(x) y = Log(s)"):
+        assert compare(text, normal(99) - 18, soc="ideal").outputs[0].error < 1e-5
+
+
+def test_a_scalar_that_should_be_zero_must_be():
+    result = compare(
+        "a = Add(x, c) b = Sub(a, c) d = Sub(b, x) y = ReduceSum<keepdims=0>(d)",
+        [0.625],
+        {"c": 4096.0},
+    )
+    assert not result.passed and "relative_distance inf" in result.verdict

@@ -242,7 +242,7 @@ def test_external_data(tmp_path):
     with pytest.raises(ge_emu.GeError, match=r"cannot read the weight.*net\.data"):
         ge_emu.compile(tmp_path / "net.onnx")
     (tmp_path / "net.data").unlink()
-    with pytest.raises(ge_emu.GeError, match=r"cannot read the weight.*net\.data"):
+    with pytest.raises(ge_emu.GeError, match=r"cannot read .*net\.data: No such file"):
         ge_emu.compile(tmp_path / "net.onnx")
 
 
@@ -270,3 +270,31 @@ def test_an_opset_newer_than_onnxruntime_still_runs_with_a_warning():
 def test_an_invalid_model_is_refused_with_the_cause(text, message):
     with pytest.raises(ge_emu.GeError, match=message):
         ge_emu.compile(parse(f"(float[2,3] x) => (float[] y) {{ {text} }}", w=normal(4), s=[4, -1]))
+
+
+def test_a_classifier_that_gives_maps():
+    model = parse("(float[1,2] x) => (float[1,2] p) { p = Softmax(x) }")
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.graph.node.append(
+        onnx.helper.make_node(
+            "ZipMap", ["p"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[4, 7]
+        )
+    )
+    model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info("y"))
+    model, feeds = onnx.shape_inference.infer_shapes(model), {"x": np.float32([[1, 1]])}
+    assert model.graph.output[0].type.sequence_type.elem_type.HasField("map_type")
+    assert run(model, feeds)["y"] == [{4: 0.5, 7: 0.5}]
+    assert ge_emu.compare(model, feeds).passed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = Slice(x, last, huge, last, last)",
+        "y = MaxPool<kernel_shape=[5,3], strides=[2,2]>(x)",
+        "y = AveragePool<kernel_shape=[5,6], strides=[2,2]>(x)",
+    ],
+)
+def test_what_onnxruntime_allows_beyond_the_standard(text):
+    model = parse(f"(float[2,3,4,5] x) => (float[] y) {{ {text} }}", last=[-1], huge=[2**63 - 1])
+    assert_means_the_same(model, X)

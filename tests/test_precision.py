@@ -119,6 +119,10 @@ def test_the_ai_cpu_does_not_saturate(backend):
         ({"modify_mixlist": {"black-list": {"to-add": "Exp"}}}, "must be a list"),
         ({"input_shape": {"x": (1, 3, 8)}}, "3 sizes"),
         ({"input_shape": "x:1,3,8,0"}, "E10011"),
+        ({"input_shape": [1, 3]}, "input_shape cannot be"),
+        ({"input_shape": {"x": 5}}, "E10011"),
+        ({"keep_dtype": 5}, "keep_dtype cannot be"),
+        ({"fusion_switch": ["ALL"]}, "fusion_switch cannot be"),
         ({"sock": "ideal"}, "unknown option 'sock'"),
     ],
 )

@@ -98,3 +98,13 @@ def test_the_command_writes_atcs_file_and_prints_its_line(cli, tmp_path):
     ]
     assert cli("compare", "my net; rm.onnx", "-i", "x.npy")[0] == 1
     assert cli("compare", "my net; rm.onnx", "-i", "x.npy", "--keep_dtype=keep.cfg")[0] == 0
+
+
+def test_names_that_a_keep_file_could_get_wrong(cli):
+    model = parse("(float[2,2] x) => (float[2,2] y) { s = Mul(x, x) y = Sqrt(s) }")
+    model.graph.node[0].name, model.graph.node[1].name = "#1", ""
+    onnx.save(model, "net.onnx")
+    np.savez("x.npz", **LARGE)
+    assert "atc may not know Sqrt_1" in cli("tune", "net.onnx", "-i", "x.npz")[1]
+    for command in ("compare", "tune"):
+        assert cli(command, "net.onnx", "-i", "x.npz", "--keep-dtype", "net.keep_dtype.cfg")[0] == 0

@@ -94,7 +94,7 @@ def _source_findings(model: ir.Model, settings: Settings) -> Iterator[Finding]:
             message = f"input {value.name!r} has no fixed shape: atc needs --input_shape for it"
             yield Finding(None, INFO, message, "dynamic-shape", "the ATC manual")
     for node in model.graph.all_nodes():
-        if repeated := node.meta.get(graphs.REPEATED_NAME):
+        if repeated := node.meta.get(graphs.STATED_NAME):
             message = f"the file has an earlier node named {repeated!r} too (E19009)"
             yield Finding(node.name, ERROR, message, "repeated-name", "GE's pre_checker.cc")
         yield from _about(node, source_hazards(node, settings.chip))

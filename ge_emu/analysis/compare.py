@@ -8,7 +8,7 @@ import numpy as np
 from ge_emu.analysis.harm import Damage, HarmTest
 from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
 from ge_emu.analysis.probe import Isolator, Reading, Recorder, Site
-from ge_emu.analysis.result import Comparison, RangeEvent, Row
+from ge_emu.analysis.result import RESCALE, TUNE, WIDEN, Comparison, RangeEvent, Row
 from ge_emu.analysis.subject import Subject
 from ge_emu.compiler.options import Options
 from ge_emu.frontend.onnx_file import Source
@@ -43,6 +43,7 @@ def compare_subject(
         [study.rows[site] for site in sites if site in study.rows],
         [study.overflows[site] for site in sites if site in study.overflows],
         [study.underflows[site] for site in sites if site in study.underflows],
+        study.recorder.failure,
     )
 
 
@@ -65,7 +66,7 @@ class _Study:
         self.rows: dict[Site, Row] = {}
         self.overflows: dict[Site, RangeEvent] = {}
         self.underflows: dict[Site, RangeEvent] = {}
-        self._keepable = subject.keepable()
+        self._keepable, self._narrow_in_source = subject.keepable(), subject.narrow_in_source()
         self._harm: HarmTest | None = None
 
     def add(self, feeds: Mapping[str, Any]) -> int:
@@ -98,7 +99,7 @@ class _Study:
                 self.overflows[site].harmful = True
         # Nearly every layer has a few underflows, so they are tested only as a last resort.
         explained = any(e.harmful and np.isfinite(e.peak) for e in self.overflows.values())
-        if fails and underflowed and not (explained or self.underflows):
+        if (fails or self.recorder.failure) and underflowed and not (explained or self.underflows):
             for site in HarmTest(self.subject, list(underflowed)).harmful(feeds, underflowed):
                 self.underflows[site] = self._event(site, _count(underflowed[site][0]), 0.0, True)
         return 1
@@ -139,6 +140,7 @@ class _Study:
 
     def _event(self, site: Site, count: int, peak: float, harmful: bool = False) -> RangeEvent:
         can_keep = site.node in self._keepable or not is_among(site.dtype, HALVES)
+        remedy = WIDEN if site.node in self._narrow_in_source else TUNE if can_keep else RESCALE
         return RangeEvent(
-            site.node, site.op_type, site.role, str(site.dtype), count, peak, harmful, can_keep
+            site.node, site.op_type, site.role, str(site.dtype), count, peak, harmful, remedy
         )

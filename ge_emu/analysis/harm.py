@@ -1,6 +1,7 @@
 """Whether leaving the range matters: put what the chip made of it into an exact run, and see."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from ge_emu.analysis.metrics import relative_distance
 from ge_emu.analysis.probe import Site
 from ge_emu.analysis.subject import Subject
 from ge_emu.errors import GeError
+from ge_emu.passes.pipeline import choose_dtypes
+from ge_emu.passes.precision import ALL_FP32, Precision
 from ge_emu.schema import graphs
+from ge_emu.schema.chips import CHIPS
 from ge_emu.schema.dtypes import FLOAT32, onnx_type
 from ge_emu.schema.tensor import Tensor
 from ge_emu.schema.writer import Writer
@@ -23,7 +27,7 @@ Damage = tuple[Any, Any]
 
 
 class HarmTest:
-    """The fused graph in its source dtypes, with a way to overwrite elements at each site."""
+    """The fused graph in fp32, with a way to overwrite elements at each site."""
 
     def __init__(self, subject: Subject, sites: Sequence[Site]) -> None:
         graph = subject.fused.graph.clone()
@@ -35,6 +39,10 @@ class HarmTest:
             graph.inputs.extend(self._inputs.setdefault(site, (where, values)))
             for name, side, index in site.ports:
                 self._overwrite(nodes[name], side, index, where, values)
+        exact = replace(
+            subject.fused.context, chip=CHIPS["ideal"], precision=Precision(ALL_FP32), findings=[]
+        )
+        choose_dtypes(graph, exact)
         self._backend = subject.runnable(graph)
 
     @staticmethod

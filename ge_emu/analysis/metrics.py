@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -48,18 +49,25 @@ class Thresholds:
     @classmethod
     def of(cls, changes: Mapping[str, float] | None) -> "Thresholds":
         names = [field.name for field in fields(cls)]
+        if not isinstance(changes, Mapping | None):
+            raise GeError(f"thresholds is a dict, such as {{'cosine': 0.999}}, not {changes!r}")
         for name, limit in (changes or {}).items():
             if name not in names:
                 raise unknown_name("threshold", name, names)
-            if not (limit < 1 if name == "cosine" else limit > 0):
-                raise GeError(f"no result can meet the threshold {name}={limit}")
+            if not isinstance(limit, Real) or not (
+                limit < 1 if name == "cosine" else float(limit) > 0
+            ):
+                raise GeError(f"no result can meet the threshold {name}={limit!r}")
         return cls(**(changes or {}))
 
     def _measured(self, metrics: Metrics) -> list[float]:
         m = metrics
+        # msit calls any distance from an all-zero reference 0, which would pass a wrong scalar.
+        is_zero = m.reference_mean == m.reference_std == 0
+        is_off = is_zero and m.max_absolute_error >= FP16_SMALLEST_NORMAL
         return [
             m.cosine,
-            m.relative_distance,
+            math.inf if is_off else m.relative_distance,
             m.kl_divergence,
             m.rmse,
             m.mean_relative_error_in_range,
@@ -85,6 +93,8 @@ class Thresholds:
 
 
 def _numbers(result: Any) -> np.ndarray:
+    if isinstance(result, dict):
+        result = list(result.values())
     if result is None or isinstance(result, list):  # an optional or a sequence
         return np.concatenate([np.zeros(0), *map(_numbers, result or ())])
     return np.asarray(result, np.float64).ravel()

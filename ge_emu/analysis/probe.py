@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ge_emu.analysis.subject import Subject, expose
 from ge_emu.errors import GeError
+from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 from ge_emu.schema import graphs
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.dtypes import (
@@ -87,7 +88,7 @@ class Recorder:
     """
 
     def __init__(self, subject: Subject) -> None:
-        graph, context = subject.fused.typed()
+        graph, _ = subject.fused.typed()
         self._fused_nodes = {node.name: node for node in subject.fused.graph}
         self._outputs, self._known = _name_outputs(graph), subject.source_tensors
         self.sites = [site for node in list(graph) for site in self._sites(node)]
@@ -97,7 +98,28 @@ class Recorder:
         expose(graph, (value for value in wanted if value.const_value is None))
         graphs.make_names_unique(graph)
         self._names = {value: value.name or "" for value in (*graph.inputs, *graph.outputs)}
-        self._backend = subject.runnable(graph, context)
+        self._subject, self._graph = subject, graph
+        self._backends: dict[frozenset[ir.Node], OnnxruntimeBackend] = {}
+        self.failure: str | None = None
+
+    def _results(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """If a node fails on what the chip gives it, all that does not depend on that node."""
+        failed: frozenset[ir.Node] = frozenset()
+        while True:
+            if failed not in self._backends:
+                lost = {value.name for value in graphs.downstream(self._graph, failed)}
+                graph = self._graph.clone()
+                graph.outputs[:] = [value for value in graph.outputs if value.name not in lost]
+                if not graph.outputs:
+                    return {}
+                self._backends[failed] = self._subject.runnable(graph)
+            try:
+                return self._backends[failed].run_carried(feeds)
+            except GeError as error:
+                culprits = {node for node in self._graph if graphs.is_blamed(node, str(error))}
+                if culprits <= failed:
+                    raise
+                self.failure, failed = self.failure or str(error), failed | culprits
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
         for node, index in value.uses():
@@ -199,7 +221,7 @@ class Recorder:
             graphs.hand_over(site.unrounded, site.value)
 
     def run(self, feeds: Mapping[str, Any]) -> Iterator[tuple[Site, Reading]]:
-        results = {**feeds, **self._backend.run_carried(feeds)}
+        results = {**feeds, **self._results(feeds)}
 
         def fetch(value: ir.Value) -> Any:
             return results[self._names[value]] if value.const_value is None else Tensor(value).value
@@ -212,6 +234,8 @@ class Recorder:
             )
 
         for site in self.sites:
+            if site.value.const_value is None and self._names[site.value] not in results:
+                continue
             got = fetch(site.value)
             if site.dtype is None or site.dtype not in CARRIED:
                 yield site, Reading(got, np.nan, None, None)

@@ -9,6 +9,13 @@ from typing import Any
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
 from ge_emu.errors import counted
 
+TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
+RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
+WIDEN = (
+    "the source model is that narrow there, which keep_dtype cannot change, so export it in fp32, "
+    "or use force_fp32 or customize_dtypes"
+)
+
 
 @dataclass
 class Row:
@@ -47,7 +54,7 @@ class RangeEvent:
     count: int
     peak: float  # 0 for an underflow
     harmful: bool  # it alone moves the model's outputs
-    can_keep: bool  # the chip could run the node in fp32
+    remedy: str
 
     def __str__(self) -> str:
         what = {"output": "reaches", "input": "is given", "constant": "has a constant of"}[
@@ -76,6 +83,7 @@ class Comparison:
     underflows: list[
         RangeEvent
     ]  # the harmful ones, sought only where no overflow explains a failure
+    failure: str | None  # why the chip's run stopped, as on an index that rounding put out of range
 
     @property
     def outputs(self) -> list[Row]:
@@ -84,7 +92,7 @@ class Comparison:
     @property
     def passed(self) -> bool:
         """As in msit, only the outputs decide."""
-        return not any(row.misses for row in self.outputs)
+        return self.failure is None and not any(row.misses for row in self.outputs)
 
     @property
     def first_overflow(self) -> str | None:
@@ -101,25 +109,21 @@ class Comparison:
                 return f"{opening}, but {harmful}, which moves the outputs: keep it in fp32."
             inputs = counted(self.samples, "input")
             return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
-        opening, remedy = (
-            f"The model fails on {self.soc}",
-            "run `ge-emu tune` to find the nodes to keep in fp32",
-        )
+        opening = f"The model fails on {self.soc}"
         # Inf or NaN from finite inputs is often a symptom, of a divisor that underflowed.
         if self.underflows and not (harmful and math.isfinite(harmful.peak)):
             harmful = self.underflows[0]
-        if harmful and not harmful.can_keep:
-            remedy = (
-                "this chip cannot run that op in fp32, so rescale its values or use another chip"
-            )
         if harmful:
-            return f"{opening} because {harmful}: {remedy}."
-        for suspect in self.suspects[:1]:
+            return f"{opening} because {harmful}: {harmful.remedy}."
+        missed = (f"for {row.tensor!r}, {miss}" for row in self.outputs for miss in row.misses)
+        opening += f" ({self.failure or next(missed)})"
+        # Under this, a layer adds no more than rounding always does, and is no culprit.
+        for suspect in [row for row in self.suspects[:1] if row.isolated_error > 2e-3]:
             opening += (
                 f", and {suspect.op_type} {suspect.node!r} adds the most error "
                 f"({suspect.isolated_error:.2g} on exact inputs)"
             )
-        return f"{opening}: {remedy}."
+        return f"{opening}: {TUNE}."
 
     @property
     def suspects(self) -> list[Row]:

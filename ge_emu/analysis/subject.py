@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
@@ -44,9 +44,24 @@ def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
     }
 
 
+def _with_exact_sigmoids(model: ir.Model) -> ir.Model:
+    """onnxruntime's Sigmoid is off by up to 1e-7, which is all there is of a result near zero."""
+    for node in [n for n in model.graph.all_nodes() if (n.domain, n.op_type) == ("", "Sigmoid")]:
+        for step, op_type in enumerate(("Neg", "Softplus", "Neg")):
+            result = ir.Value(name=f"{node.outputs[0].name}:ge_emu{step}")
+            node.prepend(ir.node(op_type, node.inputs, outputs=[result], name=result.name))
+            node.replace_input_with(0, result)
+        node.op_type = "Exp"
+    return model
+
+
 class Subject:
     def __init__(self, source: Source, options: Options, threads: int | None = None) -> None:
         check_threads(threads)
+        # A fresh compile reads them again.
+        options = cast(
+            Options, {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+        )
         model, self._settings, ranks = read_source(source, options)
         self.source, self.options, self.threads = source, options, threads
         self._source_model = model.clone()
@@ -79,6 +94,15 @@ class Subject:
             name: op_type for name, op_type in _narrow_nodes(graph).items() if name not in stuck
         }
 
+    def narrow_in_source(self) -> set[str]:
+        """The nodes that the source model itself has in fp16 or bf16."""
+        return set(_narrow_nodes(self.fused.graph))
+
+    def invented_names(self) -> set[str]:
+        """The names that the file does not have: for unnamed nodes, and for repeats."""
+        nodes = self._source_model.graph.all_nodes()
+        return {node.name or "" for node in nodes if graphs.STATED_NAME in node.meta}
+
     def keeping(self, names: Collection[str]) -> "Subject":
         other, context = copy.copy(self), self.fused.context
         precision = replace(context.precision, keep=context.precision.keep | set(names))
@@ -101,7 +125,7 @@ class Subject:
         typed = [*graph.inputs, *(value for node in self.fused.graph for value in node.outputs)]
         if not any(is_among(dtype_of(value), (BFLOAT16,)) for value in typed):
             try:
-                return OrtModel(model.clone(), self.threads)
+                return OrtModel(_with_exact_sigmoids(model.clone()), self.threads)
             except GeError:
                 pass
         # onnxruntime cannot run it: it has users' ops, or a newer opset, or bfloat16.

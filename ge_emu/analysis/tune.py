@@ -1,5 +1,6 @@
 """Search for a small set of nodes that, kept in fp32, make the outputs pass."""
 
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,13 +12,14 @@ import numpy as np
 
 from ge_emu.analysis.compare import compare_subject
 from ge_emu.analysis.metrics import Metrics, Thresholds, measure
-from ge_emu.analysis.result import Comparison
+from ge_emu.analysis.result import WIDEN, Comparison
 from ge_emu.analysis.subject import Subject
 from ge_emu.compiler.options import Options
 from ge_emu.compiler.stages import fuse, read_source
 from ge_emu.errors import GeError, counted, listing
 from ge_emu.files import PathLike, write_text
 from ge_emu.frontend.onnx_file import Source
+from ge_emu.passes.precision import TYPE_PREFIX
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.session import Session
 from ge_emu.schema import graphs
@@ -110,9 +112,11 @@ class Search:
         if key not in self._usage:
             precision = self.subject.fused.context.precision
             typed = self.subject.fused.typed(replace(precision, keep=precision.keep | key))
-            self._usage[key] = self._usage_of(
-                self._worst(self.subject.runnable(*typed).run_carried, True)
-            )
+            run = self.subject.runnable(*typed).run_carried
+            try:
+                self._usage[key] = self._usage_of(self._worst(run, True))
+            except GeError:  # the reference runs, so it is rounding that broke an index or a shape
+                self._usage[key] = math.inf
             self.on_trial(len(self._usage))
         return self._usage[key]
 
@@ -161,7 +165,10 @@ class Search:
 
     def _with_kept(self, names: Collection[str]) -> tuple[list[str], Options]:
         given, order = self.subject.fused.context.precision.keep, self.subject.fused.source_types
-        keep = [*sorted(given - order.keys()), *(n for n in order if n in names or n in given)]
+        keep = [
+            *sorted(name for name in given if name.startswith(TYPE_PREFIX)),
+            *(n for n in order if n in names or n in given),
+        ]
         return keep, self.subject.options | {"keep_dtype": keep}
 
     def _verified(self, names: list[str]) -> Tuning:
@@ -177,6 +184,11 @@ class Search:
             verdict = f"The model passes on {soc} with {counted(len(names), 'node')} kept in fp32."
         else:
             verdict = f"The model passes on {soc} as it is: no node needs to be kept in fp32."
+        if invented := sorted(self.subject.invented_names() & set(keep)):
+            verdict += (
+                f" atc may not know {listing(invented, 3)}: the file gives those nodes no name of "
+                "their own, so name them in it, and tune again."
+            )
         return Tuning(passed, keep, verdict, [], outputs, len(self._usage))
 
     def _hopeless(self, everything: list[str]) -> Tuning:
@@ -197,9 +209,11 @@ class Search:
         ]
         verdict = (
             f"No set of nodes makes the model pass on {rest.soc}: "
-            f"even with all in fp32 that can be, {listing(causes, 2)}."
+            f"with all kept that keep_dtype can widen, {listing(causes, 2)}."
         )
         obstacles = list(dict.fromkeys(item.node for item in harmful or suspects))
+        if self.subject.narrow_in_source() & set(obstacles):
+            verdict += f" T{WIDEN[1:]}."
         outputs = {row.tensor: row.metrics for row in rest.outputs}
         return Tuning(False, self._with_kept(())[0], verdict, obstacles, outputs, len(self._usage))
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from ge_emu.array_files import read_arrays, write_arrays
 from ge_emu.errors import GeValueError
-from ge_emu.files import PathLike, read_arrays, reading, write_arrays, writing
+from ge_emu.files import PathLike, reading, writing
 from ge_emu.schema.dtypes import BFLOAT16
 
 

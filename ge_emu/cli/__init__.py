@@ -10,6 +10,7 @@ import typer
 from ge_emu.cli import analyse, build, demo, export, ops
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.errors import GeError
+from ge_emu.files import protecting_inputs
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -44,7 +45,7 @@ app.add_typer(ops_app, name="ops")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), protecting_inputs():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
             app(arguments, prog_name="ge-emu")

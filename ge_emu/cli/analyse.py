@@ -11,6 +11,7 @@ import ge_emu
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.errors import counted
+from ge_emu.files import allow_update, write_text
 
 if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
@@ -102,9 +103,7 @@ def compare(
     as_json: common.Json = False,
 ) -> None:
     """Compare the chip's results with fp32, layer by layer."""
-    from ge_emu.files import write_text
 
-    common.check_not_an_input(csv, model)
     thresholds = common.thresholds(limits)
     comparison = _compare(*_study(model, options, inputs, seed, threads), thresholds)
     if csv:
@@ -134,12 +133,13 @@ def tune(
     from ge_emu.analysis.result import for_json
     from ge_emu.analysis.tune import atc_command
 
-    common.check_not_an_input(output, model)
     thresholds = common.thresholds(limits)
     subject, samples = _study(model, options, inputs, seed, threads)
     tuning, written, command = _tune(subject, samples, thresholds), None, None
     if tuning.passed and tuning.keep_dtype:
         written = output or model.with_suffix(".keep_dtype.cfg")
+        if written == options.get("keep_dtype"):  # the new list has all of the old one
+            allow_update(written)
         tuning.save(written)
         shapes = {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
         command = atc_command(model, written, options, subject.compiled.soc, shapes)
@@ -174,9 +174,7 @@ def check(
 ) -> None:
     """List every blocker and hazard, with no input data."""
     from ge_emu.compiler.stages import by_message, summary
-    from ge_emu.files import write_text
 
-    common.check_not_an_input(check_report, model)
     findings = ge_emu.check(model, **options)
     if check_report:
         write_text(check_report, json.dumps(findings.to_check_result(), indent=4) + "\n")
@@ -219,9 +217,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about a model."""
     from ge_emu.analysis.report import render
-    from ge_emu.files import write_text
 
-    common.check_not_an_input(output, model)
     thresholds = common.thresholds(limits)
     subject, samples = _study(model, options, inputs, seed, threads)
     comparison = _compare(subject, samples, thresholds)

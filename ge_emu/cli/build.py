@@ -44,7 +44,6 @@ def compile(
     as_json: common.Json = False,
 ) -> None:
     """Compile a model for a chip, save it, and show what fused."""
-    common.check_not_an_input(output, model)
     compiled = ge_emu.compile(model, **options)
     output = output or model.with_suffix(".om.onnx")
     compiled.save(output)
@@ -83,7 +82,8 @@ def compiled_model(
 def _save(path: Path, results: dict[str, Any]) -> None:
     import numpy as np
 
-    from ge_emu.files import write_arrays, writing
+    from ge_emu.array_files import write_arrays
+    from ge_emu.files import writing
 
     if not all(isinstance(result, np.ndarray) for result in results.values()):
         raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
@@ -134,7 +134,6 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a compiled model, or compile a source model and run it."""
-    common.check_not_an_input(output, model, *(given.rpartition("=")[2] for given in inputs or ()))
     compiled = compiled_model(model, options)
     samples = common.samples(inputs, compiled.inputs, seed)
     names = getattr(samples, "names", ["random"])

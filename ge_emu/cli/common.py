@@ -196,14 +196,3 @@ def say_table(rows: Sequence[Sequence[object]]) -> None:
 def finish(passed: bool) -> None:
     if not passed:
         raise typer.Exit(FAILED)
-
-
-def check_not_an_input(output: Path | None, *inputs: Path | str | None) -> None:
-    for given in filter(None, inputs):
-        if (
-            output is not None
-            and output.exists()
-            and Path(given).exists()
-            and output.samefile(given)
-        ):
-            raise GeError(f"{output} is an input of this command, and would be overwritten")

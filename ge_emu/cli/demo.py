@@ -17,7 +17,8 @@ def demo(
 ) -> None:
     """Watch a small model overflow, and get fixed. Needs no download."""
     from ge_emu.analysis.report import render
-    from ge_emu.files import write_arrays, write_text, writing
+    from ge_emu.array_files import write_arrays
+    from ge_emu.files import write_text, writing
     from ge_emu.models.demo import demo_feeds, demo_model
 
     path, feeds = folder / "net.onnx", demo_feeds()

@@ -63,7 +63,6 @@ def export(
     """Write a model as ONNX. With --soc, the chip's rounding is in it."""
     from ge_emu.frontend.onnx_file import write_model
 
-    common.check_not_an_input(output, model, model.rpartition(":")[0], weights)
     if ".py:" in model or (model.isidentifier() and not Path(model).exists()):
         program = _program(model, weights)
         if form == "ge" and all(value is None for value in options.values()):

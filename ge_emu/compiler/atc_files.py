@@ -41,7 +41,7 @@ def parse_input_shape(text: str) -> dict[str, tuple[int, ...]]:
 def entries(path: PathLike) -> Iterator[tuple[str, str]]:
     """Each line that says something, with its place for an error message."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if (text := line.strip()) and not text.startswith("#"):
+        if text := line.strip():
             yield f"{path}, line {number}", text
 
 

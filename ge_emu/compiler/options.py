@@ -40,6 +40,16 @@ class Options(TypedDict, total=False):
     fusion_switch: Mapping[str, bool] | None
 
 
+_KINDS: dict[str, Any] = {
+    "input_shape": Mapping | str,
+    "keep_dtype": Iterable | os.PathLike,
+    "customize_dtypes": Iterable | os.PathLike,
+    "modify_mixlist": Mapping | str | os.PathLike,
+    "weight_clip": int,
+    "fusion_switch": Mapping,
+}
+
+
 @dataclass
 class Settings:
     chip: Chip
@@ -66,6 +76,9 @@ def _check_op_type(place: str, op_type: str) -> None:
 def resolve(options: Options) -> Settings:
     for name in options.keys() - Options.__annotations__.keys():
         raise unknown_name("option", name, Options.__annotations__)
+    for name, value in options.items():
+        if value is not None and not isinstance(value, _KINDS.get(name, str)):
+            raise GeError(f"{name} cannot be {value!r}")
     chip = find_chip(DEFAULT_CHIP if options.get("soc") is None else options["soc"] or "")
     mode = _mode(chip, options.get("precision_mode"), options.get("precision_mode_v2"))
     overflow = options.get("overflow_mode") or chip.overflow_modes[0]
@@ -73,8 +86,11 @@ def resolve(options: Options) -> Settings:
         raise unknown_name(f"overflow mode for {chip.name}:", overflow, chip.overflow_modes)
 
     keep = {atc_files.normal_key(entry): place for place, entry in _lines("keep_dtype", options)}
-    named, customized = dict(keep), {}
+    # A line that starts with # keeps the node of that name, if there is one, or is a comment.
+    named, customized = {key: place for key, place in keep.items() if key[:1] != "#"}, {}
     for place, line in _lines("customize_dtypes", options):
+        if line.startswith("#"):
+            continue
         key, customized[key] = atc_files.parse_customized(place, line)
         named[key] = place
     mix_lists, notes = _mix_lists(options.get("modify_mixlist"), chip, mode)
@@ -135,7 +151,7 @@ def _switches(given: Mapping[str, Any]) -> dict[str, bool]:
     for name, state in given.items():
         if name not in known:
             raise unknown_name("pass", name, known)
-        if state not in states:
+        if state not in list(states):
             raise GeError(f"fusion_switch: {name} must be True or False, not {state!r}")
     return {name: states[state] for name, state in given.items()}
 
@@ -143,7 +159,7 @@ def _switches(given: Mapping[str, Any]) -> dict[str, bool]:
 def _input_shapes(given: Any) -> dict[str, tuple[int, ...]]:
     shapes = atc_files.parse_input_shape(given) if isinstance(given, str) else given
     for name, shape in shapes.items():
-        if not all(
+        if not isinstance(shape, Iterable) or not all(
             isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape
         ):
             raise GeError(f"input_shape: the sizes of {name!r} must be positive, or -1 (E10011)")

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.array_files import read_arrays, write_arrays
 from ge_emu.errors import GeError
-from ge_emu.files import PathLike, read_arrays, write_arrays
+from ge_emu.files import PathLike
 from ge_emu.runtime.single_op import SingleOp
 from ge_emu.schema.dtypes import BFLOAT16
 from ge_emu.schema.signature import plain

@@ -44,8 +44,8 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
         [node for _, node in sorted(zip(stated, nodes), key=lambda pair: not pair[0])]
     )
     for node, name in zip(nodes, stated):
-        if name and name != node.name:
-            node.meta[graphs.REPEATED_NAME] = name
+        if name != node.name:
+            node.meta[graphs.STATED_NAME] = name
         graphs.set_origin(node, [node.name or ""])
         for value in node.outputs:
             value.shape = None

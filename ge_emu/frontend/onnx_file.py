@@ -1,5 +1,6 @@
 """Reading and writing ONNX files."""
 
+import copy
 import logging
 import secrets
 from pathlib import Path
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from ge_emu.errors import GeError, listing
 from ge_emu.files import PathLike, reading, writing
-from ge_emu.schema import graphs
+from ge_emu.schema import graphs, standard
 
 
 class Built:
@@ -48,8 +49,10 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         )
     if not proto.graph.output or not proto.opset_import:
         raise GeError(f"{name} is cut off, or is not an ONNX model: it has no outputs or no opset")
-    if proto.graph.sparse_initializer:
-        raise GeError(f"{name} has sparse initializers, which are not supported")
+    if proto.graph.sparse_initializer or any(
+        standard.holds_a_map(i.type) for i in proto.graph.input
+    ):
+        raise GeError(f"{name} has sparse initializers or map inputs, which are not supported")
     return proto
 
 
@@ -59,7 +62,7 @@ def read_model(source: Source) -> ir.Model:
         return source._as_model()
     proto = read_proto(source)
     try:
-        model = ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(_without_map_types(proto))
         if not isinstance(source, onnx.ModelProto):
             ir.external_data.set_base_dir(model.graph, Path(source).parent)
     except (ir.serde.SerdeError, ValueError) as error:
@@ -84,6 +87,22 @@ def read_model(source: Source) -> ir.Model:
     return model
 
 
+def _without_map_types(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx-ir has no map type. A ZipMap's output runs just as well with no type stated."""
+    if not any(
+        map(
+            standard.holds_a_map,
+            (info.type for info in (*proto.graph.output, *proto.graph.value_info)),
+        )
+    ):
+        return proto
+    proto = copy.deepcopy(proto)
+    for info in (*proto.graph.output, *proto.graph.value_info):
+        if standard.holds_a_map(info.type):
+            info.ClearField("type")
+    return proto
+
+
 def sort(graph: ir.Graph) -> None:
     try:
         graph.sort()
@@ -92,6 +111,9 @@ def sort(graph: ir.Graph) -> None:
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    if isinstance(tensor, ir.ExternalTensor):
+        with reading(tensor.path) as path:
+            path.stat()
     try:
         loaded = graphs.constant_value(tensor.numpy(), value.name or "")
     except (OSError, ValueError, TypeError, AssertionError) as error:

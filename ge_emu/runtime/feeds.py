@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.array_files import read_arrays
 from ge_emu.compiler.model import TensorSpec
 from ge_emu.errors import GeError, listing, unknown_name
-from ge_emu.files import read_arrays, reading
+from ge_emu.files import reading
 from ge_emu.schema.dtypes import BFLOAT16, BOOL, FLOATS, is_among
 
 Feeds = Mapping[str, Any]

@@ -1,7 +1,7 @@
 """Graph bookkeeping: where a node came from, and edits that keep the graph consistent."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an a
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.
-REPEATED_NAME = "ge_emu.repeated_name"  # on a source node that was renamed: its name in the file
+STATED_NAME = "ge_emu.stated_name"  # on a source node that was given a name: the file's, if any
 OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
 
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
@@ -94,6 +94,23 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     for body in subgraphs(node):
         found += [v for inner in body for v in values_read(inner) if v.graph is not body]
     return found
+
+
+def downstream(graph: ir.Graph, nodes: Collection[ir.Node]) -> set[ir.Value]:
+    """What the nodes give, and all that depends on it."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        if node in nodes or not found.isdisjoint(values_read(node)):
+            found.update(node.outputs)
+    return found
+
+
+def is_blamed(node: ir.Node, message: str) -> bool:
+    """Whether an error's message is about the node, or about one in its bodies."""
+    members = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+    return any(
+        message.startswith(f"node {name!r} ") for m in members for name in (m.name, source_name(m))
+    )
 
 
 def is_used(value: ir.Value) -> bool:

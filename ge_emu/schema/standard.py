@@ -148,12 +148,18 @@ def distinct_reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys(values_read(node)))
 
 
+def holds_a_map(type_: onnx.TypeProto) -> bool:
+    return type_.HasField("map_type") or type_.sequence_type.elem_type.HasField("map_type")
+
+
 def infer(node: ir.Node, opsets: Mapping[str, int]) -> None:
     model = alone(node, opsets, constants=True)
     outputs = [value for value in node.outputs if value.name != ""]
     inferred = onnx.shape_inference.infer_shapes(ir.serde.serialize_model(model)).graph.output
     for value, info in zip(outputs, inferred):
         value.meta.pop(KNOWN, None)
+        if holds_a_map(info.type):
+            continue
         value.type = ir.serde.deserialize_type_proto_for_type(info.type) or value.type
         shape = ir.serde.deserialize_type_proto_for_shape(info.type)
         # onnx numbers the sizes it cannot name from zero in every model.
