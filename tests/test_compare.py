@@ -262,6 +262,7 @@ def test_an_fp16_source_model_gets_the_advice_that_works(soc):
     model, feeds = parse(SQUARE_ROOT.replace("float", "float16")), {"x": np.float16([300, 2])}
     result = ge_emu.compare(model, feeds, soc=soc)
     assert result.first_overflow == "square" and "force_fp32" in result.verdict
+    assert result.rows[0].peak == 90000
     assert "force_fp32" in ge_emu.tune(model, feeds, soc=soc).verdict
     assert ge_emu.compare(model, feeds, soc=soc, precision_mode="force_fp32").passed
 

@@ -48,7 +48,7 @@ def compare_subject(
 
 
 def _larger(a: float, b: float) -> float:
-    return float(np.fmax(a, b))
+    return float(np.fmax(float(a), float(b)))
 
 
 def _count(mask: np.ndarray | None) -> int:
