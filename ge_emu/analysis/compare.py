@@ -108,7 +108,7 @@ class _Study:
         metrics, peak = measure(reading.got, want), reading.peak
         is_tensor = isinstance(want, np.ndarray)
         if is_tensor and want.dtype in FLOATS:
-            peak = _larger(peak, np.abs(want).max(initial=0))
+            peak = _larger(peak, np.abs(want).max(initial=0, where=np.isfinite(want)))
         row = Row(
             site.node,
             site.origin,
