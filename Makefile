@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/ge-emu demo --output build/demo
 
 test: lint browser
-	$(BIN)/pytest -n auto -q
+	$(BIN)/pytest -n auto --dist loadgroup -q
 
 # mypy must see the folders where they are installed, so it gets a tree of links.
 lint: $(VENV)/.installed $(VENV)/.tools

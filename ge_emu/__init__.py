@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ge_emu.errors import GeError, GeWarning
 
 if TYPE_CHECKING:
-    from ge_emu import backend, builder, conformance, extend, models
+    from ge_emu import backend, builder, conformance, extend, models, training
     from ge_emu.analysis.check import check
     from ge_emu.analysis.compare import compare
     from ge_emu.analysis.tune import tune
@@ -30,7 +30,7 @@ _HOMES = {
     "run_op": "runtime.single_op",
     "tune": "analysis.tune",
 }
-_MODULES = ("backend", "builder", "conformance", "extend", "models")
+_MODULES = ("backend", "builder", "conformance", "extend", "models", "training")
 
 __all__ = [
     "CompiledModel",
@@ -49,6 +49,7 @@ __all__ = [
     "models",
     "parse_reg_op",
     "run_op",
+    "training",
     "tune",
 ]
 

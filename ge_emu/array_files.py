@@ -1,8 +1,11 @@
 """Arrays in .npy and .npz files."""
 
+import contextlib
+import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -26,3 +29,28 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array)
+
+
+def write_versioned(
+    path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """One of our own formats: a .npz whose `header` is JSON."""
+    text = json.dumps({"format": f"ge-emu {kind}", "version": version, **header})
+    write_arrays(path, {"header": np.array(text), **arrays})
+
+
+@contextlib.contextmanager
+def read_versioned(
+    path: PathLike, kind: str, version: int
+) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    """Yields the header and the arrays. What the block finds amiss is reported as damage."""
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict) or f'"ge-emu {kind}"' not in str(arrays.get("header")):
+        raise GeError(f"{path} is no {kind} of ge-emu")
+    try:
+        header = json.loads(str(arrays.pop("header")))
+        if (found := header["version"]) != version:
+            raise GeError(f"{path} has format version {found}, not {version}: upgrade ge-emu")
+        yield header, arrays
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise GeError(f"{path} is damaged: {error!r}") from error

@@ -1,6 +1,7 @@
 """The errors and warnings that users see."""
 
 import difflib
+import numbers
 from collections.abc import Iterable, Sequence
 
 
@@ -31,6 +32,19 @@ def listing(names: Sequence[str], limit: int = 8) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def check_whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
+    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+        span = f"of {low} or more" if high == 2**63 - 1 else f"from {low} to {high}"
+        raise GeValueError(f"{name} must be a whole number {span}, not {value!r}")
+    return int(value)
+
+
+def punctuation_hint(text: str) -> str:
+    """For an error's end: an input method for Chinese types look-alikes of ASCII."""
+    wide = next((letter for letter in text if "\uff01" <= letter <= "\uff5e"), None)
+    return f"; {wide!r} is a full-width character" if wide else ""
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> GeError:

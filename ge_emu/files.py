@@ -79,6 +79,13 @@ def read_text(path: PathLike) -> str:
     return text
 
 
+def numbered_lines(path: PathLike) -> Iterator[tuple[str, str]]:
+    """Each line that says something, after its place for an error message."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if text := line.strip():
+            yield f"{path}, line {number}", text
+
+
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(read_text(path))

@@ -18,7 +18,7 @@ endfunction()
 # The kernels, once for each instruction set. ort/dispatch.cc picks one at load time.
 function(add_kernels instruction_set)
   add_ge_library(ge_emu_${instruction_set}
-    aicpu/sequence.cc
+    aicpu/sdca.cc aicpu/sequence.cc
     cube/conv_group.cc cube/direct.cc cube/gemm.cc cube/matmul.cc cube/winograd.cc
     transdata/transdata.cc
     vector/elementwise.cc vector/pool.cc vector/program.cc vector/reduce.cc)

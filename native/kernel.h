@@ -51,6 +51,10 @@ struct Tensor {
     require(type == kFloat32, "expected a float32 tensor");
     return static_cast<const float*>(data);
   }
+  const Index* indices() const {
+    require(type == kInt64, "expected an int64 tensor");
+    return static_cast<const Index*>(data);
+  }
 };
 
 // A missing attribute throws.

@@ -19,7 +19,9 @@ from ge_emu.op_defs import (  # noqa: F401
     recurrent,
     reduce,
     resize,
+    sdca,
     softmax,
+    sparse_embedding,
     unary,
     view,
 )

@@ -52,6 +52,8 @@ class ConstantFoldingPass(Pass):
         inputs = [Tensor(value) for value in graphs.present_inputs(node)]
         if graphs.subgraphs(node) or not inputs or not all(t.is_constant for t in inputs):
             return None
+        if graphs.is_stateful(node):
+            return None
         limit = max(MAX_FOLDED_ELEMENTS, sum(tensor.size for tensor in inputs))
         if holds(lambda: any(dims.is_static(t.size) and t.size > limit for t in outputs)):
             return None

@@ -34,10 +34,12 @@ def lower(
     lowering = _Lowering(opsets, bridge)
     lowering.write(graph, Emitter(target, opsets[""], native), real_types=not carried)
     if lowering.refused:
-        raise GeError(
-            "these nodes run only through Python, inside a ge_emu.Session: "
-            + listing(lowering.refused)
+        reason = (
+            "run only through Python, inside a ge_emu.Session"
+            if native
+            else "have no form in standard ONNX"
         )
+        raise GeError(f"these nodes {reason}: {listing(lowering.refused)}")
     graphs.remove_dead_nodes(target)
     graphs.remove_unused_constants(target)
     return ir.Model(target, ir_version=standard.IR_VERSION, producer_name="ge-emu")

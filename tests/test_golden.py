@@ -1,4 +1,4 @@
-"""Ops and nets against what Paddle really computed."""
+"""Ops and nets against what Paddle and TensorFlow really computed."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,7 @@ def test_a_golden_case(path, backend):
 
 
 def test_the_harness_reads_nets_too(tmp_path):
-    assert len(CASES) == 134
+    assert len(CASES) == 159
     case = dict(np.load(GOLDEN / "img_conv_group/batchnorm_relu.npz"))
     np.savez(tmp_path / "right.npz", **case)
     np.savez(tmp_path / "wrong.npz", **case | {"in.bn_mean.1": case["in.bn_mean.1"] + 1})

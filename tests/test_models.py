@@ -23,6 +23,7 @@ FEEDS = {
         "parents": RNG.integers(0, 4, (12, 2, 4)),
         "lengths": RNG.integers(0, 13, (2, 4)),
     },
+    "click_model": models.click.impressions(5, seed=1)[0],
     "resnet18": {"image": normal(1, 3, 224, 224)},
 }
 
@@ -30,6 +31,7 @@ FEEDS = {
 @pytest.mark.parametrize("name", models.__all__)
 def test_every_model_exports(name):
     program = models.resnet18(pretrained=False) if name == "resnet18" else getattr(models, name)()
+    program = program.freeze()
     feeds, portable = FEEDS[name], program.to_onnx("portable")
     expected = run(program, feeds, "reference", soc="ideal")
     for form in (portable, program.to_onnx("ge")):

@@ -22,6 +22,7 @@ from ge_emu.schema.chips import CHIPS
 from ge_emu.schema.dtypes import BFLOAT16, HALVES, is_among
 from ge_emu.schema.op import REGISTRY, Role
 from ge_emu.schema.tensor import dtype_of
+from ge_emu.schema.writer import set_attributes
 
 
 def expose(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
@@ -63,6 +64,9 @@ class Subject:
             Options, {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
         )
         model, self._settings, ranks = read_source(source, options)
+        for node in model.graph.all_nodes():
+            if graphs.is_ge(node, "SparseEmbedding"):  # studying a model must not train it
+                set_attributes(node, {"is_test": True})
         self.source, self.options, self.threads = source, options, threads
         self._source_model = model.clone()
         self.fused = fuse(model, self._settings, ranks)

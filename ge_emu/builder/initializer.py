@@ -25,6 +25,16 @@ class Initializer:
     def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         raise NotImplementedError
 
+    def _distribution(self, shape: tuple[int, ...]) -> tuple[str, float, float]:
+        """A numpy Generator's method and its two numbers. A table draws its rows one by one."""
+        raise GeValueError("a table's rows start from Constant, Uniform, Normal or Xavier")
+
+
+class _Random(Initializer):
+    def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        kind, a, b = self._distribution(shape)
+        return getattr(rng, kind)(a, b, shape)
+
 
 @dataclass
 class Constant(Initializer):
@@ -33,29 +43,32 @@ class Constant(Initializer):
     def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         return np.full(shape, self.value)
 
+    def _distribution(self, shape: tuple[int, ...]) -> tuple[str, float, float]:
+        return "uniform", self.value, self.value
+
 
 @dataclass
-class Uniform(Initializer):
+class Uniform(_Random):
     low: float = -1.0
     high: float = 1.0
     seed: int = 0
 
-    def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(self.low, self.high, shape)
+    def _distribution(self, shape: tuple[int, ...]) -> tuple[str, float, float]:
+        return "uniform", self.low, self.high
 
 
 @dataclass
-class Normal(Initializer):
+class Normal(_Random):
     mean: float = 0.0
     std: float = 1.0
     seed: int = 0
 
-    def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-        return rng.normal(self.mean, self.std, shape)
+    def _distribution(self, shape: tuple[int, ...]) -> tuple[str, float, float]:
+        return "normal", self.mean, self.std
 
 
 @dataclass
-class Xavier(Initializer):
+class Xavier(_Random):
     """Uniform or normal, with variance 2 / (fan_in + fan_out)."""
 
     uniform: bool = True
@@ -63,15 +76,15 @@ class Xavier(Initializer):
     fan_out: int | None = None
     seed: int = 0
 
-    def values(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def _distribution(self, shape: tuple[int, ...]) -> tuple[str, float, float]:
         if len(shape) <= 2:
             fan_in, fan_out = (shape[0], shape[-1]) if shape else (1, 1)
         else:
             fan_in, fan_out = (size * math.prod(shape[2:]) for size in (shape[1], shape[0]))
         variance = 2 / max((self.fan_in or fan_in) + (self.fan_out or fan_out), 1)
         if self.uniform:
-            return rng.uniform(-1, 1, shape) * math.sqrt(3 * variance)
-        return rng.normal(0, math.sqrt(variance), shape)
+            return "uniform", -math.sqrt(3 * variance), math.sqrt(3 * variance)
+        return "normal", 0, math.sqrt(variance)
 
 
 @dataclass

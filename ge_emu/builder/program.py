@@ -11,11 +11,12 @@ import onnx
 import onnx_ir as ir
 
 import ge_emu
-import ge_emu.op_defs
 from ge_emu.builder import weight_files
+from ge_emu.embedding.table import EmbeddingTable
 from ge_emu.errors import GeTypeError, GeValueError, listing
 from ge_emu.files import PathLike
 from ge_emu.frontend.onnx_file import Built
+from ge_emu.op_defs import sparse_embedding
 from ge_emu.schema import graphs, standard
 from ge_emu.schema.dtypes import FLOATS, INT64, DType, onnx_type, parse_dtype, store
 from ge_emu.schema.op import DOMAIN
@@ -87,6 +88,7 @@ class Program(Built):
         opsets = {"": standard.BASE_OPSET, DOMAIN: 1}
         self._graph = ir.Graph([], [], nodes=[], name="program", opset_imports=opsets)
         self._parameters: dict[str, Variable] = {}
+        self._tables: dict[str, EmbeddingTable] = {}
         self._outputs: dict[str, Variable] = {}
         self._node_names: set[str] = set()
 
@@ -102,6 +104,25 @@ class Program(Built):
     def parameters(self) -> dict[str, np.ndarray]:
         """By name, in the order they were made. The arrays are read-only."""
         return {name: variable._tensor.value for name, variable in self._parameters.items()}
+
+    @property
+    def tables(self) -> dict[str, EmbeddingTable]:
+        """The live tables of its `sparse_embedding` layers, by their parameters' names."""
+        return dict(self._tables)
+
+    def freeze(self) -> "Program":
+        """A copy in which each table's rows are constants, so that it can be saved or exported."""
+        copy = Program(self.random_seed)
+        copy._graph = graph = self._as_model().graph
+        for node in [node for node in graph if graphs.is_ge(node, "SparseEmbedding")]:
+            sparse_embedding.freeze(node)
+        graphs.make_names_unique(graph)
+        copy._node_names = {node.name or "" for node in graph}
+        copy._outputs = {v.name or "": Variable(copy, v.name or "", v) for v in graph.outputs}
+        graph.outputs.clear()
+        for name in filter(graph.initializers.__contains__, self._parameters):
+            copy._parameters[name] = Variable(copy, name, graph.initializers[name])
+        return copy
 
     def set_outputs(self, *variables: Variable, **named: Variable) -> None:
         """Until this is called, the outputs are the results that nothing reads."""

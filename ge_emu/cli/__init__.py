@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ge_emu.cli import analyse, build, demo, export, ops
+from ge_emu.cli import analyse, build, demo, export, ops, sdca
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.errors import GeError
 from ge_emu.files import protecting_inputs
@@ -34,6 +34,7 @@ for command in (
     analyse.report,
     export.export,
     ops.conform,
+    sdca.sdca,
 ):
     app.command()(command)
 

@@ -39,7 +39,7 @@ def _program(model: str, weights: Path | None) -> "Program":
         raise GeError(f"{model} gives a {type(program).__name__}, not a Program")
     if weights:
         program.load_weights(weights)
-    return program
+    return program.freeze()
 
 
 @common.takes_compile_options

@@ -1,11 +1,10 @@
 """ATC's formats for input_shape, keep_dtype, customize_dtypes and modify_mixlist."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ge_emu.errors import GeError, unknown_name
-from ge_emu.files import PathLike, read_text
+from ge_emu.errors import GeError, punctuation_hint, unknown_name
 from ge_emu.passes.precision import TYPE_PREFIX, PortDtypes
 from ge_emu.schema.chips import BLACK, GREY, WHITE, Chip
 from ge_emu.schema.dtypes import parse_dtype
@@ -17,11 +16,6 @@ _CUSTOMIZED = re.compile(
 _LISTS = {"white-list": WHITE, "black-list": BLACK, "gray-list": GREY}
 
 
-def _punctuation_hint(text: str) -> str:
-    wide = next((letter for letter in text if letter in "\uff1a\uff0c\uff1b"), None)
-    return f"; {wide!r} is a full-width character" if wide else ""
-
-
 def parse_input_shape(text: str) -> dict[str, tuple[int, ...]]:
     """`a:1,3,224,224;b:-1,4`. A name may have colons of its own."""
     shapes = {}
@@ -30,19 +24,12 @@ def parse_input_shape(text: str) -> dict[str, tuple[int, ...]]:
         if not colon or not re.fullmatch(r"\s*((-1|\d+)\s*(,\s*(-1|\d+)\s*)*)?", sizes, re.ASCII):
             raise GeError(
                 f"input_shape: {entry!r} is not of the form name:1,3,224,224 (E10002)"
-                + _punctuation_hint(entry)
+                + punctuation_hint(entry)
             )
         if name.strip() in shapes:
             raise GeError(f"input_shape gives {name.strip()!r} twice (E10002)")
         shapes[name.strip()] = tuple(int(size) for size in sizes.split(",") if size.strip())
     return shapes
-
-
-def entries(path: PathLike) -> Iterator[tuple[str, str]]:
-    """Each line that says something, with its place for an error message."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if text := line.strip():
-            yield f"{path}, line {number}", text
 
 
 def normal_key(entry: str) -> str:
@@ -55,7 +42,7 @@ def parse_customized(place: str, line: str) -> tuple[str, PortDtypes]:
     if match is None:
         raise GeError(
             f"{place}: expected NODE::InputDtype:float32,OutputDtype:float32, or the same after "
-            f"OpType::TYPE:, but found {line!r}{_punctuation_hint(line)}"
+            f"OpType::TYPE:, but found {line!r}{punctuation_hint(line)}"
         )
     try:
         inputs, outputs = (

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.errors import GeError, listing, unknown_name
 from ge_emu.files import PathLike
 from ge_emu.frontend.onnx_file import Source, read_model, sort, write_model
 from ge_emu.passes import pipeline
@@ -138,11 +138,21 @@ class CompiledModel:
         return ir.serde.serialize_model(self._as_model(form))
 
     def save(self, path: PathLike) -> None:
+        self._refuse_live_tables()
         write_model(self._as_model("ge"), path)
+
+    def _refuse_live_tables(self) -> None:
+        if live := [n.name or "" for n in graphs.all_nodes(self._graph) if graphs.is_stateful(n)]:
+            raise GeError(
+                f"these nodes read a live embedding table: {listing(live)}; "
+                "compile `program.freeze()` for a model that holds the rows itself"
+            )
 
     def _as_model(self, form: str) -> ir.Model:
         if form not in FORMS:
             raise unknown_name("form", form, FORMS)
+        if form != "ge":
+            self._refuse_live_tables()
         if form == "ge":
             model = ir.Model(
                 self._graph.clone(), ir_version=standard.IR_VERSION, producer_name="ge-emu"

@@ -9,7 +9,7 @@ import numpy as np
 
 from ge_emu.compiler import atc_files
 from ge_emu.errors import GeError, unknown_name
-from ge_emu.files import PathLike, read_json
+from ge_emu.files import PathLike, numbered_lines, read_json
 from ge_emu.passes import pipeline
 from ge_emu.passes.precision import (
     BF16_MIX,
@@ -129,7 +129,7 @@ def _lines(option: str, options: Mapping[str, Any]) -> list[tuple[str, str]]:
     """An option that is a file in ATC's format, or that file's lines."""
     given = options.get(option)
     if isinstance(given, str | os.PathLike):
-        return list(atc_files.entries(given))
+        return list(numbered_lines(given))
     return [(option, str(entry)) for entry in given or ()]
 
 

@@ -72,6 +72,11 @@ def read_case(path: PathLike) -> Case:
             for side in ("in.", "out.")
         )
         nested(inputs)
+        if meta["op"] == "SdcaOptimizerV2":  # recorded from TensorFlow, which has no such input
+            if meta.get("order") is not None:
+                inputs["order"] = np.array(meta["order"], np.int64)
+            elif meta.get("exact"):
+                inputs["order"] = np.arange(inputs["example_labels"].size)
         setup, threshold = meta.get("setup", {}), meta.get("error_threshold")
         return Case(
             str(meta["op"]),

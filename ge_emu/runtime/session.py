@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.errors import GeError, check_whole, unknown_name
 from ge_emu.runtime.feeds import checked
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 from ge_emu.runtime.reference_backend import ReferenceBackend
@@ -13,8 +13,8 @@ BACKENDS = ("onnxruntime", "reference")
 
 
 def check_threads(threads: int | None) -> None:
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
-        raise GeError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+    if threads is not None:
+        check_whole("threads", threads, 1, 1024)
 
 
 class Session:

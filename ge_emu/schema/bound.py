@@ -171,7 +171,8 @@ class Bound:
         return holds(lambda: self.op.is_native(*self.inputs))
 
     def _small_contents(self) -> list[np.ndarray]:
-        if not all(dims.is_static(t.size) and t.size <= _SMALL for t in self.outputs):
+        small = all(dims.is_static(t.size) and t.size <= _SMALL for t in self.outputs)
+        if self.op.stateful or not small:
             raise Unknown
         if from_shapes := getattr(self.op, "from_shapes", None):
             return [self._as_contents(from_shapes(*self.inputs))]

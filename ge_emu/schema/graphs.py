@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.schema.op import DOMAIN
+from ge_emu.schema.op import DOMAIN, REGISTRY
 
 # Keys in `metadata_props`, which are saved with the model.
 ORIGIN = "ge_emu.origin"  # on a node: the source nodes it stands for, as a JSON list
@@ -28,6 +28,10 @@ def is_ge(node: ir.Node | None, *op_types: str) -> bool:
     if node is None or node.domain != DOMAIN:
         return False
     return not op_types or node.op_type in op_types
+
+
+def is_stateful(node: ir.Node) -> bool:
+    return is_ge(node) and node.op_type in REGISTRY and REGISTRY[node.op_type].stateful
 
 
 def is_control_flow(node: ir.Node) -> bool:

@@ -52,6 +52,8 @@ class Op:
     onnx: ClassVar[str] = ""
     # False for an op that Ascend does not have, and that a card can run only in its portable form.
     on_ascend: ClassVar[bool] = True
+    # Whether it reads or changes something outside the graph. Its result is then never folded.
+    stateful: ClassVar[bool] = False
     # The row of the chips' kernel table, for ops that GE rewrites before it looks for a kernel.
     kernel_name: ClassVar[str] = ""
     # Whether `reference` also works on object arrays of symbolic sizes.

@@ -22,6 +22,7 @@ from ge_emu.builder.layers.activations import (
 from ge_emu.builder.layers.dense import batch_norm, dropout, embedding, fc
 from ge_emu.builder.layers.image import avg_pool2d, conv2d, max_pool2d, pool2d, temporal_shift
 from ge_emu.builder.layers.sequence import gather_tree, sequence_conv, sequence_mask, sequence_pool
+from ge_emu.builder.layers.sparse import sparse_embedding
 from ge_emu.builder.layers.tensor import (
     add,
     cast,
@@ -73,6 +74,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sparse_embedding",
     "subtract",
     "swish",
     "tanh",

@@ -1,0 +1,247 @@
+"""The table as its users see it. It checks what they give, and deals it out to the shards."""
+
+import math
+import secrets
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ge_emu.embedding import table_file
+from ge_emu.embedding.entries import Entry, ShowClickEntry
+from ge_emu.embedding.shard import OPTIMIZERS, ROWS, Rules, Shard, State
+from ge_emu.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
+from ge_emu.files import PathLike
+from ge_emu.hashing import scramble
+from ge_emu.workers import Workers
+
+if TYPE_CHECKING:
+    import onnx
+
+    from ge_emu.builder.initializer import Initializer
+
+# By token, which is how a node names its table.
+LIVE_TABLES: "weakref.WeakValueDictionary[str, EmbeddingTable]" = weakref.WeakValueDictionary()
+
+
+class EmbeddingTable:
+    """Rows of `dim` float32 for any int64 ids. An id with no row reads as zeros."""
+
+    def __init__(
+        self,
+        dim: int,
+        entry: Entry | None = None,
+        *,
+        optimizer: str = "sgd",
+        learning_rate: float = 0.05,
+        initializer: "Initializer | None" = None,
+        padding_idx: int | None = None,
+        seed: int = 0,
+        shards: int = 1,
+        ray: bool | str = False,
+    ) -> None:
+        """`ray` puts each shard in an actor: True for a local Ray, or a cluster's address."""
+        dim, seed = check_whole("dim", dim, 1), check_whole("seed", seed, 0)
+        if not isinstance(entry, Entry | None):
+            raise GeValueError(
+                "entry must be a ProbabilityEntry, a CountFilterEntry or a ShowClickEntry, "
+                f"not {entry!r}"
+            )
+        if optimizer not in OPTIMIZERS:
+            raise unknown_name("optimizer", optimizer, OPTIMIZERS)
+        if padding_idx is not None:
+            padding_idx = check_whole("padding_idx", padding_idx, -(2**63))
+        distribution = ("uniform", -0.05, 0.05)
+        if initializer is not None:
+            if not hasattr(initializer, "_distribution"):
+                raise GeValueError(f"{initializer!r} is no initializer of ge_emu.builder")
+            kind, a, b = initializer._distribution((dim,))
+            distribution, seed = (kind, float(a), float(b)), initializer.seed or seed
+        rules = Rules(dim, entry, optimizer, distribution, seed)
+        self._open(rules, rules.empty_state(), shards, ray, learning_rate, padding_idx, 0)
+
+    def _open(
+        self,
+        rules: Rules,
+        state: State,
+        shards: int,
+        ray: bool | str,
+        learning_rate: float,
+        padding_idx: int | None,
+        shrinks: int,
+    ) -> None:
+        self._rules, self._padding_idx, self._shrinks = rules, padding_idx, shrinks
+        self.learning_rate, self._lock = learning_rate, threading.Lock()
+        self._check_rate()
+        self._shard_count = check_whole("shards", shards, 1, 4096)
+        shares: list[State] = [{} for _ in range(shards)]
+        for part, columns in state.items():
+            for share, own in zip(shares, self._deal(columns["ids"])):
+                share[part] = {name: column[own] for name, column in columns.items()}
+        self._shards = Workers(Shard, [(rules, share, shrinks) for share in shares], ray)
+        self._token = secrets.token_hex(8)
+        LIVE_TABLES[self._token] = self
+
+    @property
+    def dim(self) -> int:
+        return self._rules.dim
+
+    @property
+    def entry(self) -> Entry | None:
+        return self._rules.entry
+
+    def __len__(self) -> int:
+        """How many ids have a row."""
+        with self._lock:
+            return sum(rows for rows, _ in self._shards.call("size"))
+
+    @property
+    def nbytes(self) -> int:
+        """All that it holds, with its index and its room to grow."""
+        with self._lock:
+            return sum(size for _, size in self._shards.call("size"))
+
+    def _check_rate(self) -> None:
+        rate = self.learning_rate
+        if not (isinstance(rate, int | float | np.floating) and 0 <= rate < math.inf):
+            raise GeValueError(f"learning_rate must be a number of 0 or more, not {rate!r}")
+
+    def _deal(self, ids: np.ndarray, padding: int | None = None) -> list[Any]:
+        """For each shard, an index of its ids."""
+        if self._shard_count == 1:
+            return [slice(None) if padding is None else ids != padding]
+        owners = np.where(ids == padding, self._shard_count, scramble(ids) % self._shard_count)
+        return [np.flatnonzero(owners == shard) for shard in range(self._shard_count)]
+
+    def lookup(self, ids: Any, is_test: bool = False) -> np.ndarray:
+        """A row for each id, along a new last axis. Unless `is_test`, it counts and admits."""
+        ids = _as_ids(ids)
+        flat = ids.ravel()
+        dealt = self._deal(flat, self._padding_idx)
+        with self._lock:
+            arguments = [(flat[own], is_test) for own in dealt]
+            parts = self._shards.call("lookup", arguments, changes=not is_test)
+        if isinstance(dealt[0], slice):
+            rows = np.require(parts[0], requirements="W")
+        else:
+            rows = np.zeros((len(flat), self.dim), np.float32)
+            for own, part in zip(dealt, parts):
+                rows[own] = part
+        return rows.reshape(*ids.shape, self.dim)
+
+    def push(self, ids: Any, gradients: Any, feeds: Mapping[str, Any] | None = None) -> None:
+        """One step of the optimiser, with the sum of each id's gradients.
+
+        A ShowClickEntry reads its two inputs from `feeds`: a value for each sample, or each id.
+        """
+        ids, gradients = _as_ids(ids), _as_floats("gradients", gradients)
+        self._check_rate()
+        fitting = [(*ids.shape, self.dim), (*ids.shape[:-1], self.dim)]
+        if gradients.shape not in fitting or gradients.size != ids.size * self.dim:
+            raise GeValueError(
+                f"ids of shape {list(ids.shape)} need gradients of shape {list(fitting[0])}, "
+                f"not {list(gradients.shape)}"
+            )
+        columns = np.hstack([gradients.reshape(-1, self.dim), self._show_click(ids, feeds)])
+        order = np.argsort(ids, axis=None, kind="stable")
+        distinct, starts = np.unique(ids.ravel()[order], return_index=True)
+        with np.errstate(over="ignore"):
+            sums = np.add.reduceat(columns[order], starts)
+        if not np.isfinite(sums).all():
+            raise GeValueError("the gradients are too large to add up, so none were pushed")
+        arguments = [
+            (distinct[own], sums[own, : self.dim], sums[own, self.dim :], self.learning_rate)
+            for own in self._deal(distinct, self._padding_idx)
+        ]
+        with self._lock:
+            self._shards.call("push", arguments, changes=True)
+
+    def _show_click(self, ids: np.ndarray, feeds: Mapping[str, Any] | None) -> np.ndarray:
+        if not isinstance(self.entry, ShowClickEntry):
+            return np.zeros((ids.size, 0), np.float32)
+        names = self.entry.show_name, self.entry.click_name
+        if feeds is None or not all(name in feeds for name in names):
+            message = f"no feeds named {names[0]!r} and {names[1]!r}: each show is 1, each click 0"
+            warnings.warn(message, GeWarning, stacklevel=3)
+            return np.tile(np.array([1, 0], np.float32), (ids.size, 1))
+        columns = []
+        for name in names:
+            values = _as_floats(name, feeds[name]).ravel()
+            if len(values) not in (ids.size, *ids.shape[:1]):
+                raise GeValueError(
+                    f"{name} has {len(values)} values, for ids of shape {list(ids.shape)}"
+                )
+            columns.append(np.repeat(values, ids.size // max(len(values), 1)))
+        return np.stack(columns, 1)
+
+    def shrink(self, threshold: int = 30) -> int:
+        """Delete what was not seen in `threshold` shrinks, and give the number of rows deleted.
+
+        With a ShowClickEntry, the scores decay and decide instead.
+        """
+        arguments = [(check_whole("threshold", threshold, 1, 2**16 - 1),)] * self._shard_count
+        with self._lock:
+            self._shrinks += 1
+            return sum(self._shards.call("shrink", arguments, changes=True))
+
+    def _state(self) -> State:
+        with self._lock:
+            shares = self._shards.call("state")
+        state = self._rules.empty_state()
+        for part, columns in state.items():
+            order = np.argsort(np.concatenate([share[part]["ids"] for share in shares]))
+            for name in columns:
+                columns[name] = np.concatenate([share[part][name] for share in shares])[order]
+        return state
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that have a row, ascending, and a copy of their rows."""
+        columns = self._state()[ROWS]
+        return columns["ids"], columns["values"]
+
+    def save(self, path: PathLike) -> None:
+        """With the optimiser's state and the counts, so that training can go on."""
+        settings = {
+            "learning_rate": float(self.learning_rate),
+            "padding_idx": self._padding_idx,
+            "shrinks": self._shrinks,
+        }
+        table_file.write(path, self._rules, self._state(), settings)
+
+    @classmethod
+    def load(cls, path: PathLike, *, shards: int = 1, ray: bool | str = False) -> "EmbeddingTable":
+        """The number of shards need not be what it was."""
+        rules, state, settings = table_file.read(path)
+        table = cls.__new__(cls)
+        table._open(rules, state, shards, ray, **settings)
+        return table
+
+    def to_onnx(self) -> "onnx.ModelProto":
+        """The rows as they are now, in standard ONNX: `ids` [count] gives `rows` [count, dim]."""
+        from ge_emu import builder  # its layers are written on tables
+
+        with builder.program_guard(builder.Program()) as program, builder.unique_name.guard():
+            ids = builder.layers.reshape(builder.data("ids", ["count"], "int64"), [-1, 1])
+            program.set_outputs(rows=builder.layers.sparse_embedding(ids, table=self))
+        return program.freeze().to_onnx("portable")
+
+
+def _as_ids(given: Any) -> np.ndarray:
+    ids = np.asarray(given)
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise GeValueError(f"ids must be integers that fit 64 bits, not {ids.dtype}")
+    return ids.astype(np.int64, copy=False)  # an unsigned hash keeps its bits
+
+
+def _as_floats(name: str, given: Any) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(given, np.float32)
+    except (TypeError, ValueError) as error:
+        raise GeError(f"{name} must be an array of numbers: {error}") from error
+    if not np.isfinite(array).all():
+        raise GeValueError(f"there is a NaN or an Inf in {name}, so nothing was pushed")
+    return array

@@ -1,0 +1,46 @@
+"""A table on disk: a .npz with a JSON header, and columns sorted by id."""
+
+from dataclasses import asdict
+from typing import Any, get_args
+
+import numpy as np
+
+from ge_emu.array_files import read_versioned, write_versioned
+from ge_emu.embedding.entries import Entry
+from ge_emu.embedding.shard import OPTIMIZERS, Rules, State
+from ge_emu.files import PathLike
+
+_KIND, _VERSION = "embedding table", 1
+
+
+def write(path: PathLike, rules: Rules, state: State, settings: dict[str, Any]) -> None:
+    header = asdict(rules) | settings | {"entry_class": rules.entry and type(rules.entry).__name__}
+    arrays = {f"{part}.{name}": x for part in state for name, x in state[part].items()}
+    write_versioned(path, _KIND, _VERSION, header, arrays)
+
+
+def read(path: PathLike) -> tuple[Rules, State, dict[str, Any]]:
+    with read_versioned(path, _KIND, _VERSION) as (header, arrays):
+        classes = {entry.__name__: entry for entry in get_args(Entry)}
+        entry = classes[header["entry_class"]](**header["entry"]) if header["entry"] else None
+        kind, a, b = header["distribution"]
+        optimizer, dim = header["optimizer"], arrays["rows.values"].shape[1]
+        rules = Rules(dim, entry, optimizer, (kind, float(a), float(b)), int(header["seed"]))
+        if optimizer not in OPTIMIZERS or kind not in ("uniform", "normal") or dim != header["dim"]:
+            raise ValueError("its header is not valid")
+        state = rules.empty_state()
+        for part, columns in state.items():
+            ids = arrays[f"{part}.ids"]
+            for name, empty in columns.items():
+                columns[name] = column = arrays[f"{part}.{name}"]
+                if (column.dtype, column.shape) != (empty.dtype, (len(ids), *empty.shape[1:])):
+                    raise ValueError(f"{part}.{name} has the wrong dtype or shape")
+            if not np.all(ids[1:] > ids[:-1]):
+                raise ValueError("its ids do not ascend")
+        padding = header["padding_idx"]
+        settings = {
+            "learning_rate": float(header["learning_rate"]),
+            "padding_idx": None if padding is None else int(padding),
+            "shrinks": int(header["shrinks"]),
+        }
+    return rules, state, settings

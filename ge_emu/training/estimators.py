@@ -1,0 +1,286 @@
+"""Linear models in the style of scikit-learn, which they work with but do not need."""
+
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import onnx
+from scipy import sparse, special
+
+from ge_emu import builder
+from ge_emu.builder import layers
+from ge_emu.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
+from ge_emu.files import PathLike
+from ge_emu.op_defs.sdca_losses import LOSSES
+from ge_emu.training.solver import Problem, Progress, Solver
+
+_SECONDS_BETWEEN_CHECKPOINTS = 30
+_SECONDS_BETWEEN_LINES = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class _Sdca:
+    loss: str
+    l1: float = 0.0
+    l2: float = 1.0
+    fit_intercept: bool = True
+    tol: float = 1e-5
+    max_iter: int = 10_000
+    adaptive: bool = False
+    partitions: int = 1
+    ray: bool | str = False
+    random_state: int | None = 0
+    verbose: bool = False
+
+    _classifies: ClassVar[bool]
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def set_params(self, **params: Any) -> Self:
+        for name in params.keys() - self.get_params().keys():
+            raise GeValueError(unknown_name("parameter", name, self.get_params()))
+        vars(self).update(params)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn import utils
+
+        return utils.Tags(
+            estimator_type="classifier" if self._classifies else "regressor",
+            target_tags=utils.TargetTags(required=True),
+            input_tags=utils.InputTags(sparse=True),
+            classifier_tags=utils.ClassifierTags() if self._classifies else None,
+            regressor_tags=None if self._classifies else utils.RegressorTags(),
+        )
+
+    @property
+    def _loss_type(self) -> str:
+        """The op's name for it. Its suffix may be left out."""
+        own = [name for name, loss in LOSSES.items() if loss.classifies == self._classifies]
+        if (name := f"{str(self.loss).removesuffix('_loss')}_loss") not in own:
+            choices = [name.removesuffix("_loss") for name in own]
+            raise GeValueError(unknown_name("loss", self.loss, choices))
+        return name
+
+    def _check_params(self) -> None:
+        for name in ("l1", "l2", "tol"):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float | np.number) and 0 <= value < math.inf):
+                raise GeValueError(f"{name} must be a number of 0 or more, not {value!r}")
+        if self.l2 == 0:
+            raise GeValueError("l2 must be above 0: SDCA divides by it")
+        check_whole("max_iter", self.max_iter, 1)
+        check_whole("partitions", self.partitions, 1, 4096)
+
+    def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+        """A row for each task, and what was taken from them all."""
+        raise NotImplementedError
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        checkpoint: PathLike | None = None,
+        callback: Callable[[Progress], object] | None = None,
+    ) -> Self:
+        """Goes on from `checkpoint` if it exists, and keeps it up to date."""
+        self._check_params()
+        x, y = _matrix(X), np.asarray(y)
+        y = y[:, 0] if y.shape[1:] == (1,) else y
+        weights = np.ones(x.shape[0]) if sample_weight is None else sample_weight
+        weights = _finite("sample_weight", weights)
+        if not min(x.shape) or y.shape != x.shape[:1] or weights.shape != y.shape:
+            raise GeValueError(
+                f"X is {list(x.shape)}, y is {list(y.shape)} and the weights are "
+                f"{list(weights.shape)}: there must be features, and one of each for every example"
+            )
+        if weights.min() < 0 or not weights.any():
+            raise GeValueError("sample_weight cannot be negative, or all zero")
+        labels, offset = self._labels(y, weights)
+        # The intercept takes up the means, and SDCA is much faster without them.
+        means = np.zeros(x.shape[1])
+        if self.fit_intercept and not sparse.issparse(x):
+            means = weights @ x / weights.sum()
+            x = x - means
+        single = (array.astype(np.float32) for array in (x, labels, weights))
+        settings = self._loss_type, float(self.l1), float(self.l2), bool(self.fit_intercept)
+        problem = Problem(*single, *settings)  # type: ignore[call-arg, arg-type]
+        seed = check_whole("random_state", self.random_state or 0, 0)
+        solver = Solver(problem, self.partitions, self.ray, bool(self.adaptive), seed)
+        progress = self._solve(solver, checkpoint, callback)
+
+        coef = solver.state["coef"]
+        intercept = solver.state["intercept"] + offset - coef @ means
+        self.coef_: Any = coef if self._classifies else coef[0]
+        self.intercept_: Any = intercept if self._classifies else float(intercept[0])
+        self.n_features_in_, self.n_iter_ = x.shape[1], progress.round
+        self.objective_, self.gap_ = progress.objective, float(progress.gap)
+        if self.gap_ > self.tol:
+            message = (
+                f"the gap is still {self.gap_:.2g} after {self.n_iter_} rounds: "
+                "standardise the features, or raise l2 or max_iter"
+            )
+            warnings.warn(message, GeWarning, stacklevel=2)
+        return self
+
+    def _solve(
+        self,
+        solver: Solver,
+        checkpoint: PathLike | None,
+        callback: Callable[[Progress], object] | None,
+    ) -> Progress:
+        if checkpoint is not None:
+            # Writing it at once shows a path that cannot be written before any work is done.
+            (solver.resume if Path(checkpoint).exists() else solver.save)(checkpoint)
+        saved, shown, progress = time.monotonic(), -math.inf, solver.progress
+        try:
+            while progress.gap > self.tol and progress.round < self.max_iter:
+                solver.run_round(self.tol)
+                now, progress = time.monotonic(), solver.progress
+                is_last = progress.gap <= self.tol or progress.round == self.max_iter
+                if self.verbose and (is_last or now - shown > _SECONDS_BETWEEN_LINES):
+                    line = "round {round}: objective {objective:.8g}, gap {gap:.2g}"
+                    print(line.format_map(vars(progress)), file=sys.stderr)
+                    shown = now
+                if checkpoint is not None and now - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+                    solver.save(checkpoint)
+                    saved = time.monotonic()
+                if callback is not None:
+                    callback(progress)
+        finally:
+            if checkpoint is not None:
+                solver.save(checkpoint)
+        return progress
+
+    def _check_fitted(self) -> None:
+        if not hasattr(self, "coef_"):
+            raise GeError(f"this {type(self).__name__} is not fitted yet: call fit first")
+
+    def _scores(self, X: Any) -> np.ndarray:
+        self._check_fitted()
+        x = _matrix(X)
+        if x.shape[1] != self.n_features_in_:
+            raise GeValueError(f"X has {x.shape[1]} features, not {self.n_features_in_}")
+        return x @ self.coef_.T + self.intercept_
+
+    def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
+        raise NotImplementedError
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """Standard ONNX, whose input `x` is dense float32 [batch, features]."""
+        self._check_fitted()
+        with builder.program_guard(builder.Program()) as program, builder.unique_name.guard():
+            x = builder.data("x", ["batch", self.n_features_in_])
+            coef, intercept = np.atleast_2d(self.coef_).T, np.atleast_1d(self.intercept_)
+            scores = x @ coef.astype(np.float32) + intercept.astype(np.float32)
+            program.set_outputs(**self._outputs(scores))
+        return program.to_onnx("portable")
+
+
+@dataclass(kw_only=True, eq=False)
+class SdcaClassifier(_Sdca):
+    """`loss` is logistic, hinge or smooth_hinge. Past two classes, each is fitted to the rest."""
+
+    loss: str = "logistic"
+
+    _classifies = True
+
+    def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+        if y.dtype.kind == "f" and (_finite("y", y) % 1).any():
+            raise GeValueError("the labels have fractions, so they are no classes: use a regressor")
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(np.unique(codes[weights > 0])) < 2:
+            raise GeValueError("a classifier needs examples of at least two classes")
+        self.classes_ = classes
+        return codes == np.arange(len(classes) == 2, len(classes))[:, None], 0.0
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _class_scores(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return scores * [-1, 1] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._class_scores(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes_`."""
+        if self._loss_type != "logistic_loss":
+            raise GeError(f"only the logistic loss gives probabilities, not {self.loss}")
+        return special.softmax(special.log_expit(self._class_scores(X)), 1)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        return float(np.average(self.predict(X) == np.ravel(y), weights=sample_weight))
+
+    def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
+        if len(self.classes_) == 2:
+            scores = scores * np.array([-1, 1], np.float32)
+        if self._loss_type != "logistic_loss":
+            return {"scores": scores}
+        return {"scores": scores, "probabilities": layers.softmax(-layers.softplus(-scores))}
+
+
+@dataclass(kw_only=True, eq=False)
+class SdcaRegressor(_Sdca):
+    """`loss` is squared, or poisson for counts."""
+
+    loss: str = "squared"
+
+    _classifies = False
+
+    def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+        y = _finite("y", y)
+        is_shifted = self.fit_intercept and self._loss_type == "squared_loss"
+        mean = float(np.average(y, weights=weights)) if is_shifted else 0.0
+        return (y - mean)[None], mean
+
+    def predict(self, X: Any) -> np.ndarray:
+        return np.exp(self._scores(X)) if self._loss_type == "poisson_loss" else self._scores(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R squared."""
+        y = np.ravel(y)
+        guesses = self.predict(X), np.average(y, weights=sample_weight)
+        left, whole = (np.average((y - guess) ** 2, weights=sample_weight) for guess in guesses)
+        return float(1 - left / whole if whole else left == 0)
+
+    def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
+        if self._loss_type == "poisson_loss":
+            scores = builder.LayerHelper("exp").append_op("Exp", {"x": scores})
+        return {"prediction": layers.reshape(scores, [-1])}
+
+
+def _finite(name: str, given: Any) -> np.ndarray:
+    try:
+        array = np.asarray(given, np.float64)
+    except (TypeError, ValueError) as error:
+        raise GeValueError(f"{name} must be an array of numbers: {error}") from error
+    if not max(array.max(initial=0), -array.min(initial=0)) <= np.finfo(np.float32).max:
+        raise GeValueError(f"{name} has a NaN, an Inf or a number too large for float32")
+    return array
+
+
+def _matrix(given: Any) -> Any:
+    """float64, dense or CSR with no repeated entries."""
+    if sparse.issparse(given):
+        x = sparse.csr_array(given, dtype=np.float64, copy=True)
+        x.sum_duplicates()
+        _finite("X", x.data)
+    else:
+        x = _finite("X", given)
+    if x.ndim != 2:
+        raise GeValueError(f"X must be [examples, features], not {list(x.shape)}")
+    return x

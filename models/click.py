@@ -1,0 +1,65 @@
+"""A click model, trained on generated data: SDCA fits its wide part, and pushes its embeddings."""
+
+import numpy as np
+from scipy import sparse, special
+
+from ge_emu.builder import Program, data, initializer, layers, program_guard, unique_name
+from ge_emu.training import CountFilterEntry, EmbeddingTable, SdcaClassifier
+
+_USERS, _ADS, _TASTES, _CONTEXTS, _FIELDS = 200, 50, 2, 100, 3
+
+
+def impressions(count: int, seed: int = 0) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Feeds and clicks. Each context adds to the odds, and so does an ad that suits the user."""
+    world, rng = np.random.default_rng(0), np.random.default_rng([1, seed])
+    user_ids, ad_ids = (world.integers(-(2**63), 2**63, size) for size in (_USERS, _ADS))
+    tastes, appeals = (world.normal(0, 1.2, (size, _TASTES)) for size in (_USERS, _ADS))
+    effects = world.normal(0, 0.5, _CONTEXTS)
+    users, ads = rng.integers(0, _USERS, count), rng.integers(0, _ADS, count)
+    context = rng.integers(0, _CONTEXTS, (count, _FIELDS))
+    logits = effects[context].sum(1) + (tastes[users] * appeals[ads]).sum(1) - 1
+    feeds = {"user": user_ids[users, None], "ad": ad_ids[ads, None], "context": context}
+    return feeds, rng.random(count) < special.expit(logits)
+
+
+def click_model(examples: int = 20_000, epochs: int = 6, seed: int = 0) -> Program:
+    """Trained, with its two tables still live: `freeze()` gives a model that can be exported."""
+    feeds, clicks = impressions(examples, seed)
+    columns, starts = feeds["context"].ravel(), np.arange(examples + 1) * _FIELDS
+    x = sparse.csr_array((np.ones(len(columns)), columns, starts), (examples, _CONTEXTS))
+    wide = SdcaClassifier(l2=10.0, random_state=seed).fit(x, clicks)
+    wide_logits = wide.decision_function(x)
+
+    tables = {
+        name: EmbeddingTable(
+            4,
+            CountFilterEntry(5),
+            optimizer="adagrad",
+            learning_rate=0.2,
+            initializer=initializer.Normal(std=0.1),
+            seed=seed,
+        )
+        for name in ("user", "ad")
+    }
+    for batch in np.array_split(np.arange(examples), examples // 500 + 1) * epochs:
+        user, ad = (table.lookup(feeds[name][batch, 0]) for name, table in tables.items())
+        errors = special.expit(wide_logits[batch] + (user * ad).sum(1)) - clicks[batch]
+        tables["user"].push(feeds["user"][batch], errors[:, None] * ad)
+        tables["ad"].push(feeds["ad"][batch], errors[:, None] * user)
+
+    with program_guard(Program(seed)) as program, unique_name.guard():
+        liked, offered = (
+            layers.sparse_embedding(
+                data(name, ["batch", 1], "int64"), is_test=True, param_attr=name, table=table
+            )
+            for name, table in tables.items()
+        )
+        effects = layers.embedding(
+            data("context", ["batch", _FIELDS], "int64"),
+            [_CONTEXTS, 1],
+            param_attr=initializer.Assign(wide.coef_.T),
+        )
+        terms = layers.concat([layers.reshape(effects, [-1, _FIELDS]), liked * offered], 1)
+        logits = terms @ np.ones((terms.shape[1], 1), np.float32) + float(wide.intercept_[0])
+        program.set_outputs(click=layers.sigmoid(logits))
+    return program

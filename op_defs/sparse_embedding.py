@@ -1,0 +1,88 @@
+"""The lookup in a live embedding table, and what it becomes once the table is frozen."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.embedding.table import LIVE_TABLES, EmbeddingTable
+from ge_emu.schema.bound import Bound, blaming
+from ge_emu.schema.toolkit import (
+    FLOAT32,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Role,
+    Tensor,
+    dims,
+)
+from ge_emu.schema.writer import Writer
+
+TABLE = "ge_emu.table"  # key in a node's `meta`: a table lives as long as a model that reads it
+
+
+class SparseEmbedding(Op):
+    """A row of a live EmbeddingTable for each id. The ids' last axis, of size 1, becomes `dim`."""
+
+    role, on_ascend, stateful = Role.MOVEMENT, False, True
+    ids = Input([INT64])
+    y = Output(dtype=FLOAT32)
+    table = Attr(kind=str)
+    dim = Attr(kind=int)
+    is_test = Attr(False)
+
+    def infer(self, ids: Tensor) -> Any:
+        if not ids.shape or dims.conflict(ids.shape[-1:], (1,)):
+            raise GeError(f"the last axis of ids must have size 1, but is {dims.show(ids.shape)}")
+        return (*ids.shape[:-1], self.dim)
+
+    def live_table(self) -> EmbeddingTable:
+        if (table := LIVE_TABLES.get(self.table)) is None:
+            raise GeError("its table was in another process, or is gone: freeze a Program to keep")
+        return table
+
+    def reference(self, ids: Array) -> Array:
+        return self.live_table().lookup(ids.squeeze(-1), self.is_test)
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        ids, table = draw.rng.integers(-20, 20, (*draw.shape(), 1)), _example_table()
+        return {"ids": ids, "table": table._token, "dim": table.dim, "is_test": True}
+
+
+@functools.cache
+def _example_table() -> EmbeddingTable:
+    table = EmbeddingTable(3)
+    table.lookup(np.arange(-10, 10))
+    return table
+
+
+def freeze(node: ir.Node) -> ir.Value:
+    """Replace the node by a binary search in the sorted ids, unrolled so that a card can run it."""
+    lookup, writer = Bound(node), Writer.replacing(node)
+    assert isinstance(lookup.op, SparseEmbedding)
+    with blaming(node):
+        known, rows = lookup.op.live_table().rows()
+    rows = np.vstack([rows, np.zeros((1, lookup.op.dim), FLOAT32)])  # for the ids with no row
+    keys = writer.constant(known if len(known) else np.zeros(1, INT64))
+    add, axis = writer.add, writer.constant(np.int32(0))
+
+    ids = add("Squeeze", lookup.inputs[0], axis=[-1])
+    place, left = writer.constant(np.int64(0)), len(known)
+    while left > 1:
+        middle = add("Add", place, np.int64(left // 2))
+        is_past = add("Less", ids, add("GatherV2", keys, middle, axis))
+        place, left = add("SelectV2", is_past, place, middle), left - left // 2
+    is_known = add("Equal", ids, add("GatherV2", keys, place, axis))
+    result = add("GatherV2", rows, add("SelectV2", is_known, place, np.int64(len(known))), axis)
+    for helper in writer.written[:-1]:
+        helper.name = f"{node.name}.search"
+    writer.finish([node], result)
+    return result.source

@@ -1,0 +1,88 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import ray
+from problems import PROBLEMS, excess
+
+from ge_emu import GeError, workers
+from ge_emu.training import CountFilterEntry, EmbeddingTable
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+# Every Python process that Ray starts runs this, which stops and logs a step off the machine.
+GUARD = """
+import socket, sys
+def guard(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        host = arguments[0] if event == "socket.getaddrinfo" else arguments[1][0]
+        if host not in (None, "/", "localhost", "127.0.0.1", "::1", socket.gethostname()):
+            with open({log!r}, "a") as log:
+                print(host, file=log)
+            raise OSError("not on loopback")
+sys.addaudithook(guard)
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_ray(tmp_path_factory):
+    folder, home = tmp_path_factory.mktemp("guard"), os.environ.get("HOME")
+    (folder / "sitecustomize.py").write_text(GUARD.format(log=str(folder / "log")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder))
+        workers.connect(True)
+    assert ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
+    assert os.environ.get("HOME") == home
+    yield
+    ray.shutdown()
+    assert not (folder / "log").exists()
+
+
+@pytest.fixture
+def kill(monkeypatch):
+    """Kills the process of the nth actor that was started."""
+    actors, start = [], workers._Actor._start
+    monkeypatch.setattr(workers._Actor, "_start", lambda self: (start(self), actors.append(self)))
+
+    def kill(index):
+        pid = ray.get(actors[index].handle.__ray_call__.remote(lambda _: os.getpid()))
+        os.kill(pid, signal.SIGKILL)
+        time.sleep(0.1)
+
+    kill.actors = actors
+    return kill
+
+
+@pytest.mark.parametrize("name", ["logistic", "elastic net"])
+def test_four_partitions_go_on_when_one_is_killed(name, kill):
+    make, data, _ = PROBLEMS[name]
+    model = make(partitions=4, ray=True).fit(*data, callback=lambda p: p.round == 5 and kill(2))
+    assert len(kill.actors) == 5
+    assert abs(excess(name, model)) < 1e-4
+    assert model.coef_.tobytes() == make(partitions=4).fit(*data).coef_.tobytes()
+
+
+def test_a_sharded_table_has_the_same_rows_though_shards_are_killed(kill, monkeypatch):
+    monkeypatch.setattr(workers, "_MAX_JOURNAL_CALLS", 6)
+    tables = [
+        EmbeddingTable(4, CountFilterEntry(2), optimizer="adagrad", **where)
+        for where in ({}, {"shards": 2, "ray": True})
+    ]
+    rng = np.random.default_rng(0)
+    for step in range(12):
+        ids, gradients = rng.integers(-150, 150, 99) << 55, rng.normal(size=(99, 4))
+        if step in (2, 9):  # before the first snapshot, and after it
+            kill(0)
+        np.testing.assert_array_equal(*(table.lookup(ids, step == 9) for table in tables))
+        for table in tables:
+            table.push(ids, gradients)
+    assert len(kill.actors) == 4
+    assert tables[0].shrink(1) == tables[1].shrink(1) > 200
+
+
+def test_a_worker_that_always_dies_ends_the_run(monkeypatch):
+    monkeypatch.setattr(workers, "_MAX_REPLACEMENTS", 2)
+    with pytest.raises(GeError, match="died 2 times"):
+        workers.Workers(os._exit, [(1,)], ray=True).call("anything")
