@@ -1,10 +1,12 @@
 """Reading and writing users' files, with errors that name the file."""
 
 import contextlib
+import csv
+import io
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -68,6 +70,21 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
 def write_text(path: PathLike, text: str) -> None:
     with writing(path) as file:
         file.write(text.encode())
+
+
+def csv_text(rows: Iterable[Sequence[object]], text_columns: Collection[int]) -> str:
+    """A spreadsheet would run a name that starts like a formula, so it gets a quote in front."""
+
+    def as_text(cell: str) -> str:
+        is_formula = cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r")
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [as_text(str(cell)) if place in text_columns else cell for place, cell in enumerate(row)]
+        for row in rows
+    )
+    return text.getvalue()
 
 
 def read_text(path: PathLike) -> str:

@@ -2,6 +2,7 @@
 
 from ge_emu.op_defs import (  # noqa: F401
     activation,
+    aipp,
     arithmetic,
     conv,
     convert,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.schema.layouts import C0, Blocked
+from ge_emu.schema.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout
 from ge_emu.schema.toolkit import (
     ALL_TYPES,
     CARRIED,
@@ -29,6 +29,9 @@ from ge_emu.schema.toolkit import (
     dims,
     imports,
 )
+
+_PLAIN_FORMATS = ("NCHW", PLAIN)
+_FORMATS = (*_PLAIN_FORMATS, Blocked.name, FractalZ.name, FractalNz.name)
 
 
 class Cast(Elementwise):
@@ -60,51 +63,73 @@ class Cast(Elementwise):
 
 
 class TransData(Op):
-    """Convert between NCHW and NC1HWC0. On the way back, `channels` says how many are real."""
+    """Between NCHW and NC1HWC0 or FRACTAL_Z, and between ND and FRACTAL_NZ."""
 
     src = Input(ALL_TYPES)
     dst = Output(like=src)
-    src_format = Attr(kind=str, choices=("NCHW", "NC1HWC0"))
-    dst_format = Attr(kind=str, choices=("NCHW", "NC1HWC0"))
+    src_format = Attr(kind=str, choices=_FORMATS)
+    dst_format = Attr(kind=str, choices=_FORMATS)
+    groups = Attr(1)
+    # On the way back these say what is padding: for NC1HWC0, and for the fractal formats.
     channels = Attr(0)
-    role, unmodelled = Role.MOVEMENT, {"src_subformat": 0, "dst_subformat": 0, "groups": 1}
+    origin_shape = Attr([], kind=list[int])
+    role, unmodelled = Role.MOVEMENT, {"src_subformat": 0, "dst_subformat": 0}
 
     @property
     def packs(self) -> bool:
-        return self.dst_format == "NC1HWC0"
+        return self.src_format in _PLAIN_FORMATS
 
-    def layout(self, shape: Shape) -> Blocked:
-        if self.src_format == self.dst_format or len(shape) != (4 if self.packs else 5):
+    def layout(self, src: Tensor | Array) -> Layout:
+        shape, c0 = src.shape, 2 * C0 if src.dtype in (np.int8, np.uint8) else C0
+        stored = self.dst_format if self.packs else self.src_format
+        ranks = {Blocked.name: (4, 5), FractalZ.name: (4, 4)}.get(stored)
+        if self.packs == (self.dst_format in _PLAIN_FORMATS) or not (
+            len(shape) == ranks[not self.packs] if ranks else shape
+        ):
             raise GeError(
                 f"cannot turn {self.src_format} {dims.show(shape)} into {self.dst_format}"
             )
-        if self.packs and self.channels and dims.differ(shape[1], self.channels):
-            raise GeError(f"expected {self.channels} channels, but got {dims.show(shape)}")
-        channels = self.channels or shape[1] * (1 if self.packs else C0)
-        if not dims.is_static(channels):
+        if stored == Blocked.name:
+            stated = self.channels or sum(self.origin_shape[1:2])
+            if self.packs and stated and dims.differ(shape[1], stated):
+                raise GeError(f"expected {stated} channels, but got {dims.show(shape)}")
+            sizes: Shape = (stated or shape[1] * (1 if self.packs else c0),)
+        elif self.packs or self.origin_shape:
+            sizes = tuple(shape if self.packs else self.origin_shape)[-len(ranks or ()) - 2 :]
+        else:
+            raise GeError(f"the way back from {stored} needs the attribute origin_shape")
+        if not dims.is_static(*sizes):
             raise Unknown
-        return Blocked(channels)
+        if stored == Blocked.name:
+            return Blocked(sizes[0], c0)
+        return FractalZ(sizes, self.groups, c0) if ranks else FractalNz(sizes, c0)
 
     def infer(self, src: Tensor) -> Shape:
-        layout = self.layout(src.shape)
+        layout = self.layout(src)
         return layout.stored_shape(src.shape) if self.packs else layout.origin_shape(src.shape)
 
     def reference(self, src: Array) -> Array:
-        layout = self.layout(src.shape)
+        layout = self.layout(src)
         return layout.pack(src) if self.packs else layout.unpack(src)
 
+    def blocked_layout(self, src: Tensor) -> Blocked:
+        """The host has no use for the other formats, and leaves them to the reference."""
+        if not isinstance(layout := self.layout(src), Blocked):
+            raise Unknown
+        return layout
+
     def is_native(self, src: Tensor) -> bool:
-        return src.dtype in CARRIED and bool(self.layout(src.shape))
+        return src.dtype in CARRIED and bool(self.blocked_layout(src))
 
     def native(self, g: Emitter, src: Tensor) -> Any:
-        return g.kernel("HostTransData", [src], channels=self.layout(src.shape).channels)
+        return g.kernel("HostTransData", [src], channels=self.blocked_layout(src).channels)
 
     def lower(self, g: Emitter, src: Tensor) -> Any:
-        layout = self.layout(src.shape)
-        padded, batch, plane = layout.blocks * C0, g.sizes(src, 0, 1), g.sizes(src, 2, 4)
+        layout = self.blocked_layout(src)
+        padded, batch, plane = layout.blocks * layout.c0, g.sizes(src, 0, 1), g.sizes(src, 2, 4)
         if self.packs:
             whole = g.Pad(src, [0, 0, 0, 0, 0, padded - layout.channels, 0, 0])
-            split = g.Reshape(whole, g.join(batch, [layout.blocks, C0], plane), allowzero=1)
+            split = g.Reshape(whole, g.join(batch, [layout.blocks, layout.c0], plane), allowzero=1)
             return g.Transpose(split, perm=[0, 1, 3, 4, 2])
         split = g.Transpose(src, perm=[0, 1, 4, 2, 3])
         whole = g.Reshape(split, g.join(batch, [padded], plane), allowzero=1)
@@ -112,12 +137,28 @@ class TransData(Op):
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
-        x = draw.tensor([draw.integer(0, 2), draw.size(), draw.size(), draw.size()])
-        if draw.flag():
-            return {"src": x, "src_format": "NCHW", "dst_format": "NC1HWC0"}
-        channels = x.shape[1]
-        packed = Blocked(channels).pack(x)
-        return {"src": packed, "src_format": "NC1HWC0", "dst_format": "NCHW", "channels": channels}
+        groups, c0 = draw.choice(1, 1, 3, 20), 2 * C0 if draw.dtype in (np.int8, np.uint8) else C0
+        plane = draw.size(), draw.size()
+        filter_shape = groups * draw.integer(1, 17), draw.size(), *draw.integers(2, 1, 3)
+        choices: list[tuple[Layout, Shape]] = [
+            *[(Blocked(plane[0], c0), (draw.integer(0, 2), *plane, draw.size()))] * 2,
+            (FractalZ(filter_shape, groups, c0), filter_shape),
+            (FractalNz(plane, c0), (*draw.integers(draw.integer(0, 2), 1, 3), *plane)),
+        ]
+        layout, shape = draw.choice(*choices)
+        x, packs = draw.tensor(shape), draw.flag()
+        return {"src": x if packs else layout.pack(x), **transdata_attributes(layout, packs)}
+
+
+def transdata_attributes(layout: Layout, packs: bool) -> dict[str, Any]:
+    plain = PLAIN if isinstance(layout, FractalNz) else "NCHW"
+    source, target = (plain, layout.name) if packs else (layout.name, plain)
+    attrs: dict[str, Any] = {"src_format": source, "dst_format": target}
+    if isinstance(layout, Blocked):
+        return attrs | {"channels": layout.channels}
+    if isinstance(layout, FractalZ):
+        return attrs | {"origin_shape": layout.shape, "groups": layout.groups}
+    return attrs | {"origin_shape": layout.matrix}
 
 
 @imports("Cast", "CastLike")

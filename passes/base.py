@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -30,6 +30,9 @@ class Context:
     findings: list[Finding] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
     opsets: Mapping[str, int] = field(default_factory=dict)
+    small_channel: bool = False
+    reuse_memory: bool = True
+    dump: Callable[[str, ir.Graph], None] = lambda stage, graph: None
 
     def is_on(self, step: type["Pass"]) -> bool:
         names = (step.name, step.group, ALL_FUSION) if step.group else (step.name,)
@@ -49,6 +52,7 @@ class Pass:
 
     name: ClassVar[str]
     group: ClassVar[str] = GRAPH_FUSION
+    locked: ClassVar[bool] = False  # ATC's switch file cannot turn it off
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

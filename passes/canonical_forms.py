@@ -8,7 +8,7 @@ from ge_emu.schema.writer import Writer
 class Globalavgpoolpass(Rewrite):
     """GlobalAveragePool(x) = ReduceMean(x, the spatial axes)"""
 
-    anchors = ("GlobalAveragePool",)
+    anchors, locked = ("GlobalAveragePool",), True
 
     def rewrite(self, node: Bound) -> bool:
         (x,) = node.inputs
@@ -20,7 +20,7 @@ class Globalavgpoolpass(Rewrite):
 class BatchNormBnInferFusionPass(Rewrite):
     """A BatchNorm that no convolution took in becomes BNInfer."""
 
-    anchors = ("BatchNorm",)
+    anchors, locked = ("BatchNorm",), True
 
     def rewrite(self, node: Bound) -> bool:
         if node.op.attrs["data_format"] != "NCHW":

@@ -9,7 +9,16 @@ import onnx_ir as ir
 
 from ge_emu.passes.base import Context
 from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import FLOAT32, HALVES, INF_NAN, SATURATE, DType, largest, store
+from ge_emu.schema.dtypes import (
+    FLOAT32,
+    HALVES,
+    INF_NAN,
+    SATURATE,
+    DType,
+    largest,
+    onnx_type,
+    store,
+)
 from ge_emu.schema.findings import WARNING
 from ge_emu.schema.tensor import Tensor, dtype_of
 from ge_emu.schema.writer import Writer
@@ -39,6 +48,14 @@ class Conversions:
         self._original = {
             value: dtype_of(value) for node in graphs.all_nodes(graph) for value in node.outputs
         }
+        self._edge_dtypes = {
+            value: self.precision.edge_dtypes[value.name or ""]
+            for value in (*graph.inputs, *graph.outputs)
+            if value.name in self.precision.edge_dtypes
+        }
+        for value in self._edge_dtypes.keys() & set(graph.inputs):
+            self._original[value] = dtype_of(value)
+            value.type = ir.TensorType(onnx_type(self._edge_dtypes[value]))
         self._converted: dict[tuple[ir.Value, DType, ir.Graph], ir.Value] = {}
         self._casts = 0
 
@@ -76,8 +93,9 @@ class Conversions:
 
     def restore_outputs(self, graph: ir.Graph) -> None:
         for value in dict.fromkeys(graph.outputs):
-            if self._differs(value, self.original_dtype(value)):
-                restored = self._cast(value, self.original_dtype(value), self._writer(graph, None))
+            dtype = self._edge_dtypes.get(value, self.original_dtype(value))
+            if self._differs(value, dtype):
+                restored = self._cast(value, dtype, self._writer(graph, None))
                 graphs.hand_over_output(value, restored)
 
     def around(self, node: ir.Node, data: Sequence[int], dtype: DType) -> None:

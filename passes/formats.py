@@ -1,23 +1,32 @@
-"""Put ops in NC1HWC0, each between a pair of TransData. transdata.py then cancels the pairs.
+"""Put ops in a storage format, each between TransData nodes. transdata.py cancels the pairs.
 
 The chip and the host choose different ops, and share the rest.
 """
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ge_emu.op_defs.conv import Convolution
+from ge_emu.op_defs.convert import transdata_attributes
+from ge_emu.op_defs.matmul import MatrixProduct
 from ge_emu.passes.base import Context, Pass
 from ge_emu.schema import dims, graphs
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.dtypes import CARRIED
-from ge_emu.schema.layouts import PLAIN, Blocked
-from ge_emu.schema.tensor import KNOWN, Tensor, holds
+from ge_emu.schema.layouts import PLAIN, Blocked, FractalNz, FractalZ, Layout
+from ge_emu.schema.program import Elementwise
+from ge_emu.schema.tensor import KNOWN, Tensor, Unknown, holds
 from ge_emu.schema.writer import Writer, set_attributes
 
+PLAIN_TENSOR = "ge_emu.plain"  # key in a converted constant's `meta`
 
-def _layout(tensor: Tensor) -> Blocked:
-    return Blocked(dims.aligned(tensor.shape, 4)[1])
+
+class Candidate(NamedTuple):
+    inputs: dict[int, Layout]  # by position
+    output: Layout  # of the first
 
 
 class Formats(Pass, abstract=True):
@@ -27,27 +36,42 @@ class Formats(Pass, abstract=True):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._conversions = 0
-        # For each node that could take the format, the layouts of its inputs by position.
-        self._candidates: dict[ir.Node, dict[int, Blocked]] = {}
+        self._candidates: dict[ir.Node, Candidate] = {}
 
     def admits(self, node: Bound) -> bool:
         raise NotImplementedError
 
     def is_seed(self, node: Bound) -> bool:
-        return node.op.needs_blocks
+        return node.op.needs_blocks or graphs.WANTS_BLOCKS in node.node.metadata_props
+
+    def converted_inputs(self, node: Bound) -> list[Tensor]:
+        """None of them if the node cannot take the format."""
+        return node.op.blocked_inputs(*node.inputs)
+
+    def layout(self, tensor: Tensor) -> Layout:
+        channels = dims.aligned(tensor.shape, 4)[1]
+        if not dims.is_static(channels) or channels == 0:
+            raise Unknown
+        return Blocked(channels)
+
+    def candidate(self, node: Bound) -> Candidate:
+        inputs, output = self.converted_inputs(node), node.outputs[0]
+        if not inputs or any(tensor.dtype not in CARRIED for tensor in [*inputs, output]):
+            raise Unknown
+        placed = enumerate(node.flat_inputs)
+        layouts = {index: self.layout(t) for index, t in placed if t and t in inputs}
+        return Candidate(layouts, self.layout(output))
+
+    def takes(self, node: ir.Node, index: int) -> bool:
+        return node in self._candidates and index in self._candidates[node].inputs
 
     def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
-        for reader, index in node.outputs[0].uses():
-            if index in self._candidates.get(reader, {}):
-                yield reader
+        return (reader for reader, index in node.outputs[0].uses() if self.takes(reader, index))
 
     def run(self, graph: ir.Graph) -> int:
         self._candidates, pending = {}, []
         for node in map(Bound, filter(graphs.is_ge, graph)):
-            if holds(lambda: self._consider(node)) and (
-                self.is_seed(node) or graphs.WANTS_BLOCKS in node.node.metadata_props
-            ):
+            if holds(lambda: self._consider(node)) and self.is_seed(node):
                 pending.append(node.node)
         chosen, seeds = set(pending), len(pending)
         while pending and self.context.is_on(type(self)):
@@ -55,65 +79,61 @@ class Formats(Pass, abstract=True):
             chosen.update(found)
             pending += found
         for member in [node for node in graph if node in chosen]:
-            self._wrap(member, self._candidates[member])
+            _wrap(member, self._candidates[member])
         return len(chosen) - seeds
 
     def _consider(self, node: Bound) -> bool:
-        inputs = node.op.blocked_inputs(*node.inputs)
-        if not inputs or not self.admits(node):
-            return False
-        for tensor in [*inputs, *node.outputs]:
-            channels = _layout(tensor).channels
-            if tensor.dtype not in CARRIED or not dims.is_static(channels) or channels == 0:
-                return False
-        self._candidates[node.node] = {
-            index: _layout(tensor)
-            for index, tensor in enumerate(node.flat_inputs)
-            if tensor and tensor in inputs
-        }
-        return True
+        if not any(node.output_layouts) and self.admits(node):
+            self._candidates[node.node] = self.candidate(node)
+        return node.node in self._candidates
 
-    def _transdata(
-        self, value: ir.Value, layout: Blocked, beside: ir.Node, packs: bool
-    ) -> ir.Value:
-        writer = Writer(
-            graphs.graph_of(beside), f"trans_TransData_{self._conversions}", before=beside
-        )
-        self._conversions += 1
-        source, target = ("NCHW", "NC1HWC0") if packs else ("NC1HWC0", "NCHW")
-        result = writer.add(
-            "TransData", value, src_format=source, dst_format=target, channels=layout.channels
-        )
-        if not packs:
-            beside.append(writer.written)
-        return result.source
 
-    def _wrap(self, node: ir.Node, layouts: dict[int, Blocked]) -> None:
-        stated = []
-        for index, value in enumerate(node.inputs):
-            layout = layouts.get(index)
-            stated.append(str(layout or PLAIN))
-            if value is None or layout is None:
-                continue
-            if value.const_value is None:
-                node.replace_input_with(index, self._transdata(value, layout, node, packs=True))
-            else:
-                array = Tensor(value).value
-                packed = layout.pack(array.reshape(dims.aligned(array.shape, 4)))
-                constant = graphs.add_constant(
-                    graphs.graph_of(node), packed, f"{value.name}:NC1HWC0"
-                )
-                node.replace_input_with(index, constant)
-        (output,) = node.outputs
-        layout, shape = _layout(Tensor(output)), Tensor(output).shape
-        set_attributes(node, {"input_layouts": stated, "output_layouts": [str(layout)]})
-        output.shape = dims.to_ir(layout.stored_shape(shape))
-        output.meta.pop(KNOWN, None)
-        graphs.hand_over(output, self._transdata(output, layout, node, packs=False))
+def _transdata(value: ir.Value, layout: Layout, beside: ir.Node, packs: bool) -> ir.Value:
+    writer = Writer(graphs.graph_of(beside), "trans_TransData", before=beside)
+    result = writer.add("TransData", value, **transdata_attributes(layout, packs)).source
+    result.name = f"{value.name}:{layout.name if packs else PLAIN}"
+    if not packs:
+        beside.append(writer.written)
+    return result
+
+
+def _converted_constant(value: ir.Value, layout: Layout) -> ir.TensorProtocol:
+    """Converted each time it is read, so that a model holds its weights once."""
+    plain = value.const_value
+    assert plain is not None
+    if str(layout) not in plain.meta:
+        shape = Tensor(value).shape
+        stored = layout.stored_shape(dims.aligned(shape, 4 if isinstance(layout, Blocked) else 0))
+        packed = ir.LazyTensor(
+            lambda: ir.Tensor(layout.pack(plain.numpy())), plain.dtype, ir.Shape(stored)
+        )
+        packed.meta[PLAIN_TENSOR], plain.meta[str(layout)] = plain, packed
+    return plain.meta[str(layout)]
+
+
+def _wrap(node: ir.Node, candidate: Candidate) -> None:
+    for index, layout in candidate.inputs.items():
+        value = node.inputs[index]
+        assert value is not None
+        if value.const_value is None:
+            converted = _transdata(value, layout, node, packs=True)
+        else:
+            converted = graphs.shared_constant(
+                graphs.graph_of(node),
+                _converted_constant(value, layout),
+                f"{value.name}:{layout.name}",
+            )
+        node.replace_input_with(index, converted)
+    stated = [str(candidate.inputs.get(index, PLAIN)) for index in range(len(node.inputs))]
+    output, layout = node.outputs[0], candidate.output
+    set_attributes(node, {"input_layouts": stated, "output_layouts": [str(layout)]})
+    output.shape = dims.to_ir(layout.stored_shape(Tensor(output).shape))
+    output.meta.pop(KNOWN, None)
+    graphs.hand_over(output, _transdata(output, layout, node, packs=False))
 
 
 class HeavyFormatPropagation(Formats):
-    """The chip's: the format spreads both ways from the ops whose kernels have no other."""
+    """The chip's: NC1HWC0 spreads both ways from the ops whose kernels have no other format."""
 
     def admits(self, node: Bound) -> bool:
         # A conversion at the model's edge works on the fp16 side of the Cast there.
@@ -128,16 +148,64 @@ class HeavyFormatPropagation(Formats):
             and not (at_edge and graphs.is_inserted(node.node, "Cast"))
         )
 
+    def is_seed(self, node: Bound) -> bool:
+        return super().is_seed(node) or node.op.writes_blocks
+
+    def candidate(self, node: Bound) -> Candidate:
+        if node.op.writes_blocks and node.op.result_dtype in CARRIED:
+            return Candidate({}, self.layout(node.outputs[0]))
+        candidate = super().candidate(node)
+        if isinstance(node.op, Convolution):
+            index = [port.name for port in node.input_ports].index("filter")
+            shape = node.inputs[index].shape
+            if dims.is_static(*shape) and math.prod(shape):
+                candidate.inputs[index] = FractalZ(shape, node.op.groups)
+        return candidate
+
     def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
         if self._carries(node.outputs[0]):
             yield from super().neighbours(node)
-        for value in map(node.inputs.__getitem__, self._candidates[node]):
+        candidate = self._candidates[node]
+        for index, layout in candidate.inputs.items():
+            value = node.inputs[index]
             maker = value and value.producer()
-            if value and maker is not None and maker in self._candidates and self._carries(value):
+            is_same = layout.name == candidate.output.name
+            if value and maker in self._candidates and is_same and self._carries(value):
                 yield maker
 
     def _carries(self, value: ir.Value) -> bool:
-        return sum(index not in self._candidates.get(node, {}) for node, index in value.uses()) <= 1
+        return sum(not self.takes(node, index) for node, index in value.uses()) <= 1
+
+
+class FractalFormatPropagation(HeavyFormatPropagation):
+    """The same with FRACTAL_NZ, from the matrix products. The last two sizes must be fixed."""
+
+    name = HeavyFormatPropagation.name
+
+    def run(self, graph: ir.Graph) -> int:
+        return super().run(graph) if self.context.chip.heavy_matmul else 0
+
+    def is_seed(self, node: Bound) -> bool:
+        return isinstance(node.op, MatrixProduct)
+
+    def candidate(self, node: Bound) -> Candidate:
+        return Formats.candidate(self, node)
+
+    def converted_inputs(self, node: Bound) -> list[Tensor]:
+        if isinstance(node.op, MatrixProduct):
+            return node.inputs[:2]
+        if node.signature.name in ("LayerNorm", "SoftmaxV2"):
+            return node.inputs[:1]
+        if not isinstance(node.op, Elementwise):
+            return []
+        matrix = node.outputs[0].shape[-2:]
+        return [t for t in node.flat_inputs if t and t.shape[-2:] == matrix]
+
+    def layout(self, tensor: Tensor) -> Layout:
+        matrix = tensor.shape[-2:]
+        if len(matrix) < 2 or not dims.is_static(*matrix) or 0 in matrix:
+            raise Unknown
+        return FractalNz(matrix)
 
 
 class HostFormatPropagation(Formats):
@@ -147,7 +215,7 @@ class HostFormatPropagation(Formats):
         return node.op.keeps_blocks(*node.inputs)
 
     def is_seed(self, node: Bound) -> bool:
-        return node.op.needs_blocks or node.op.sums_in_blocks
+        return super().is_seed(node) or node.op.sums_in_blocks
 
 
 def strip_formats(graph: ir.Graph) -> None:
@@ -163,11 +231,13 @@ def strip_formats(graph: ir.Graph) -> None:
             bound = Bound(node)
             for index, tensor in enumerate(bound.flat_inputs):
                 if tensor and tensor.layout and tensor.is_constant:
-                    constant = graphs.add_constant(
-                        graphs.graph_of(node), tensor.value, f"{tensor.source.name}:NCHW"
-                    )
+                    plain = tensor.derived(PLAIN_TENSOR, lambda x: ir.Tensor(x.copy()))
+                    name = f"{tensor.source.name}:{PLAIN}"
+                    constant = graphs.shared_constant(graphs.graph_of(node), plain, name)
                     node.replace_input_with(index, constant)
             for tensor in bound.outputs:
-                tensor.source.shape = dims.to_ir(tensor.shape)
-                tensor.source.meta.pop(KNOWN, None)
+                if tensor.layout:
+                    tensor.source.shape = dims.to_ir(tensor.shape)
+                    tensor.source.meta.pop(KNOWN, None)
             del node.attributes["input_layouts"], node.attributes["output_layouts"]
+    graphs.remove_unused_constants(graph)

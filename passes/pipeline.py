@@ -16,6 +16,7 @@ from ge_emu.passes.conv_batchnorm import Conv2DTransposeBatchnormFusionPass, Con
 from ge_emu.passes.dead_code import PrunePass
 from ge_emu.passes.formats import (
     Formats,
+    FractalFormatPropagation,
     HeavyFormatPropagation,
     HostFormatPropagation,
     strip_formats,
@@ -25,7 +26,11 @@ from ge_emu.passes.layer_norm import LayerNormONNXFusionPass
 from ge_emu.passes.matmul_bias import MatMulBiasAddFusionPass
 from ge_emu.passes.pad_conv import PadConv2dFusionPass
 from ge_emu.passes.select_dtypes import select_dtypes
-from ge_emu.passes.transdata import SameTransdataBreadthFusionPass, TransOpSymmetryEliminationPass
+from ge_emu.passes.transdata import (
+    SameTransdataBreadthFusionPass,
+    TransOpSymmetryEliminationPass,
+    number_transdata,
+)
 from ge_emu.schema import graphs
 
 GRAPH_PASSES: list[type[Pass]] = [
@@ -47,11 +52,17 @@ _TRANSDATA_PASSES: list[type[Pass]] = [
     TransOpSymmetryEliminationPass,
     SameTransdataBreadthFusionPass,
 ]
-CHIP_KERNEL_PASSES: list[type[Pass]] = [
+FORMAT_PASSES: list[type[Pass]] = [
     HeavyFormatPropagation,
+    FractalFormatPropagation,
     *_TRANSDATA_PASSES,
+]
+UB_PASSES: list[type[Pass]] = [
+    ub_fusion.TbeAippConvReluMaxpoolingFusion,
     ub_fusion.TbeFullyconnectionElemwiseDequantFusionPass,
     ub_fusion.TbeConvSigmoidMulQuantFusionPass,
+    ub_fusion.TbeConvDoubleInFusionPass,
+    ub_fusion.TbeConvFixPipeFusionPass,
     ub_fusion.TbeConvCommonRules0FusionPass,
     ub_fusion.AutomaticUbFusion,
 ]
@@ -64,10 +75,13 @@ HOST_PASSES: list[type[Pass]] = [
 ]
 
 
+def all_passes() -> list[type[Pass]]:
+    return [*GRAPH_PASSES, *base.USER_PASSES.values(), *FORMAT_PASSES, *UB_PASSES, *HOST_PASSES]
+
+
 def switch_names() -> list[str]:
-    passes = [*GRAPH_PASSES, *base.USER_PASSES.values(), *CHIP_KERNEL_PASSES, *HOST_PASSES]
     groups = [base.GRAPH_FUSION, base.UB_FUSION, base.ALL_FUSION]
-    return list(dict.fromkeys([*(step.name for step in passes), *groups]))
+    return list(dict.fromkeys([*(step.name for step in all_passes()), *groups]))
 
 
 def _run(passes: Iterable[type[Pass]], graph: ir.Graph, context: Context) -> None:
@@ -88,17 +102,23 @@ def fuse_graph(graph: ir.Graph, context: Context) -> None:
         except Exception as error:
             raise GeError(f"pass {step.name} failed (E20007): {error}") from error
     graphs.make_names_unique(graph)
+    context.dump("OptimizeOriginalGraph_FeGraphFusionAfter", graph)
 
 
 def choose_dtypes(graph: ir.Graph, context: Context) -> None:
     select_dtypes(graph, context)
     graphs.remove_unused_constants(graph)
     graphs.make_names_unique(graph)
+    context.dump("OptimizeOriginalGraph_FeOpDtypeJudgeAfter", graph)
 
 
 def plan_chip_kernels(graph: ir.Graph, context: Context) -> None:
-    _run(CHIP_KERNEL_PASSES, graph, context)
+    _run(FORMAT_PASSES, graph, context)
+    number_transdata(graph)
     graphs.make_names_unique(graph)
+    context.dump("PreRunAfterOptimizeOriginalGraph", graph)
+    _run(UB_PASSES, graph, context)
+    context.dump("PreRunAfterOptimizeSubgraph", graph)
 
 
 def plain_copy(graph: ir.Graph) -> ir.Graph:

@@ -49,6 +49,7 @@ class Precision:
     keep: frozenset[str] = frozenset()
     customized: Mapping[str, PortDtypes] = field(default_factory=dict)
     mix_lists: Mapping[str, str] = field(default_factory=dict)  # changes to the chip's lists
+    edge_dtypes: Mapping[str, DType] = field(default_factory=dict)  # of inputs and outputs
 
     def preferences(
         self, op_type: str, support: Support, origin: DType, incoming: DType

@@ -103,6 +103,8 @@ class _Selection:
         elif self.precision.overflow == SATURATE and self._can_overflow(bound):
             attrs["overflow"] = SATURATE
         set_attributes(node, attrs)
+        if "result_dtype" in attrs:
+            Bound(node).retype()
 
     @staticmethod
     def _can_overflow(bound: Bound) -> bool:

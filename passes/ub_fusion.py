@@ -1,7 +1,9 @@
 """The chip's kernel fusions. GE calls them UB fusions, after the Unified Buffer."""
 
+import itertools
+
 from ge_emu.passes.grouping import KernelFusion
-from ge_emu.schema import graphs
+from ge_emu.schema import dims, graphs
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.program import Elementwise
 
@@ -43,7 +45,7 @@ class TbeConvSigmoidMulQuantFusionPass(ConvFusion):
 class TbeConvCommonRules0FusionPass(ConvFusion):
     """Conv and up to five element-wise ops, each with one reader."""
 
-    most_members = 6
+    most_members, locked = 6, True
 
     def can_follow(self, members: list[Bound], node: Bound) -> bool:
         return (
@@ -51,6 +53,65 @@ class TbeConvCommonRules0FusionPass(ConvFusion):
             and _is_elementwise(node)
             and _only_reader(members, node)
         )
+
+
+class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
+    """Where two convolutions feed one op, the one with more input channels takes it."""
+
+    locked = False
+
+    def is_head(self, node: Bound) -> bool:
+        reader = graphs.sole_consumer(node.node.outputs[0])
+        if reader is None or not super().is_head(node):
+            return False
+        rivals = [n for n in reader.predecessors() if graphs.is_ge(n, "Conv2D")]
+        depths = [Bound(conv).inputs[1].shape[1] for conv in (node.node, *rivals)]
+        return len(rivals) == 2 and dims.is_static(*depths) and depths[0] == max(depths)
+
+
+class TbeConvFixPipeFusionPass(ConvFusion):
+    """The FixPipe unit casts, activates and changes format as a result leaves the cube."""
+
+    _STAGES = {"Cast": 1, "Relu": 2, "LeakyRelu": 2, "PRelu": 2, "TransData": 3}
+
+    def is_head(self, node: Bound) -> bool:
+        return (
+            self.context.chip.wide_cube and not self.context.chip.is_ideal and super().is_head(node)
+        )
+
+    def can_follow(self, members: list[Bound], node: Bound) -> bool:
+        stages = [self._STAGES.get(member.signature.name, 0) for member in (*members, node)]
+        is_next_stage = all(a < b for a, b in itertools.pairwise(stages))
+        is_tail = len(members) > 1 and _is_elementwise(node) and node.signature.name in _AFTER_CONV
+        return (is_next_stage or is_tail) and _only_reader(members, node)
+
+
+class TbeAippConvReluMaxpoolingFusion(KernelFusion):
+    """The one case in which a chip fuses a pool: ResNet's stem, with AIPP and small channels."""
+
+    def is_head(self, node: Bound) -> bool:
+        is_on = self.context.small_channel and self.context.chip.family == "310P"
+        return (
+            is_on and graphs.is_ge(node.node, "Aipp") and node.outputs[0].shape[1:] == (3, 224, 224)
+        )
+
+    def can_follow(self, members: list[Bound], node: Bound) -> bool:
+        attrs, name = node.op.attrs, node.signature.name
+        if not _only_reader(members, node) or self.is_whole(members):
+            return False
+        if len(members) > 1 and name != "MaxPoolV3":
+            return len(members) == 2 and name in ("Relu", "LeakyRelu")
+        plain = {"strides": [1, 1, 2, 2], "dilations": [1] * 4}
+        if len(members) > 1:
+            wanted = {"ksize": [1, 1, 3, 3], "pads": [1] * 4, "padding_mode": "CALCULATED"}
+            return (plain | wanted | {"ceil_mode": False}).items() <= attrs.items()
+        if name != "Conv2D" or not (plain | {"pads": [3] * 4}).items() <= attrs.items():
+            return False
+        filters, *rest = node.inputs[1].shape
+        return rest == [3, 7, 7] and dims.is_static(filters) and filters <= 96
+
+    def is_whole(self, members: list[Bound]) -> bool:
+        return members[-1].signature.name == "MaxPoolV3"
 
 
 class TbeFullyconnectionElemwiseDequantFusionPass(KernelFusion):

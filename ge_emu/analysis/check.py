@@ -1,5 +1,6 @@
 """Every blocker and hazard in a model, with no input data."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
@@ -7,6 +8,7 @@ from typing import Any, Unpack
 import onnx_ir as ir
 
 from ge_emu.analysis.hazards import Hazard, compiled_hazards, source_hazards
+from ge_emu.compiler.gears import each_gear
 from ge_emu.compiler.options import Options, Settings
 from ge_emu.compiler.stages import fuse, read_source
 from ge_emu.errors import GeError
@@ -59,24 +61,30 @@ class Findings(list[Finding]):
 
 def check(model: Source, **options: Unpack[Options]) -> Findings:
     """What would stop `atc`, and what could make a card's results differ."""
-    source, settings, ranks = read_source(model, options)
+    return check_source(*read_source(model, options))
+
+
+def check_source(
+    source: ir.Model, settings: Settings, ranks: dict[str, int], most_gears: int | None = None
+) -> Findings:
     opsets = dict(source.opset_imports)
     types = {
         node.name
         or "": f"{node.domain or 'ai.onnx'}::{opsets.get(node.domain, OPSETS[-1])}::{node.op_type}"
         for node in source.graph.all_nodes()
     }
-    findings = [] if settings.chip.is_ideal else list(_source_findings(source, settings))
-    findings += _cut_out_unknown_ops(source, settings)
-    try:
-        graph, context = fuse(source, settings, ranks).typed()
-    except GeError as error:
-        culprit = next((name for name in types if str(error).startswith(f"node {name!r} ")), None)
-        findings += [
-            *settings.findings,
-            Finding(culprit, ERROR, str(error), "invalid", "the ONNX specification"),
-        ]
-    else:
+    findings: list[Finding] = []
+    for gear, model in itertools.islice(each_gear(source, settings.shapes), most_gears):
+        findings += [] if settings.chip.is_ideal else _source_findings(model, settings)
+        findings += _cut_out_unknown_ops(model, settings)
+        try:
+            graph, context = fuse(model, settings, ranks).typed()
+        except GeError as error:
+            culprit = next((n for n in types if str(error).startswith(f"node {n!r} ")), None)
+            message = f"gear {gear}: {error}" if gear else str(error)
+            invalid = Finding(culprit, ERROR, message, "invalid", "the ONNX specification")
+            findings += [*settings.findings, invalid]
+            continue
         findings += context.findings
         for node in [] if settings.chip.is_ideal else filter(graphs.is_ge, graphs.all_nodes(graph)):
             findings += _about(node, compiled_hazards(Bound(node), settings.chip))
@@ -90,7 +98,8 @@ def _about(node: ir.Node, hazards: Iterable[Hazard]) -> Iterator[Finding]:
 
 def _source_findings(model: ir.Model, settings: Settings) -> Iterator[Finding]:
     for value in model.graph.inputs:
-        if value.shape is None or not value.shape.is_static():
+        is_fixed = value.shape is not None and value.shape.is_static()
+        if not (is_fixed or value.name in settings.shapes.sizes):
             message = f"input {value.name!r} has no fixed shape: atc needs --input_shape for it"
             yield Finding(None, INFO, message, "dynamic-shape", "the ATC manual")
     for node in model.graph.all_nodes():

@@ -40,7 +40,10 @@ class HarmTest:
             for name, side, index in site.ports:
                 self._overwrite(nodes[name], side, index, where, values)
         exact = replace(
-            subject.fused.context, chip=CHIPS["ideal"], precision=Precision(ALL_FP32), findings=[]
+            subject.fused.context,
+            chip=CHIPS["ideal"],
+            precision=Precision(ALL_FP32, edge_dtypes=subject.input_dtypes),
+            findings=[],
         )
         choose_dtypes(graph, exact)
         self._backend = subject.runnable(graph)

@@ -72,7 +72,9 @@ def _name_outputs(graph: ir.Graph) -> set[ir.Value]:
         maker = output.producer()
         value = (
             graphs.present_inputs(maker)[0]
-            if maker and graphs.is_inserted(maker, "Cast")
+            if maker
+            and graphs.is_inserted(maker, "Cast")
+            and not is_among(dtype_of(output), HALVES)
             else output
         )
         value = output if value in inner else value

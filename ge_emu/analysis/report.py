@@ -7,6 +7,7 @@ import jinja2
 
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tune import Tuning
+from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import by_message
 from ge_emu.schema.findings import Finding
@@ -57,7 +58,9 @@ def render(
         tuning=tuning,
         findings=by_message(findings),
         fusions=model.fusions,
-        kernels=[kernel for kernel in model.kernels if len(kernel.origin) > 1],
+        kernels=model.kernels,
+        time=time_sentence(model.kernels),
+        memory=memory_sentence(model.memory),
         near_misses=near_misses,
         layers=layers,
         style=style,

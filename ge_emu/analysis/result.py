@@ -1,13 +1,12 @@
 """What `compare` finds, and the sentence that sums it up."""
 
-import csv
-import io
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
 from ge_emu.errors import counted
+from ge_emu.files import csv_text
 
 TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
 RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
@@ -143,11 +142,8 @@ class Comparison:
 
     def to_csv(self) -> str:
         """In the columns of `msit debug compare`."""
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(_COLUMNS)
-        writer.writerows(_csv_row(index, row) for index, row in enumerate(self.rows))
-        return text.getvalue()
+        rows = [_csv_row(index, row) for index, row in enumerate(self.rows)]
+        return csv_text([_COLUMNS, *rows], text_columns=(1, 2, 5, 7))
 
 
 def for_json(item: Any) -> Any:
@@ -176,11 +172,6 @@ _COLUMNS = (
 )
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r") else cell
-
-
 def _csv_row(index: int, row: Row) -> list[object]:
     def numbers(*values: float) -> list[str]:
         return ["NaN" if math.isnan(value) else f"{value:.6f}" for value in values]
@@ -188,9 +179,9 @@ def _csv_row(index: int, row: Row) -> list[object]:
     m, name, answers = row.metrics, "".join(row.origin), ("NO", "YES")
     return [
         index,
-        *map(_as_text, (row.op_type, name, row.dtype, "NaN", ",".join(row.origin))),
+        *(row.op_type, name, row.dtype, "NaN", ",".join(row.origin)),
         row.reference_dtype,
-        _as_text(f"{name}:output:0"),
+        f"{name}:output:0",
         f"[{','.join(map(str, row.shape))}]",
         answers[row.overflows > 0 or row.peak >= FP16_MAX] if row.dtype == "float16" else "NaN",
         *numbers(

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import onnx_ir as ir
 
+from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options
-from ge_emu.compiler.stages import fuse, read_source
+from ge_emu.compiler.stages import fuse, read_source, warn
 from ge_emu.errors import GeError
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.passes import pipeline
@@ -19,7 +20,7 @@ from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
 from ge_emu.runtime.session import check_threads
 from ge_emu.schema import graphs, standard
 from ge_emu.schema.chips import CHIPS
-from ge_emu.schema.dtypes import BFLOAT16, HALVES, is_among
+from ge_emu.schema.dtypes import BFLOAT16, FLOAT16, HALVES, DType, is_among
 from ge_emu.schema.op import REGISTRY, Role
 from ge_emu.schema.tensor import dtype_of
 from ge_emu.schema.writer import set_attributes
@@ -70,13 +71,18 @@ class Subject:
         self.source, self.options, self.threads = source, options, threads
         self._source_model = model.clone()
         self.fused = fuse(model, self._settings, ranks)
-        self.compiled = self.fused.finish()
-        self.fused.warn(self.compiled.findings)
+        self.compiled = CompiledModel(self.fused.finish())
+        warn(self.compiled.findings)
         self.reference_name = "the source model in onnxruntime"
 
     @property
     def source_tensors(self) -> set[str]:
         return {value.name or "" for node in self._source_model.graph for value in node.outputs}
+
+    @property
+    def input_dtypes(self) -> dict[str, DType]:
+        """Of the inputs that an option gives another dtype."""
+        return dict.fromkeys(self._settings.boundary.fp16_inputs, FLOAT16)
 
     def samples(self, feeds: Feeds | Iterable[Feeds]) -> Iterator[dict[str, Any]]:
         if not isinstance(feeds, Iterable):
@@ -127,17 +133,28 @@ class Subject:
         graph = model.graph
         expose(graph, (value for node in graph for value in node.outputs if value.name in tensors))
         typed = [*graph.inputs, *(value for node in self.fused.graph for value in node.outputs)]
-        if not any(is_among(dtype_of(value), (BFLOAT16,)) for value in typed):
+        has_bfloat = any(is_among(dtype_of(value), (BFLOAT16,)) for value in typed)
+        narrowed = {v.name or "": dtype_of(v) for v in graph.inputs if v.name in self.input_dtypes}
+        if not (has_bfloat or self._settings.boundary.aipp):
             try:
-                return OrtModel(_with_exact_sigmoids(model.clone()), self.threads)
+                return Reference(
+                    OrtModel(_with_exact_sigmoids(model.clone()), self.threads), narrowed
+                )
             except GeError:
                 pass
-        # onnxruntime cannot run it: it has users' ops, or a newer opset, or bfloat16.
+        # onnxruntime cannot run it: it has users' ops, a newer opset, bfloat16 or AIPP.
         self.reference_name = "the source model on ideal"
         ideal = replace(
             self._settings, chip=CHIPS["ideal"], precision=Precision(), switches={}, findings=[]
         )
-        return self.runnable(fuse(model, ideal, {}).graph)
+        return Reference(self.runnable(fuse(model, ideal, {}).graph), narrowed)
 
 
-Reference = OrtModel | OnnxruntimeBackend
+@dataclass
+class Reference:
+    model: OrtModel | OnnxruntimeBackend
+    source_dtypes: dict[str, Any]  # of the inputs that `input_fp16_nodes` changed
+
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        restored = {name: feeds[name].astype(dtype) for name, dtype in self.source_dtypes.items()}
+        return self.model.run({**feeds, **restored})

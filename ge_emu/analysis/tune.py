@@ -14,7 +14,9 @@ from ge_emu.analysis.compare import compare_subject
 from ge_emu.analysis.metrics import Metrics, Thresholds, measure
 from ge_emu.analysis.result import WIDEN, Comparison
 from ge_emu.analysis.subject import Subject
+from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options
+from ge_emu.compiler.shapes import GEAR_OPTIONS
 from ge_emu.compiler.stages import fuse, read_source
 from ge_emu.errors import GeError, counted, listing
 from ge_emu.files import PathLike, write_text
@@ -173,7 +175,7 @@ class Search:
 
     def _verified(self, names: list[str]) -> Tuning:
         (keep, options), soc = self._with_kept(names), self.subject.compiled.soc
-        fresh = fuse(*read_source(self.subject.source, options)).finish()
+        fresh = CompiledModel(fuse(*read_source(self.subject.source, options)).finish())
         outputs = self._worst(Session(fresh, threads=self.subject.threads).run, False)
         passed = self._usage_of(outputs) < 1
         if not passed:
@@ -227,11 +229,20 @@ def atc_command(
         "output": model.with_suffix(""),
         "soc_version": soc,
     }
-    flags["input_shape"] = ";".join(
-        f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()
-    )
-    for name in ("precision_mode", "precision_mode_v2", "customize_dtypes", "modify_mixlist"):
-        flags[name] = options.get(name)
+    if not options.get("insert_op_conf"):  # AIPP's image has another shape than the model's input
+        flags["input_shape"] = ";".join(
+            f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()
+        )
+    is_geared = any(options.get(name) for name in GEAR_OPTIONS)
+    for name, value in options.items():
+        if (
+            name == "input_shape"
+            and "input_shape" in flags
+            and not (is_geared or "~" in str(value))
+        ):
+            continue
+        if value and name not in ("soc", "overflow_mode", "fusion_switch"):
+            flags[name] = 1 if value is True else value
     flags["is_weight_clip"] = "0" if options.get("weight_clip") is False else None
     switches = (options.get("fusion_switch") or {}).items()
     flags["optimization_switch"] = ";".join(

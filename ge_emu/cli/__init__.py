@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ge_emu.cli import analyse, build, demo, export, ops, sdca
+from ge_emu.cli import analyse, atc, bench, build, demo, export, ops, sdca
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.errors import GeError
 from ge_emu.files import protecting_inputs
@@ -35,8 +35,10 @@ for command in (
     export.export,
     ops.conform,
     sdca.sdca,
+    bench.bench,
 ):
     app.command()(command)
+app.command(context_settings=atc.SETTINGS)(atc.atc)
 
 ops_app = typer.Typer(invoke_without_command=True, **_STYLE)
 ops_app.callback()(ops.list_ops)

@@ -10,6 +10,7 @@ from typer import Option
 import ge_emu
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import counted
 from ge_emu.files import allow_update, write_text
 
@@ -29,6 +30,10 @@ def _study(
 
     subject = Subject(model, options, threads)
     return subject, common.samples(inputs, subject.compiled.inputs, seed)
+
+
+def _first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
+    return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
 
 
 def _compare(subject: "Subject", samples: Any, thresholds: Any) -> "Comparison":
@@ -88,7 +93,7 @@ def describe(comparison: "Comparison", every_layer: bool = False) -> None:
         )
 
 
-@common.takes_compile_options
+@takes_compile_options
 def compare(
     options: "Options",
     model: common.Model,
@@ -115,7 +120,7 @@ def compare(
     common.finish(comparison.passed)
 
 
-@common.takes_compile_options
+@takes_compile_options
 def tune(
     options: "Options",
     model: common.Model,
@@ -141,8 +146,7 @@ def tune(
         if written == options.get("keep_dtype"):  # the new list has all of the old one
             allow_update(written)
         tuning.save(written)
-        shapes = {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
-        command = atc_command(model, written, options, subject.compiled.soc, shapes)
+        command = atc_command(model, written, options, subject.compiled.soc, _first_shapes(samples))
     if as_json:
         say_json(for_json(asdict(tuning)) | {"file": written and str(written), "command": command})
     else:
@@ -157,7 +161,7 @@ def tune(
     common.finish(tuning.passed)
 
 
-@common.takes_compile_options
+@takes_compile_options
 def check(
     options: "Options",
     model: common.Model,
@@ -198,7 +202,7 @@ def check(
     common.finish(findings.passed)
 
 
-@common.takes_compile_options
+@takes_compile_options
 def report(
     options: "Options",
     model: common.Model,
@@ -227,9 +231,9 @@ def report(
         else None
     )
     output = output or model.with_suffix(".report.html")
+    sized = subject.compiled._sized(_first_shapes(samples))
     write_text(
-        output,
-        render(model.name, subject.compiled, comparison, ge_emu.check(model, **options), tuning),
+        output, render(model.name, sized, comparison, ge_emu.check(model, **options), tuning)
     )
     if as_json:
         say_json(

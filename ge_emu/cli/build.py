@@ -10,20 +10,34 @@ from typer import Option
 import ge_emu
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import GeError, counted
+from ge_emu.files import write_text
 
 if TYPE_CHECKING:
+    from ge_emu.compiler.chip_view.kernels import Kernel
     from ge_emu.compiler.model import CompiledModel
     from ge_emu.compiler.options import Options
 
 
-def describe(model: "CompiledModel") -> None:
+def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
+    from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
     from ge_emu.compiler.stages import WARNED, summaries
 
     say(
         f"Compiled for {model.soc}, {model.precision_mode}: "
         f"{counted(len(model.kernels), 'kernel')} on the chip."
     )
+    if model.gears:
+        say(f"It has {len(model.gears)} gears. The figures are for {model._build.gear}.")
+    elif not all(isinstance(size, int) for spec in model.inputs for size in spec.shape or [None]):
+        say("The figures are for the top of each range, and for 1 where the batch is open.")
+    say(time_sentence(model.kernels))
+    say(memory_sentence(model.memory))
+    slowest = sorted(model.kernels, key=lambda kernel: -(kernel.microseconds or 0))[:5]
+    if shown := model.kernels if every_kernel else [k for k in slowest if k.microseconds]:
+        say(f"{'Every kernel' if every_kernel else 'The slowest kernels'}, with its estimate:")
+        say_table(list(map(_kernel_row, shown)))
     if model.fusions:
         say("Passes applied:")
         say_table(list(model.fusions.items()))
@@ -34,19 +48,30 @@ def describe(model: "CompiledModel") -> None:
         say(f"note: {line}")
 
 
-@common.takes_compile_options
+def _kernel_row(kernel: "Kernel") -> list[object]:
+    time = "" if kernel.microseconds is None else f"{kernel.microseconds:.1f} us"
+    return [time, kernel.bound or "", " + ".join(kernel.op_types), kernel.name]
+
+
+@takes_compile_options
 def compile(
     options: "Options",
     model: common.Model,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Where to save it.  [default: MODEL.om.onnx]")
     ] = None,
+    kernels: Annotated[bool, Option("--kernels", help="Print every kernel.")] = False,
+    op_summary: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the kernels in op_summary's columns.")
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Compile a model for a chip, save it, and show what fused."""
+    """Compile a model for a chip, save it, and show its kernels, time and memory."""
     compiled = ge_emu.compile(model, **options)
     output = output or model.with_suffix(".om.onnx")
     compiled.save(output)
+    if op_summary:
+        write_text(op_summary, compiled.op_summary())
     if as_json:
         lists: dict[str, list[Any]] = {
             "kernels": compiled.kernels,
@@ -59,17 +84,19 @@ def compile(
             "soc": compiled.soc,
             "precision_mode": compiled.precision_mode,
             "fusions": compiled.fusions,
+            "times": "estimates, not measurements",
+            "memory": asdict(compiled.memory) | {"fits": compiled.memory.fits},
         }
         say_json(facts | {name: list(map(asdict, items)) for name, items in lists.items()})
     else:
-        describe(compiled)
+        describe(compiled, kernels)
         say(f"Saved {output}")
 
 
 def compiled_model(
     path: Path, options: "Options", default_soc: str | None = None
 ) -> "CompiledModel":
-    from ge_emu.compiler.model import FORMAT_KEY
+    from ge_emu.compiler.saved import FORMAT_KEY
     from ge_emu.frontend.onnx_file import read_proto
 
     if all(entry.key != FORMAT_KEY for entry in read_proto(path).metadata_props):
@@ -113,7 +140,7 @@ def _summary(result: Any) -> dict[str, Any]:
     return facts | {"not_finite": values.size - finite.size}
 
 
-@common.takes_compile_options
+@takes_compile_options
 def run(
     options: "Options",
     model: common.Model,

@@ -1,11 +1,9 @@
-"""What the commands share: flags, input files, and how they print."""
+"""What the commands share: arguments, input files, and how they print."""
 
-import functools
-import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -16,7 +14,6 @@ from ge_emu.errors import GeError
 
 if TYPE_CHECKING:
     from ge_emu.compiler.model import TensorSpec
-    from ge_emu.compiler.options import Options
 
 T = TypeVar("T")
 FAILED, BAD_INPUT = 1, 2
@@ -48,81 +45,6 @@ Limits = Annotated[
         "rmse, mean_relative_error.",
     ),
 ]
-
-
-def _flag(name: str, metavar: str, help: str) -> Any:
-    """ATC's spelling, with underscores, works too."""
-    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-    return Option(*spellings, metavar=metavar, help=help)
-
-
-def compile_options(
-    soc: Annotated[
-        str | None,
-        Option(
-            "--soc",
-            "--soc_version",
-            metavar="CHIP",
-            help="The chip, or 'ideal'.  [default: Ascend310P3]",
-        ),
-    ] = None,
-    precision_mode: Annotated[
-        str | None, _flag("precision_mode", "MODE", "As in ATC.  [default: force_fp16]")
-    ] = None,
-    precision_mode_v2: Annotated[
-        str | None, _flag("precision_mode_v2", "MODE", "As in ATC.")
-    ] = None,
-    input_shape: Annotated[
-        str | None, _flag("input_shape", "SHAPES", "Such as 'x:1,3,224,224;mask:1,-1'.")
-    ] = None,
-    keep_dtype: Annotated[
-        Path | None, _flag("keep_dtype", "FILE", "Nodes to keep in their own dtype.")
-    ] = None,
-    customize_dtypes: Annotated[
-        Path | None, _flag("customize_dtypes", "FILE", "Dtypes for single nodes.")
-    ] = None,
-    modify_mixlist: Annotated[
-        Path | None, _flag("modify_mixlist", "FILE", "Changes to the mixed-precision lists.")
-    ] = None,
-    no_weight_clip: Annotated[
-        bool, Option("--no-weight-clip", help="Let constants overflow to Inf.")
-    ] = False,
-    overflow_mode: Annotated[
-        str | None, _flag("overflow_mode", "MODE", "saturate, or inf_nan on a 910B.")
-    ] = None,
-    disable: Annotated[
-        list[str] | None,
-        Option(metavar="PASS", help="Switch off a pass, or GraphFusion, UBFusion or ALL."),
-    ] = None,
-    plugin: Plugins = None,
-) -> "Options":
-    load_plugins(plugin)
-    return {
-        "soc": soc,
-        "precision_mode": precision_mode,
-        "precision_mode_v2": precision_mode_v2,
-        "input_shape": input_shape,
-        "keep_dtype": keep_dtype,
-        "customize_dtypes": customize_dtypes,
-        "modify_mixlist": modify_mixlist,
-        "weight_clip": False if no_weight_clip else None,
-        "overflow_mode": overflow_mode,
-        "fusion_switch": dict.fromkeys(disable, False) if disable else None,
-    }
-
-
-def takes_compile_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags above to a command, which gets them as its first argument."""
-    shared = inspect.signature(compile_options).parameters
-    _, *own = inspect.signature(command).parameters.values()
-
-    def with_options(**flags: Any) -> None:
-        command(compile_options(**{name: flags.pop(name) for name in shared}), **flags)
-
-    functools.update_wrapper(with_options, command, assigned=("__name__", "__doc__"))
-    with_options.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
-    with_options.__annotations__ = {p.name: p.annotation for p in [*own, *shared.values()]}
-    return with_options
 
 
 def load_plugins(files: Iterable[Path] | None) -> None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import ge_emu
 from ge_emu.cli import build, common
+from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import GeError, unknown_name
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def _program(model: str, weights: Path | None) -> "Program":
     return program.freeze()
 
 
-@common.takes_compile_options
+@takes_compile_options
 def export(
     options: "Options",
     model: Annotated[

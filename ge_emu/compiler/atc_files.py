@@ -1,4 +1,4 @@
-"""ATC's formats for input_shape, keep_dtype, customize_dtypes and modify_mixlist."""
+"""ATC's formats for keep_dtype, customize_dtypes and modify_mixlist."""
 
 import re
 from collections.abc import Mapping
@@ -14,22 +14,6 @@ _CUSTOMIZED = re.compile(
     r"InputDtype\s*:(?P<inputs>[\w\s,]*?)(?:,\s*OutputDtype\s*:(?P<outputs>[\w\s,]*))?"
 )
 _LISTS = {"white-list": WHITE, "black-list": BLACK, "gray-list": GREY}
-
-
-def parse_input_shape(text: str) -> dict[str, tuple[int, ...]]:
-    """`a:1,3,224,224;b:-1,4`. A name may have colons of its own."""
-    shapes = {}
-    for entry in filter(str.strip, text.strip().strip("\"'").split(";")):
-        name, colon, sizes = entry.rpartition(":")
-        if not colon or not re.fullmatch(r"\s*((-1|\d+)\s*(,\s*(-1|\d+)\s*)*)?", sizes, re.ASCII):
-            raise GeError(
-                f"input_shape: {entry!r} is not of the form name:1,3,224,224 (E10002)"
-                + punctuation_hint(entry)
-            )
-        if name.strip() in shapes:
-            raise GeError(f"input_shape gives {name.strip()!r} twice (E10002)")
-        shapes[name.strip()] = tuple(int(size) for size in sizes.split(",") if size.strip())
-    return shapes
 
 
 def normal_key(entry: str) -> str:

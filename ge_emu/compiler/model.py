@@ -1,33 +1,32 @@
-"""The compiled model, and the file that it is saved as."""
+"""The compiled model."""
 
 import functools
-import json
+import math
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
+from ge_emu.compiler import saved
+from ge_emu.compiler.chip_view.kernels import Kernel, list_kernels, op_summary
+from ge_emu.compiler.chip_view.memory import MemoryPlan, plan_memory
+from ge_emu.compiler.chip_view.steps import Schedule
+from ge_emu.compiler.saved import Build
 from ge_emu.errors import GeError, listing, unknown_name
 from ge_emu.files import PathLike
-from ge_emu.frontend.onnx_file import Source, read_model, sort, write_model
+from ge_emu.frontend.onnx_file import Source, write_model
 from ge_emu.passes import pipeline
-from ge_emu.passes.base import Context
 from ge_emu.passes.grouping import kernels_of
 from ge_emu.passes.lowering import lower
-from ge_emu.passes.precision import Precision
 from ge_emu.plugins import load_entry_points
-from ge_emu.schema import graphs, standard
-from ge_emu.schema.chips import find_chip
+from ge_emu.schema import graphs
 from ge_emu.schema.dtypes import DType
 from ge_emu.schema.findings import Finding, NearMiss
-from ge_emu.schema.inference import infer_graph
-from ge_emu.schema.op import REGISTRY, Role
 from ge_emu.schema.tensor import dtype_of
 
-FORMAT_KEY, FORMAT_VERSION = "ge_emu.format_version", 1
-_RECORD_KEY = "ge_emu.compile"
 FORMS = ("ge", "executable", "portable")
 
 
@@ -40,41 +39,32 @@ class TensorSpec:
     shape: tuple[int | str | None, ...] | None
 
     @classmethod
-    def of(cls, value: ir.Value) -> "TensorSpec":
-        shape = value.shape
-        sizes = (
-            None if shape is None else tuple(d if isinstance(d, int) else d.value for d in shape)
-        )
-        return cls(value.name or "", dtype_of(value), sizes)
+    def of(cls, *values: ir.Value) -> "TensorSpec":
+        """From its value in each gear."""
+        shapes = [value.shape for value in values if value.shape is not None]
+        sizes = None
+        if len(shapes) == len(values) and len(set(map(len, shapes))) == 1:
+            axes = ({d if isinstance(d, int) else d.value for d in axis} for axis in zip(*shapes))
+            sizes = tuple(axis.pop() if len(axis) == 1 else None for axis in axes)
+        return cls(values[0].name or "", dtype_of(values[0]), sizes)
 
-
-@dataclass(frozen=True)
-class Kernel:
-    """Ops that run as one. As in a card's profile, it has all their names and the first's type."""
-
-    name: str
-    op_type: str
-    op_types: tuple[str, ...]
-    origin: tuple[str, ...]  # the source nodes' names
-
-    @classmethod
-    def of(cls, members: list[ir.Node]) -> "Kernel":
-        # A standard node's kernel also holds the Casts that round for it.
-        shown = [node for node in members if not graphs.is_ge(node)] or members
-        op_types = tuple(node.op_type for node in shown)
-        return cls(
-            "".join(node.name or "" for node in shown),
-            op_types[0],
-            op_types,
-            tuple(graphs.origin(*shown)),
+    def admits(self, shape: Sequence[int]) -> bool:
+        return self.shape is None or (
+            len(self.shape) == len(shape)
+            and all(want == got for want, got in zip(self.shape, shape) if isinstance(want, int))
         )
 
 
 class CompiledModel:
-    """What `compile` and `load` give."""
+    """What `compile` and `load` give. With gears, what is not said of all is the largest's."""
 
-    def __init__(self, graph: ir.Graph, context: Context, output_ranks: dict[str, int]) -> None:
-        self._graph, self._context, self._output_ranks = graph, context, output_ranks
+    def __init__(self, *builds: Build) -> None:
+        def input_elements(build: Build) -> int:
+            shapes = (value.shape or () for value in build.graph.inputs)
+            return sum(math.prod(n for n in shape if isinstance(n, int)) for shape in shapes)
+
+        self._builds, self._build = builds, max(builds, key=input_elements)
+        self._graph, self._context = self._build.graph, self._build.context
 
     @property
     def soc(self) -> str:
@@ -86,15 +76,20 @@ class CompiledModel:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return list(map(TensorSpec.of, self._graph.inputs))
+        return list(map(TensorSpec.of, *(build.graph.inputs for build in self._builds)))
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return list(map(TensorSpec.of, self._graph.outputs))
+        return list(map(TensorSpec.of, *(build.graph.outputs for build in self._builds)))
+
+    @functools.cached_property
+    def gears(self) -> tuple["CompiledModel", ...]:
+        """A model of fixed shapes for each gear. None of them unless it was compiled with gears."""
+        return tuple(map(CompiledModel, self._builds)) if len(self._builds) > 1 else ()
 
     @property
     def findings(self) -> list[Finding]:
-        return list(self._context.findings)
+        return list(dict.fromkeys(f for build in self._builds for f in build.context.findings))
 
     @property
     def near_misses(self) -> list[NearMiss]:
@@ -114,24 +109,41 @@ class CompiledModel:
         }
 
     @property
-    def kernels(self) -> list[Kernel]:
-        """What the chip would launch, in order."""
-
-        def costs_a_kernel(node: ir.Node) -> bool:
-            is_view = graphs.is_ge(node) and REGISTRY[node.op_type].role is Role.VIEW
-            return not is_view and not graphs.is_control_flow(node)
-
-        return [
-            Kernel.of(members)
-            for members in _all_kernels(self._graph)
-            if costs_a_kernel(members[0])
-        ]
-
-    @property
     def groups(self) -> list[Kernel]:
         """The host's fused kernels: each convolution's, and any other of several source nodes."""
-        kernels = map(Kernel.of, _all_kernels(self._host[0]))
+        scopes = graphs.all_graphs(self._host[0])
+        kernels = (Kernel.of(members) for scope in scopes for members in kernels_of(scope))
         return [k for k in kernels if len(k.origin) > 1 or (k.origin and k.op_type == "Conv2D")]
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule:
+        ranges = self._build.ranges
+        return Schedule(self._graph, {x: {a: r[1] for a, r in ranges[x].items()} for x in ranges})
+
+    @functools.cached_property
+    def _kernels(self) -> list[Kernel]:
+        return list_kernels(self._schedule, self._context)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """What the chip would launch, in order."""
+        return list(self._kernels)
+
+    @functools.cached_property
+    def memory(self) -> MemoryPlan:
+        rates = self._context.chip.rates
+        card_bytes = rates.memory_bytes if rates else None
+        return plan_memory(self._schedule, card_bytes, self._context.reuse_memory)
+
+    def op_summary(self) -> str:
+        """The kernels as CSV, in the columns of a card's op_summary. The times are estimates."""
+        return op_summary(self._kernels)
+
+    def _sized(self, shapes: Mapping[str, Sequence[int]]) -> "CompiledModel":
+        """The same, but its kernels and memory are given for these inputs."""
+        ranges = {name: {a: (n, n) for a, n in enumerate(shape)} for name, shape in shapes.items()}
+        fitting = (g for g in self.gears if all(s.admits(shapes[s.name]) for s in g.inputs))
+        return CompiledModel(replace(next(fitting, self)._build, ranges=ranges))  # type: ignore[arg-type]
 
     def to_onnx(self, form: str = "ge") -> onnx.ModelProto:
         """`ge`: GE's ops. `executable`: for onnxruntime with our library. `portable`: standard."""
@@ -151,69 +163,26 @@ class CompiledModel:
     def _as_model(self, form: str) -> ir.Model:
         if form not in FORMS:
             raise unknown_name("form", form, FORMS)
-        if form != "ge":
-            self._refuse_live_tables()
         if form == "ge":
-            model = ir.Model(
-                self._graph.clone(), ir_version=standard.IR_VERSION, producer_name="ge-emu"
-            )
-            model.metadata_props.update(
-                {FORMAT_KEY: str(FORMAT_VERSION), _RECORD_KEY: self._record()}
-            )
+            model = saved.as_model(self._build, self._builds if self.gears else ())
+        elif self.gears:
+            raise GeError(f"the {form} form holds one gear: take it from `gears`, or fix the shape")
         else:
+            self._refuse_live_tables()
             native = form == "executable"
             model = lower(
                 self._host[0] if native else pipeline.plain_copy(self._graph), native=native
             )
             for value, source in zip(model.graph.inputs, self._graph.inputs):
                 value.shape = source.shape
+        ranks = self._build.output_ranks
         for value in model.graph.outputs:  # onnx.checker wants at least their ranks
-            if value.shape is None and value.name in self._output_ranks:
-                value.shape = ir.Shape([None] * self._output_ranks[value.name])
+            if value.shape is None and value.name in ranks:
+                value.shape = ir.Shape([None] * ranks[value.name])
         return model
-
-    def _record(self) -> str:
-        context = self._context
-        record = {
-            "soc": self.soc,
-            "precision_mode": self.precision_mode,
-            "overflow_mode": context.precision.overflow,
-            "fusion_switch": dict(context.switches),
-            "fusions": dict(context.fusions),
-            "findings": list(map(asdict, context.findings)),
-            "near_misses": list(map(asdict, context.near_misses)),
-        }
-        return json.dumps(record)
-
-
-def _all_kernels(graph: ir.Graph) -> list[list[ir.Node]]:
-    return [members for scope in graphs.all_graphs(graph) for members in kernels_of(scope)]
 
 
 def load(path: Source) -> CompiledModel:
     """Open a model that `save` wrote."""
     load_entry_points()
-    model = read_model(path)
-    name = "the model" if isinstance(path, onnx.ModelProto) else path
-    version = model.metadata_props.get(FORMAT_KEY)
-    if version is None:
-        raise GeError(f"{name} is not a compiled model: compile it first")
-    if version != str(FORMAT_VERSION):
-        raise GeError(f"{name} has format version {version}, not {FORMAT_VERSION}: upgrade ge-emu")
-    try:
-        record = json.loads(model.metadata_props[_RECORD_KEY])
-        context = Context(
-            find_chip(record["soc"]),
-            Precision(record["precision_mode"], record["overflow_mode"]),
-            dict(record["fusion_switch"]),
-            Counter(record["fusions"]),
-            [Finding(**finding) for finding in record["findings"]],
-            [NearMiss(**miss) for miss in record["near_misses"]],
-            model.opset_imports,
-        )
-    except (KeyError, TypeError, ValueError) as error:
-        raise GeError(f"{name} is damaged: its compile record cannot be read") from error
-    ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
-    sort(model.graph)
-    infer_graph(model.graph, model.opset_imports)
-    return CompiledModel(model.graph, context, ranks)
+    return CompiledModel(*saved.read_builds(path))

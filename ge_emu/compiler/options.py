@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-import numpy as np
-
 from ge_emu.compiler import atc_files
+from ge_emu.compiler.boundary import Boundary
+from ge_emu.compiler.shapes import GEAR_OPTIONS, Shapes, resolve_shapes
+from ge_emu.compiler.switches import resolve_switches
 from ge_emu.errors import GeError, unknown_name
 from ge_emu.files import PathLike, numbered_lines, read_json
-from ge_emu.passes import pipeline
 from ge_emu.passes.precision import (
     BF16_MIX,
     FORCE_FP16,
@@ -31,13 +31,24 @@ class Options(TypedDict, total=False):
     soc: str | None
     precision_mode: str | None
     precision_mode_v2: str | None
-    input_shape: Mapping[str, Sequence[int]] | str | None
+    input_shape: Mapping[str, Sequence[int | tuple[int, int | None]]] | str | None
+    input_format: str | None
+    dynamic_batch_size: Iterable[int] | str | None
+    dynamic_image_size: Iterable[Sequence[int]] | str | None
+    dynamic_dims: Iterable[Sequence[int]] | str | None
+    out_nodes: Iterable[str] | None
+    output_type: str | None
+    input_fp16_nodes: Iterable[str] | None
+    insert_op_conf: PathLike | None
+    enable_small_channel: bool | None
+    disable_reuse_memory: bool | None
     keep_dtype: Iterable[str] | PathLike | None
     customize_dtypes: Iterable[str] | PathLike | None
     modify_mixlist: Mapping[str, Any] | PathLike | None
     weight_clip: bool | None
     overflow_mode: str | None
     fusion_switch: Mapping[str, bool] | None
+    fusion_switch_file: PathLike | None
 
 
 _KINDS: dict[str, Any] = {
@@ -45,7 +56,9 @@ _KINDS: dict[str, Any] = {
     "keep_dtype": Iterable | os.PathLike,
     "customize_dtypes": Iterable | os.PathLike,
     "modify_mixlist": Mapping | str | os.PathLike,
-    "weight_clip": int,
+    **dict.fromkeys(["weight_clip", "enable_small_channel", "disable_reuse_memory"], int),
+    **dict.fromkeys([*GEAR_OPTIONS, "out_nodes", "input_fp16_nodes"], Iterable),
+    **dict.fromkeys(["insert_op_conf", "fusion_switch_file"], str | os.PathLike),
     "fusion_switch": Mapping,
 }
 
@@ -55,7 +68,10 @@ class Settings:
     chip: Chip
     precision: Precision
     switches: dict[str, bool]
-    input_shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
+    boundary: Boundary
+    small_channel: bool
+    reuse_memory: bool
     findings: list[Finding] = field(default_factory=list)
     # Each node or op type that an option names, and where it does.
     named: dict[str, str] = field(default_factory=dict)
@@ -100,12 +116,21 @@ def resolve(options: Options) -> Settings:
     precision = Precision(
         mode, overflow, clip is None or bool(clip), frozenset(keep), customized, mix_lists
     )
+    switches, ignored = resolve_switches(
+        options.get("fusion_switch") or {}, options.get("fusion_switch_file")
+    )
+    shapes = resolve_shapes(options)
+    if shapes.ranges and chip.family == "310B":
+        raise GeError(f"input_shape: {chip.name} takes no ranges; use gears (E10001)")
     return Settings(
         chip,
         precision,
-        _switches(options.get("fusion_switch") or {}),
-        _input_shapes(options.get("input_shape") or {}),
-        [Finding(None, WARNING, note, "option") for note in notes],
+        switches,
+        shapes,
+        Boundary.of(options, shapes),
+        bool(options.get("enable_small_channel")),
+        not options.get("disable_reuse_memory"),
+        [Finding(None, WARNING, note, "option") for note in notes + ignored],
         named,
     )
 
@@ -144,23 +169,3 @@ def _mix_lists(given: Any, chip: Chip, mode: str) -> tuple[dict[str, str], list[
     if "mix" not in mode:
         return {}, [f"modify_mixlist has no effect under {mode}"]
     return lists, notes
-
-
-def _switches(given: Mapping[str, Any]) -> dict[str, bool]:
-    known, states = pipeline.switch_names(), {"on": True, "off": False, True: True, False: False}
-    for name, state in given.items():
-        if name not in known:
-            raise unknown_name("pass", name, known)
-        if state not in list(states):
-            raise GeError(f"fusion_switch: {name} must be True or False, not {state!r}")
-    return {name: states[state] for name, state in given.items()}
-
-
-def _input_shapes(given: Any) -> dict[str, tuple[int, ...]]:
-    shapes = atc_files.parse_input_shape(given) if isinstance(given, str) else given
-    for name, shape in shapes.items():
-        if not isinstance(shape, Iterable) or not all(
-            isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape
-        ):
-            raise GeError(f"input_shape: the sizes of {name!r} must be positive, or -1 (E10011)")
-    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}

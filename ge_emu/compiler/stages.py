@@ -2,14 +2,19 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Unpack
 
 import onnx_ir as ir
 
-from ge_emu.compiler.model import FORMAT_KEY, CompiledModel
+from ge_emu.compiler import dump
+from ge_emu.compiler.aipp_file import insert_aipp, related_input
+from ge_emu.compiler.gears import WeightPool, blaming_gear, each_gear
+from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options, Settings, resolve
+from ge_emu.compiler.saved import FORMAT_KEY, Build
+from ge_emu.compiler.shapes import Ranges
 from ge_emu.errors import GeError, GeWarning, listing
 from ge_emu.frontend import importer
 from ge_emu.frontend.onnx_file import Source, read_model
@@ -33,6 +38,7 @@ class Fused:
     context: Context
     source_types: dict[str, str]  # each source node's ONNX op type, in the source's order
     output_ranks: dict[str, int]
+    ranges: Ranges
 
     def typed(self, precision: Precision | None = None) -> tuple[ir.Graph, Context]:
         """A copy with its dtypes chosen, and the context with what that found."""
@@ -46,16 +52,18 @@ class Fused:
         pipeline.choose_dtypes(graph, context)
         return graph, context
 
-    def finish(self) -> CompiledModel:
+    def finish(self, gear: str = "") -> Build:
         graph, context = self.typed()
         if blockers := [finding for finding in context.findings if finding.kind == "no-kernel"]:
             raise GeError("the model does not compile:\n  " + "\n  ".join(summaries(blockers)))
         pipeline.plan_chip_kernels(graph, context)
-        return CompiledModel(graph, context, self.output_ranks)
+        context.dump(dump.LAST_STAGE, graph)
+        return Build(graph, context, self.output_ranks, self.ranges, gear)
 
-    def warn(self, findings: Iterable[Finding]) -> None:
-        for line in summaries(finding for finding in findings if finding.kind in WARNED):
-            warnings.warn(line, GeWarning, stacklevel=3)
+
+def warn(findings: Iterable[Finding]) -> None:
+    for line in summaries(finding for finding in findings if finding.kind in WARNED):
+        warnings.warn(line, GeWarning, stacklevel=3)
 
 
 def by_message(findings: Iterable[Finding]) -> list[tuple[Finding, list[str]]]:
@@ -83,18 +91,39 @@ def read_source(source: Source, options: Options) -> tuple[ir.Model, Settings, d
     if FORMAT_KEY in model.metadata_props:
         raise GeError("this model is compiled already: give the source model, or use `load`")
     ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
-    importer.normalize(model, settings.input_shapes)
+    importer.normalize(model, settings.shapes.sizes)
     settings.check_names({node.name or "" for node in model.graph.all_nodes()})
+    settings.precision = replace(
+        settings.precision, edge_dtypes=settings.boundary.apply(model.graph)
+    )
     if not settings.chip.is_ideal:
         settings.findings += parser_findings(model)
     return model, settings, ranks
 
 
-def fuse(model: ir.Model, settings: Settings, output_ranks: dict[str, int]) -> Fused:
+def fuse(
+    model: ir.Model,
+    settings: Settings,
+    output_ranks: dict[str, int],
+    dump_stage: Callable[[str, ir.Graph], None] = lambda stage, graph: None,
+) -> Fused:
+    dump_stage(dump.FIRST_STAGE, model.graph)
+    ranges, boundary = dict(settings.shapes.ranges), settings.boundary
+    for config in boundary.aipp:
+        if set(ranges.get(related_input(config, model.graph).name or "", ())) - {0}:
+            raise config.error("", "with AIPP, only the batch can have a range")
+        insert_aipp(config, model.graph, settings.chip, boundary.input_format)
     source_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
     importer.import_model(model)
+    dump_stage("AfterInfershape", model.graph)
     context = Context(
-        settings.chip, settings.precision, settings.switches, opsets=model.opset_imports
+        settings.chip,
+        settings.precision,
+        settings.switches,
+        opsets=model.opset_imports,
+        small_channel=settings.small_channel,
+        reuse_memory=settings.reuse_memory,
+        dump=dump_stage,
     )
     context.findings += settings.findings
     pipeline.fuse_graph(model.graph, context)
@@ -109,12 +138,18 @@ def fuse(model: ir.Model, settings: Settings, output_ranks: dict[str, int]) -> F
         if name not in survivors and not name.startswith(TYPE_PREFIX):
             message = "its customize_dtypes line is lost, because the node was fused away"
             context.findings.append(Finding(name, WARNING, message, "option"))
-    return Fused(model.graph, context, source_types, output_ranks)
+    return Fused(model.graph, context, source_types, output_ranks, ranges)
 
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
     """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
-    fused = fuse(*read_source(model, options))
-    compiled = fused.finish()
-    fused.warn(compiled.findings)
+    source, settings, ranks = read_source(model, options)
+    builds, pool = [], WeightPool()
+    for number, (gear, shaped) in enumerate(each_gear(source, settings.shapes)):
+        with blaming_gear(gear):
+            builds.append(fuse(shaped, settings, ranks, dump.dumper(number)).finish(gear))
+        if gear:
+            pool.share(builds[-1].graph)
+    compiled = CompiledModel(*builds)
+    warn(compiled.findings)
     return compiled

@@ -89,14 +89,7 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
     for index in range(count):
         descs = [column[index * len(column) // count] for column in columns]
         arrays = [_data(desc, rng, stored=signature.name == "TransData") for desc in descs]
-        ports: dict[str, Any] = {}
-        rest = list(arrays)
-        for position, port in enumerate(signature.inputs):
-            taken = len(rest) - (len(signature.inputs) - position - 1) if port.many else 1
-            members, rest = rest[:taken], rest[taken:]
-            ports[port.name] = members if port.many else next(iter(members), None)
-        if any(array is not None for array in rest):
-            raise GeError(f"{signature.name} takes {len(signature.inputs)} inputs here")
+        ports = signature.spread(arrays)
         expected = {}
         if expect:
             wanted = [column[index * len(column) // count] for column in outputs]

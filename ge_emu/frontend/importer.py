@@ -54,7 +54,7 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
     graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
     inputs = {value.name or "": value for value in graph.inputs}
     for name in input_shapes.keys() - inputs.keys():
-        raise unknown_name("input in input_shape", name, inputs)
+        raise GeError(f"{unknown_name('input in input_shape', name, inputs)} (E10016)")
     for name, value in inputs.items():
         _set_input_shape(value, input_shapes.get(name))
 
@@ -64,7 +64,8 @@ def _set_input_shape(value: ir.Value, given: Sequence[int] | None) -> None:
         raise GeError(f"the model is not valid ONNX: input {value.name!r} has no type")
     if given is not None and value.shape is not None and len(given) != len(value.shape):
         raise GeError(
-            f"input_shape gives {value.name!r} {len(given)} sizes, but its shape is {value.shape}"
+            f"input_shape gives {value.name!r} {len(given)} sizes, "
+            f"but its shape is {value.shape} (E10001)"
         )
 
     def size(axis: int, dim: int | ir.SymbolicDim) -> int | str:

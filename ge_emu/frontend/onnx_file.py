@@ -38,11 +38,14 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         with reading(source) as path:
             data, name = path.read_bytes(), str(source)
         if data.startswith(b"IMOD"):
-            raise GeError(f"{name} is a Huawei .om file, which only an Ascend card can run")
+            raise GeError(
+                f"{name} is a Huawei .om file, which only an Ascend card can run: "
+                "compile its ONNX source with ge-emu"
+            )
         try:
             proto = onnx.ModelProto.FromString(data)
         except DecodeError as error:
-            raise GeError(f"{name} is cut off, or is not an ONNX model") from error
+            raise GeError(f"{name} is cut off, or is not an ONNX model (E10041)") from error
     else:
         raise GeError(
             f"a model is a path, an onnx.ModelProto or a Program, not {type(source).__name__}"

@@ -46,10 +46,7 @@ def _checked(given: Any, spec: TensorSpec) -> Any:
     is_text = spec.dtype.kind == "O" and array.dtype.kind in "US"
     if array.dtype.newbyteorder("=") != spec.dtype and not is_text:
         raise GeError(f"input {spec.name!r} must be {spec.dtype}, but is {array.dtype}")
-    if spec.shape is not None and (
-        len(spec.shape) != array.ndim
-        or any(isinstance(want, int) and want != got for want, got in zip(spec.shape, array.shape))
-    ):
+    if not spec.admits(array.shape):
         raise GeError(
             f"input {spec.name!r} must have shape {shape_text(spec.shape)}, "
             f"but has {shape_text(array.shape)}"
@@ -138,7 +135,7 @@ class FeedFiles:
             path = Path(argument.removeprefix(f"{name}=") if name else argument)
             if name is None and "=" in argument and not path.exists():
                 raise unknown_name("input", argument.partition("=")[0], (s.name for s in specs))
-            columns.append([(name, file) for file in _files_in(path)])
+            columns.append([(name, file) for file in files_in(path)])
         count = max(map(len, columns))
         if any(len(column) not in (1, count) for column in columns):
             raise GeError(f"the folders hold different numbers of files: {list(map(len, columns))}")
@@ -158,13 +155,13 @@ class FeedFiles:
         return (read_feeds(files, self._specs) for files in self._samples)
 
 
-def _files_in(path: Path) -> list[Path]:
+def files_in(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
     if not path.is_dir():
         return [path]
     with reading(path):
-        files = [f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and f.name[0] != "."]
+        files = [f for f in path.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
     if not files:
-        raise GeError(f"{path} holds no .npy, .npz or .bin file")
+        raise GeError(f"{path} holds no {' or '.join(suffixes)} file")
     return sorted(
         files,
         key=lambda f: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", f.name))],

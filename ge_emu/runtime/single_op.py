@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.saved import Build
 from ge_emu.errors import GeError, unknown_name
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
@@ -73,7 +74,7 @@ class SingleOp:
     def compiled(self) -> CompiledModel:
         graph, context = self._graph.clone(), Context(CHIPS["ideal"], Precision(), {})
         pipeline.plan_chip_kernels(graph, context)
-        return CompiledModel(graph, context, {})
+        return CompiledModel(Build(graph, context))
 
     def run(self, backend: str) -> list[np.ndarray]:
         return list(Session(self.compiled(), backend, threads=1).run(self.feeds).values())

@@ -12,7 +12,7 @@ from ge_emu.errors import GeError, Unsupported
 from ge_emu.schema import dims
 from ge_emu.schema.dtypes import FLOAT64, FLOATS, INDEX_TYPES, DType, onnx_type, parse_dtype, store
 from ge_emu.schema.graphs import attribute_values, label
-from ge_emu.schema.layouts import Blocked, parse_layout
+from ge_emu.schema.layouts import Layout, parse_layout
 from ge_emu.schema.op import Role, find_op
 from ge_emu.schema.signature import Attr, Input, Output
 from ge_emu.schema.tensor import KNOWN, Tensor, Unknown, dtype_of, holds
@@ -46,7 +46,7 @@ class Bound:
         if node.outputs and (dtype := dtype_of(node.outputs[0])) is not None:
             self.op.result_dtype = dtype
 
-    def _layouts(self, name: str, count: int) -> list[Blocked | None]:
+    def _layouts(self, name: str, count: int) -> list[Layout | None]:
         layouts = [parse_layout(text) for text in self.op.attrs[name]]
         return layouts + [None] * (count - len(layouts))
 
@@ -196,7 +196,7 @@ class Bound:
         return array.astype(self.op.result_dtype) if dims.is_static(*array.flat) else array
 
     def reference_arguments(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:
-        def prepare(array: np.ndarray | None, layout: Blocked | None) -> np.ndarray | None:
+        def prepare(array: np.ndarray | None, layout: Layout | None) -> np.ndarray | None:
             if array is None:
                 return None
             array = layout.unpack(array) if layout else array

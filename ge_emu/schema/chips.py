@@ -28,6 +28,23 @@ class Support:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """From CANN's platform files. A rate is in bytes a cycle, for each cube core."""
+
+    cube_cores: int
+    vector_cores: int  # before the 910B, each cube core has the vector unit
+    megahertz: int
+    l2_bytes: int
+    l2_rate: int
+    ddr_rate: int
+    memory_bytes: int | None = None
+    # Fitted to the published times of the 310P. No other family has any.
+    launch: float = 3.0  # microseconds
+    cube_use: float = 0.8
+    vector_use: float = 0.8
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     family: str  # its column in op_support.csv
@@ -35,6 +52,12 @@ class Chip:
     wide_cube: bool = False  # the cube takes fp32 and bf16
     narrow_ops: frozenset[str] = frozenset()  # kernels that stay fp16 inside
     skipped_passes: frozenset[str] = frozenset({"GeluFusionPass"})
+    rates: Rates | None = None
+
+    @property
+    def heavy_matmul(self) -> bool:
+        """Whether matrix products are in FRACTAL_NZ."""
+        return self.family not in ("", "910B")
 
     @property
     def is_ideal(self) -> bool:
@@ -82,15 +105,21 @@ _910B = Chip(
         {"ConvBatchnormFusionPass", "TbeFullyconnectionElemwiseDequantFusionPass"}
     ),
 )
+_310 = Chip("", "310", narrow_ops=frozenset({"ReduceMean", "LayerNorm", "SoftmaxV2"}))
+_MIB, _GIB = 2**20, 2**30
 CHIPS = {
-    chip.name: chip
-    for chip in (
-        Chip("Ascend310", "310", narrow_ops=frozenset({"ReduceMean", "LayerNorm", "SoftmaxV2"})),
-        Chip("Ascend310P3", "310P"),
-        *(replace(_310B, name=f"Ascend310B{n}") for n in (1, 4)),
-        Chip("Ascend910A", "910A"),
-        *(replace(_910B, name=f"Ascend910B{n}") for n in (1, 2, 3, 4)),
-        Chip("ideal", "", (INF_NAN, SATURATE), wide_cube=True, skipped_passes=frozenset()),
+    name: replace(family, name=name, rates=rates)
+    for name, family, rates in (
+        ("Ascend310", _310, Rates(2, 2, 680, 8 * _MIB, 128, 67)),
+        ("Ascend310P3", Chip("", "310P"), Rates(8, 8, 1060, 16 * _MIB, 114, 17, 24 * 10**9)),
+        ("Ascend310B1", _310B, Rates(1, 1, 1224, 4 * _MIB, 256, 17, 32 * _GIB)),
+        ("Ascend310B4", _310B, Rates(1, 1, 500, 4 * _MIB, 256, 8)),
+        ("Ascend910A", Chip("", "910A"), Rates(32, 32, 1000, 32 * _MIB, 110, 32)),
+        ("Ascend910B1", _910B, Rates(24, 48, 1850, 192 * _MIB, 110, 32, 64 * _GIB)),
+        ("Ascend910B2", _910B, Rates(24, 48, 1800, 192 * _MIB, 110, 32, 64 * _GIB)),
+        ("Ascend910B3", _910B, Rates(20, 40, 1800, 192 * _MIB, 110, 32, 64 * _GIB)),
+        ("Ascend910B4", _910B, Rates(20, 40, 1500, 96 * _MIB, 110, 32, 32 * _GIB)),
+        ("ideal", Chip("", "", (INF_NAN, SATURATE), True, skipped_passes=frozenset()), None),
     )
 }
 DEFAULT_CHIP = "Ascend310P3"

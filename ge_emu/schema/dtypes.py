@@ -69,6 +69,12 @@ def parse_dtype(spec: Any) -> DType:
     return np.dtype(name)
 
 
+def ge_name(dtype: object) -> str:
+    """As in GE's DataType enum, without its DT_."""
+    renamed = {"float32": "float", "float64": "double", "bfloat16": "bf16"}
+    return renamed.get(str(dtype), str(dtype)).upper()
+
+
 def is_among(dtype: DType | None, dtypes: tuple[DType, ...]) -> bool:
     """`dtype in dtypes`, but for None, which numpy takes for float64."""
     return dtype is not None and dtype in dtypes

@@ -152,8 +152,7 @@ class Emitter:
     def program_inputs(self, program: Program, blocked: bool) -> list[ir.Value]:
         def convert(item: Any) -> ir.Value:
             if blocked and isinstance(item, np.ndarray):
-                shape = dims.aligned(item.shape, 4)
-                return self.value(Blocked(shape[1]).pack(item.reshape(shape)))
+                return self.value(Blocked(dims.aligned(item.shape, 4)[1]).pack(item))
             if blocked and item.layout is None and item.is_constant:
                 return self.value(item.value.reshape(()))
             return self.value(item)

@@ -141,11 +141,22 @@ def constant_value(array: np.ndarray, name: str) -> ir.Value:
 
 
 def add_constant(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:
-    if name in graph.initializers:
-        name = f"{name}_{len(graph.initializers)}"
-    while name in graph.initializers:
-        name += "_"
-    value = constant_value(array, name)
+    return _register(graph, constant_value(array, name))
+
+
+def shared_constant(graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir.Value:
+    """A constant that holds this very tensor, and so all that was derived from it."""
+    if name in graph.initializers and graph.initializers[name].const_value is tensor:
+        return graph.initializers[name]
+    type_, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    return _register(graph, ir.Value(name=name, const_value=tensor, type=type_, shape=shape))
+
+
+def _register(graph: ir.Graph, value: ir.Value) -> ir.Value:
+    if value.name in graph.initializers:
+        value.name = f"{value.name}_{len(graph.initializers)}"
+    while value.name in graph.initializers:
+        value.name = f"{value.name}_"
     graph.register_initializer(value)
     return value
 

@@ -19,7 +19,7 @@ DOMAIN = "ge_emu"
 REGISTRY: dict[str, type["Op"]] = {}
 _listeners: list[Callable[[type["Op"]], None]] = []
 
-# Attributes that passes put on any node. A `layouts` entry is "ND" or "NC1HWC0:<channels>".
+# Attributes that passes put on any node. A `layouts` entry is a Layout as text, or "ND".
 NODE_ATTRIBUTES: tuple[Attr[Any], ...] = (
     Attr(INF_NAN, choices=(INF_NAN, SATURATE), name="overflow"),
     Attr("", name="result_dtype"),
@@ -60,6 +60,8 @@ class Op:
     computes_shapes: ClassVar[bool] = False
     # Whether the chip's kernel exists in NC1HWC0 only.
     needs_blocks: ClassVar[bool] = False
+    # Whether it writes NC1HWC0 though it reads no tensor in that format.
+    writes_blocks: ClassVar[bool] = False
     # Whether its sums would run in another order in another format. The host then fixes one.
     sums_in_blocks: ClassVar[bool] = False
     # The error allowed to the fast kernel ahead of its rounding, in fp32 ULPs.

@@ -184,3 +184,14 @@ class Signature:
         """ONNX allows one list, at the end. Any other needs its length in an attribute."""
         lists = [port for port in self.inputs if port.many]
         return [] if lists == list(self.inputs[-1:]) else lists
+
+    def spread(self, items: Sequence[Any]) -> dict[str, Any]:
+        """Inputs by port, from a flat list. A list port takes what the later ports leave."""
+        ports, rest = {}, list(items)
+        for position, port in enumerate(self.inputs):
+            taken = len(rest) - (len(self.inputs) - position - 1) if port.many else 1
+            members, rest = rest[:taken], rest[taken:]
+            ports[port.name] = members if port.many else next(iter(members), None)
+        if any(item is not None for item in rest):
+            raise GeError(f"{self.name} takes {len(self.inputs)} inputs here")
+        return ports

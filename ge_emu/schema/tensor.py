@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ge_emu.schema import dims
 from ge_emu.schema.dtypes import DType
-from ge_emu.schema.layouts import Blocked
+from ge_emu.schema.layouts import Layout
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def dtype_of(value: ir.Value) -> DType | None:
 class Tensor:
     """A view of a graph value. Asking for what is not known raises Unknown."""
 
-    def __init__(self, source: ir.Value, layout: Blocked | None = None, rank: int | None = None):
+    def __init__(self, source: ir.Value, layout: Layout | None = None, rank: int | None = None):
         self.source, self.layout, self._port_rank = source, layout, rank
 
     @property

@@ -1,0 +1,150 @@
+"""The command `bench`, with the flags of ais_bench and of `msit benchmark`."""
+
+import json
+import re
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ge_emu.cli.common import say, tell
+from ge_emu.errors import GeError, unknown_name
+
+_TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+HOST_TIMES = "host times of the emulator, which say nothing of a card's"
+
+
+def _flag(name: str, help: str, *others: str, **settings: Any) -> Any:
+    hyphenated = re.sub("(?<=[a-z])(?=[A-Z])|_", "-", name).lower()
+    return Option(*dict.fromkeys([f"--{name}", f"--{hyphenated}", *others]), help=help, **settings)
+
+
+def _truth(text: Any) -> bool:
+    if str(text).lower() not in _TRUTHS:
+        raise unknown_name("truth value", text, _TRUTHS)
+    return _TRUTHS[str(text).lower()]
+
+
+def _switch(name: str, help: str) -> Any:
+    return _flag(name, help, metavar="0|1")
+
+
+def bench(
+    model: Annotated[Path, _flag("model", "A compiled model.", "-m", "--om-model", "-om")],
+    inputs: Annotated[
+        str | None, _flag("input", "Files, or a folder for each input, between commas.", "-i")
+    ] = None,
+    output: Annotated[Path | None, _flag("output", "The parent folder of results.", "-o")] = None,
+    dirname: Annotated[str | None, _flag("output_dirname", "[default: the time]", "-od")] = None,
+    outfmt: Annotated[str, _flag("outfmt", "BIN, NPY or TXT.")] = "BIN",
+    loop: Annotated[int, _flag("loop", "Timed runs of each batch.", "-l", min=1)] = 1,
+    warmup: Annotated[int, _flag("warmup_count", "Untimed runs.", min=0)] = 1,
+    filler: Annotated[str, _flag("pure_data_type", "With no input: zero or random.")] = "zero",
+    batch_gear: Annotated[str | None, _flag("dymBatch", "A batch gear, such as 2.")] = None,
+    size_gear: Annotated[str | None, _flag("dymHW", "A size gear, such as 300,500.")] = None,
+    dims_gear: Annotated[str | None, _flag("dymDims", "A gear, such as x:1,600;y:1,3.")] = None,
+    shape: Annotated[str | None, _flag("dymShape", "Shapes within the model's ranges.")] = None,
+    series: Annotated[str | None, _flag("dymShape_range", "Such as x:1~4,3,224-256.")] = None,
+    own_gears: Annotated[str, _switch("auto_set_dymdims_mode", "Gears from .npy files.")] = "0",
+    own_shapes: Annotated[str, _switch("auto_set_dymshape_mode", "Shapes from .npy files.")] = "0",
+    reserved: Annotated[str | None, _flag("outputSize", "Bytes for each output.")] = None,
+    batchsize: Annotated[
+        int | None, _flag("batchsize", "For the throughput.", "--batch-size", min=1)
+    ] = None,
+    axis: Annotated[int, _flag("output_batchsize_axis", "Where to cut outputs.", min=0)] = 0,
+    profiler: Annotated[str, _switch("profiler", "Write the estimated op_summary.")] = "0",
+    debug: Annotated[str, _switch("debug", "Describe the inputs and outputs.")] = "0",
+    dump: Annotated[str, _switch("dump", "No effect.")] = "0",
+    all_summary: Annotated[str, _switch("display_all_summary", "No effect.")] = "0",
+    device: Annotated[str | None, _flag("device", "No effect.", "-d")] = None,
+    acl_json: Annotated[str | None, _flag("acl_json_path", "No effect.")] = None,
+    run_mode: Annotated[str | None, _flag("run_mode", "No effect.")] = None,
+    pipeline: Annotated[str | None, _flag("pipeline", "No effect.")] = None,
+    threads: Annotated[str | None, _flag("threads", "No effect.")] = None,
+) -> None:
+    """Run a compiled model over files, as ais_bench does. Its times are this host's."""
+    from ge_emu.compat.ais_bench import InferSession, batches
+    from ge_emu.compiler.model import TensorSpec
+    from ge_emu.files import write_text
+
+    idle = {"dump": _truth(dump), "display_all_summary": _truth(all_summary), "device": device}
+    idle |= {
+        "acl_json_path": acl_json,
+        "run_mode": run_mode,
+        "pipeline": pipeline,
+        "threads": threads,
+    }
+    for name in filter(idle.get, idle):
+        tell(f"note: --{name} has no effect here" + "; `compare` shows layers" * (name == "dump"))
+    if outfmt.upper() not in ("BIN", "NPY", "TXT"):
+        raise unknown_name("--outfmt", outfmt, ("BIN", "NPY", "TXT"))
+    if filler not in ("zero", "random"):
+        raise unknown_name("--pure_data_type", filler, ("zero", "random"))
+    if output is None and (dirname or _truth(profiler)):
+        raise GeError("--output_dirname and --profiler need --output")
+    if reserved and not re.fullmatch(r"[0-9]{1,18}(,[0-9]{1,18})*", reserved):
+        raise GeError(f"--outputSize takes numbers between commas, not {reserved!r}")
+    choices = {"dymBatch": batch_gear, "dymHW": size_gear, "dymDims": dims_gear}
+    choices |= {"dymShape": shape, "dymShape_range": series}
+    chosen = [(flag, value) for flag, value in choices.items() if value not in (None, "0")]
+    is_auto = _truth(own_gears) or _truth(own_shapes)
+    if len(chosen) + is_auto > 1 or (is_auto and not inputs) or (series and inputs):
+        raise GeError("choose shapes in one way; the auto modes need --input, a series takes none")
+
+    session = InferSession(0, model, debug=_truth(debug), loop=loop)
+    compiled = session._model
+    shapes = [list(map(TensorSpec.of, compiled._graph.inputs))]  # the largest gear
+    for flag, value in chosen:
+        shapes = batches.chosen_shapes(compiled, flag, value or "")
+    if inputs:
+        samples = batches.samples_of(inputs, shapes[0])
+        work = (batches.own_shapes if is_auto else batches.in_batches)(samples, shapes[0])
+    else:
+        work = (batches.made_up(specs, filler == "random") for specs in shapes)
+    sizes = [int(size) for size in reserved.split(",")] if reserved else 100_000
+    mode = "dymshape" if shape or series or _truth(own_shapes) else "dymdims"
+    folder = output and output / (dirname or time.strftime("%Y_%m_%d-%H_%M_%S"))
+
+    files: list[dict[str, list[str]]] = []
+    seen: list[int] = []
+    for batch in work:
+        if not seen:
+            session.loop = 1
+            for _ in range(warmup):
+                session.infer(batch.arrays, mode, sizes)
+            session.loop = loop
+            session.reset_summaryinfo()
+        results = session.infer(batch.arrays, mode, sizes)
+        seen.append(batchsize or next((len(x) for x in batch.arrays[:1] if x.ndim), 1))
+        written = (
+            batches.write_results(batch, results, folder, outfmt.lower(), axis) if folder else []
+        )
+        for given, own in zip(batch.samples or [()], written):
+            files.append({"infiles": list(map(str, given)), "outfiles": list(map(str, own))})
+
+    times = _statistics(session.summary().exec_time_list)
+    throughput = 1000 * sum(seen) / len(seen) / times["mean"]
+    say(f"These are {HOST_TIMES}.")
+    say("NPU_compute_time (ms): " + ", ".join(f"{k} = {v:.6g}" for k, v in times.items()))
+    say(f"throughput 1000*batchsize.mean/NPU_compute_time.mean: {throughput:.6g}")
+    if folder:
+        no_copies = _statistics([0.0] * len(seen))
+        summary = {"measured_on": HOST_TIMES, "NPU_compute_time": times, "throughput": throughput}
+        summary |= {"H2D_latency": no_copies, "D2H_latency": no_copies}
+        summary["filesinfo"] = dict(enumerate(files))
+        write_text(f"{folder}_summary.json", json.dumps(summary, indent=4) + "\n")
+        if _truth(profiler):
+            last = {spec.name: x.shape for spec, x in zip(compiled.inputs, batch.arrays)}
+            write_text(
+                folder / "profiler/op_summary_estimate.csv", compiled._sized(last).op_summary()
+            )
+        say(f"Wrote {folder}")
+
+
+def _statistics(times: list[float]) -> dict[str, float]:
+    import numpy as np
+
+    median, high = np.percentile(times, [50, 99]).tolist()
+    spread = {"min": min(times), "max": max(times), "mean": sum(times) / len(times)}
+    return spread | {"median": median, "percentile(99%)": high, "count": len(times)}

@@ -1,0 +1,173 @@
+"""ais_bench's files: how they make up batches, and how results are cut up and named."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ge_emu.array_files import read_arrays
+from ge_emu.compat.ais_bench.descriptors import fixed_bytes
+from ge_emu.compiler.model import CompiledModel, TensorSpec
+from ge_emu.compiler.shapes import parse_input_shape
+from ge_emu.errors import GeError, counted, listing, unknown_name
+from ge_emu.files import reading, writing
+from ge_emu.runtime.feeds import files_in, shape_text
+
+Specs = list[TensorSpec]
+
+
+@dataclass
+class Batch:
+    arrays: list[np.ndarray]
+    samples: list[tuple[Path, ...]]  # a file for each input; none if the data is made up
+    slots: int = 1  # more than there are samples if the batch was filled up
+
+
+def chosen_shapes(model: CompiledModel, flag: str, value: str) -> list[Specs]:
+    """The inputs' shapes under a flag such as --dymBatch. Only --dymShape_range gives several."""
+    if flag in ("dymBatch", "dymHW"):
+        gears = {gear._build.gear: gear.inputs for gear in model.gears}
+        if (name := value.replace(" ", "")) not in gears:
+            choices = "; ".join(gears) or "none, since the model has fixed shapes"
+            raise GeError(f"--{flag}: no gear {value} was compiled; the gears are: {choices}")
+        return [gears[name]]
+    specs = {spec.name: spec for spec in model.inputs}
+    series = []
+    for text in _series(value) if flag == "dymShape_range" else [value]:
+        shapes = parse_input_shape(text, f"--{flag}")
+        for name, shape in shapes.items():
+            if name not in specs:
+                raise unknown_name(f"input in --{flag}:", name, specs)
+            if not all(isinstance(size, int) and size > 0 for size in shape):
+                raise GeError(f"--{flag}: the sizes of {name!r} must be positive numbers")
+        series.append(
+            [replace(s, shape=tuple(shapes[n])) if n in shapes else s for n, s in specs.items()]
+        )
+    return series
+
+
+def _series(text: str) -> Iterator[str]:
+    """`200~203` is each size from the one to the other, and `200-300` is those two."""
+    parts = re.split(r"(?<=[:,])([0-9]{1,9}(?:~[0-9]{1,9}|(?:-[0-9]{1,9})+))(?=[,;]|$)", text)
+    choices: list[Sequence[object]] = []
+    for index, part in enumerate(parts):
+        if index % 2 and "~" in part:
+            low, high = map(int, part.split("~"))
+            choices.append(range(low, high + 1))
+        else:
+            choices.append(part.split("-") if index % 2 else [part])
+    if not 0 < math.prod(map(len, choices)) <= 10_000:
+        raise GeError("--dymShape_range must give from 1 to 10000 shapes")
+    return ("".join(map(str, chosen)) for chosen in itertools.product(*choices))
+
+
+def _size(spec: TensorSpec) -> int:
+    if (size := fixed_bytes(spec)) is None:
+        raise GeError(
+            f"input {spec.name!r} has shape {shape_text(spec.shape)}: choose one with --dymBatch, "
+            "--dymHW, --dymDims or --dymShape"
+        )
+    return size
+
+
+def _from_bytes(data: bytes, spec: TensorSpec) -> np.ndarray:
+    return np.frombuffer(data, spec.dtype).reshape(spec.shape)  # type: ignore[arg-type]
+
+
+def made_up(specs: Specs, is_random: bool) -> Batch:
+    """Random data is random bytes, as in ais_bench, so floats can be NaN."""
+    make = np.random.default_rng(0).bytes if is_random else bytes
+    return Batch([_from_bytes(make(_size(spec)), spec) for spec in specs], [])
+
+
+def samples_of(argument: str, specs: Specs) -> list[tuple[Path, ...]]:
+    """One folder for each input, or files that take the inputs in turn."""
+    paths = [Path(part.strip()) for part in argument.split(",")]
+    if any(path.is_dir() for path in paths):
+        columns = [files_in(path, (".bin", ".npy")) for path in paths]
+    else:
+        columns = [paths[first :: len(specs)] for first in range(len(specs))]
+    if len(columns) != len(specs) or len(set(map(len, columns))) > 1:
+        raise GeError(
+            f"the model has {counted(len(specs), 'input')}, and each needs the same number of "
+            f"files, but --input gives {listing([str(len(column)) for column in columns])}"
+        )
+    samples = list(zip(*columns))
+    stems: dict[str, Path] = {}
+    for first, *_ in samples:
+        if stems.setdefault(stem_of(first), first) != first:
+            raise GeError(
+                f"the results of {stems[stem_of(first)]} and {first} would have the same name, "
+                "since a name is cut at its first dot"
+            )
+    return samples
+
+
+def stem_of(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def _read(path: Path, spec: TensorSpec) -> np.ndarray:
+    if path.suffix.lower() != ".npy":
+        with reading(path):
+            return np.frombuffer(path.read_bytes(), np.uint8)
+    array = read_arrays(path)
+    if isinstance(array, dict) or array.dtype != spec.dtype:
+        found = "a .npz file" if isinstance(array, dict) else array.dtype
+        raise GeError(f"{path} is {found}, but input {spec.name!r} is {spec.dtype}")
+    return array
+
+
+def own_shapes(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]:
+    for files in samples:
+        if any(path.suffix.lower() != ".npy" for path in files):
+            raise GeError("only .npy files say their shapes")
+        yield Batch(list(map(_read, files, specs)), [files])
+
+
+def in_batches(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]:
+    """As many files as fill the first input. A short last batch repeats its first sample."""
+    slots = max(_size(specs[0]) // max(_read(samples[0][0], specs[0]).nbytes, 1), 1)
+    for start in range(0, len(samples), slots):
+        own, arrays = samples[start : start + slots], []
+        for spec, files in zip(specs, zip(*own, *own[:1] * (slots - len(own)))):
+            parts = [_read(path, spec).tobytes() for path in files]
+            for path, part in zip(files, parts):
+                if len(part) * slots != _size(spec):
+                    raise GeError(
+                        f"{path} has {len(part)} bytes, but input {spec.name!r}, {spec.dtype} "
+                        f"{shape_text(spec.shape)}, takes {_size(spec)} "
+                        f"from {counted(slots, 'file')}"
+                    )
+            arrays.append(_from_bytes(b"".join(parts), spec))
+        yield Batch(arrays, own, slots)
+
+
+def write_results(
+    batch: Batch, outputs: list[np.ndarray], folder: Path, kind: str, axis: int
+) -> list[list[Path]]:
+    """For each sample, its files."""
+    stems = [stem_of(files[0]) for files in batch.samples] or ["pure_infer_data"]
+    paths = [[folder / f"{s}_{index}.{kind}" for index in range(len(outputs))] for s in stems]
+    for index, output in enumerate(outputs):
+        if batch.slots > 1 and (axis >= output.ndim or output.shape[axis] % batch.slots):
+            raise GeError(
+                f"output {index} has shape {list(output.shape)}, which cannot be cut into "
+                f"{batch.slots} samples on axis {axis}: set --output_batchsize_axis"
+            )
+        for own, part in zip(
+            paths, np.split(output, batch.slots, axis) if batch.slots > 1 else [output]
+        ):
+            with writing(own[index]) as file:
+                if kind == "npy":
+                    np.save(file, part)
+                elif kind == "bin":
+                    file.write(part.tobytes())
+                else:
+                    rows = part.reshape(math.prod(part.shape[:-1]), *part.shape[-1:] or [1])
+                    np.savetxt(file, rows, "%d" if part.dtype.kind in "iub" else "%.9g")
+    return paths

@@ -1,0 +1,1 @@
+"""ATC's command line, on the options of `compile`."""

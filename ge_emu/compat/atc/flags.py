@@ -1,0 +1,150 @@
+"""ATC's flags, and what each comes to here. None is dropped in silence."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ge_emu.errors import GeError, listing, punctuation_hint, unknown_name
+
+Flags = dict[str, str]
+
+# These are options of `compile` under the same name, with the same value.
+_SAME = (
+    *("input_shape", "input_format", "dynamic_batch_size", "dynamic_image_size", "dynamic_dims"),
+    *("out_nodes", "output_type", "input_fp16_nodes", "insert_op_conf", "fusion_switch_file"),
+    *("precision_mode", "precision_mode_v2", "keep_dtype", "customize_dtypes", "modify_mixlist"),
+)
+_ZERO_OR_ONE = {
+    "is_weight_clip": "weight_clip",
+    "enable_small_channel": "enable_small_channel",
+    "disable_reuse_memory": "disable_reuse_memory",
+}
+_SWITCHES = {"oo_constant_folding": "ConstantFoldingPass", "oo_dead_code_elimination": "PrunePass"}
+MODELLED = (
+    *("model", "framework", "output", "soc_version", "mode", "om", "json", "singleop"),
+    *("check_report", "export_compile_stat", "display_model_info", "input_shape_range"),
+    *("optimization_switch", "oo_level", "plugin", *_SAME, *_ZERO_OR_ONE, *_SWITCHES),
+)
+NO_EFFECT = (
+    *("log", "buffer_optimize", "aicore_num", "core_type", "auto_tune_mode", "deterministic"),
+    *("enable_single_stream", "op_debug_level", "op_debug_config", "debug_dir", "dump_mode"),
+    *("op_compiler_cache_dir", "op_compiler_cache_mode", "mdl_bank_path", "op_bank_path"),
+    *("save_original_model", "shape_generalized_build_mode", "status_check", "external_weight"),
+    *("host_env_os", "host_env_cpu", "virtual_type", "atomic_clean_policy", "topo_sorting_mode"),
+    *("ac_parallel_enable", "quant_dumpable", "tiling_schedule_optimize", "input_hint_shape"),
+    *("weight", "op_name_map", "enable_scope_fusion_passes", "enable_compress_weight"),
+    *("compress_weight_conf", "enable_graph_parallel", "graph_parallel_option_path"),
+)
+# What each would change on a card, and the value that changes nothing.
+NOT_MODELLED = {
+    "op_select_implmode": ("the precision of kernels", "high_performance"),
+    "optypelist_for_implmode": ("the precision of those ops", None),
+    "op_precision_mode": ("the precision of the ops that it names", None),
+    "allow_hf32": ("the precision of fp32 cube ops", "false"),
+    "compression_optimize_conf": ("results, by quantising the model", None),
+    "sparsity": ("results, by pruning weights", "0"),
+    "is_input_adjust_hw_layout": ("the dtype and format of inputs", "false"),
+    "is_output_adjust_hw_layout": ("the dtype and format of outputs", "false"),
+}
+_CHOICES = {
+    "log": (("debug", "info", "warning", "error", "null"), "E10010"),
+    "mode": (("0", "1", "3", "5", "6", "30"), "E10001"),
+    "framework": (("0", "1", "3", "5"), "E10001"),
+    "oo_level": (("O1", "O3"), "E10001"),
+    "export_compile_stat": (("0", "1", "2"), "E10001"),
+    "buffer_optimize": (("l2_optimize", "l1_optimize", "off_optimize"), "E10001"),
+    "op_select_implmode": (
+        tuple(f"high_{a}{b}" for a in ("precision", "performance") for b in ("", "_for_all")),
+        "E10001",
+    ),
+    **dict.fromkeys([*_ZERO_OR_ONE, "display_model_info"], (("0", "1"), "E10006")),
+    **dict.fromkeys(_SWITCHES, (("true", "false"), "E10005")),
+}
+_ALL = (*MODELLED, *NO_EFFECT, *NOT_MODELLED)
+
+
+def parse(arguments: Sequence[str]) -> tuple[Flags, list[str]]:
+    """The flags, from `--flag=value` or `--flag value`, and notes. A unique prefix will do."""
+    flags: Flags = {}
+    notes, rest, previous = [], list(arguments), ""
+    while rest:
+        word = rest.pop(0)
+        if not word.startswith("-"):
+            if previous.endswith("="):
+                raise GeError(f"{previous} has no value: remove the space before {word} (E10004)")
+            raise GeError(f"{word!r} belongs to no flag (E10001){punctuation_hint(word)}")
+        spelling, has_value, value = word.lstrip("-").partition("=")
+        name, previous = _full_name(spelling.replace("-", "_")), word
+        if not has_value:
+            if not rest or rest[0].startswith("--"):
+                raise GeError(f"--{name} has no value (E10004)")
+            value = rest.pop(0)
+        if flags.get(name, value) != value:
+            notes.append(f"--{name} is given twice, and {value!r} wins")
+        flags[name] = value
+    notes += [f"--{name} is empty, so it has its default" for name, v in flags.items() if not v]
+    flags = {name: value for name, value in flags.items() if value}
+    for name in flags.keys() & _CHOICES.keys():
+        if flags[name] not in (choices := _CHOICES[name][0]):
+            raise GeError(
+                f"{unknown_name(f'--{name}', flags[name], choices)} ({_CHOICES[name][1]})"
+            )
+    return flags, notes
+
+
+def _full_name(spelling: str) -> str:
+    fitting = [spelling] if spelling in _ALL else [n for n in _ALL if n.startswith(spelling)]
+    if len(fitting) > 1:
+        raise GeError(f"--{spelling} could be {listing(fitting)} (E10001)")
+    if not fitting:
+        error = unknown_name("flag", spelling, _ALL)
+        raise GeError(f"{error} (E10001){punctuation_hint(spelling)}")
+    return fitting[0]
+
+
+def remarks(flags: Flags) -> Iterator[str]:
+    """A line for each flag that is accepted but not emulated."""
+    for name, value in flags.items():
+        change, harmless = NOT_MODELLED.get(name, (None, value))
+        if name in MODELLED:
+            continue
+        if set(value.split(",")) <= {harmless} or value == harmless:
+            yield f"note: --{name}={value} does not affect the emulation"
+        else:
+            yield f"warning: --{name} is not modelled, and on a card it can change {change}"
+
+
+def required(flags: Mapping[str, str], *names: str) -> None:
+    for name in names:
+        if name not in flags:
+            raise GeError(f"--{name} is required (E10007)")
+
+
+def compile_options(flags: Flags) -> tuple[dict[str, Any], list[str]]:
+    """The options, and notes."""
+    from ge_emu.compiler.switches import STATES, as_atc_would
+    from ge_emu.passes import pipeline
+
+    options: dict[str, Any] = {name: flags[name] for name in _SAME if name in flags}
+    options |= {option: flags[n] == "1" for n, option in _ZERO_OR_ONE.items() if n in flags}
+    options["soc"] = flags.get("soc_version")
+    if "input_shape_range" in flags:
+        if others := [name for name in _SAME[:1] + _SAME[2:5] if name in flags]:
+            raise GeError(f"--input_shape_range and --{others[0]} exclude each other (E10009)")
+        options["input_shape"] = flags["input_shape_range"]
+
+    switches = as_atc_would({"ALL": False}, "")[0] if flags.get("oo_level") == "O1" else {}
+    switches |= {step: flags[name] == "true" for name, step in _SWITCHES.items() if name in flags}
+    others = []
+    for entry in filter(str.strip, flags.get("optimization_switch", "").split(";")):
+        if not (match := re.fullmatch(r"\s*(\w+)\s*:\s*(on|off)\s*", entry, re.ASCII)):
+            raise GeError(
+                f"--optimization_switch: {entry!r} is not PASS:on or PASS:off (E10001)"
+                + punctuation_hint(entry)
+            )
+        if match[1] in pipeline.switch_names():
+            switches[match[1]] = STATES[match[2]]
+        else:
+            others.append(match[1])
+    notes = [f"not emulated, so its switch has no effect here: {listing(others)}"] * bool(others)
+    return options | {"fusion_switch": switches}, notes

@@ -1,0 +1,116 @@
+"""The options that change a model's inputs and outputs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.compiler.aipp_file import AippConfig, read_aipp, related_input
+from ge_emu.compiler.shapes import GEAR_OPTIONS, Shapes
+from ge_emu.errors import GeError, punctuation_hint, unknown_name
+from ge_emu.schema import graphs
+from ge_emu.schema.dtypes import FLOAT16, FLOATS, NUMBERS, DType, is_among, parse_dtype
+from ge_emu.schema.tensor import dtype_of
+
+_FORMATS = ("NCHW", "NHWC", "NCDHW", "ND")
+_EVERY_OUTPUT = ""
+
+
+def _entries(given: str | Iterable[str] | None) -> list[str]:
+    parts = given.strip().strip("\"'").split(";") if isinstance(given, str) else given or ()
+    return [entry for part in parts if (entry := str(part).strip())]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    input_format: str = "NCHW"
+    out_nodes: Sequence[str] = ()
+    output_types: Mapping[str, DType] = field(default_factory=dict)  # by entry of out_nodes
+    fp16_inputs: Sequence[str] = ()
+    aipp: Sequence[AippConfig] = ()
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], shapes: Shapes) -> "Boundary":
+        input_format, config = options.get("input_format") or "NCHW", options.get("insert_op_conf")
+        if input_format not in _FORMATS:
+            raise GeError(f"{unknown_name('input_format', input_format, _FORMATS)} (E10001)")
+        if config is not None and shapes.gear_option == GEAR_OPTIONS[2]:
+            raise GeError("dynamic_dims and insert_op_conf exclude each other (E10047)")
+        needs_images = config is not None or shapes.gear_option == GEAR_OPTIONS[1]
+        if needs_images and input_format not in _FORMATS[:2]:
+            raise GeError("AIPP and dynamic_image_size need input_format NCHW or NHWC (E10001)")
+        aipp = [] if config is None else read_aipp(config)
+        for block in aipp if shapes.gear_option == GEAR_OPTIONS[1] else []:
+            for name in ("crop", "padding", "src_image_size_w", "src_image_size_h"):
+                if block.values.get(name):
+                    raise block.error(name, f"{name} cannot be set with dynamic_image_size")
+        out_nodes, inputs = (_entries(options.get(n)) for n in ("out_nodes", "input_fp16_nodes"))
+        types = _output_types(options.get("output_type"), out_nodes)
+        return cls(input_format, out_nodes, types, inputs, aipp)
+
+    def apply(self, graph: ir.Graph) -> dict[str, DType]:
+        """Cut the graph at `out_nodes`. Gives the inputs and outputs that get another dtype."""
+        if self.out_nodes:
+            graph.outputs[:] = _chosen_outputs(graph, self.out_nodes)
+            graphs.remove_dead_nodes(graph)
+            graphs.remove_unused_constants(graph)
+        inputs = {value.name or "": value for value in graph.inputs}
+        images = [related_input(block, graph) for block in self.aipp]
+        for block, image in zip(self.aipp, images):
+            if images.count(image) > 1:
+                raise block.error("", f"input {image.name!r} has more than one aipp_op")
+        for name in self.fp16_inputs:
+            if name not in inputs:
+                code = "E10017" if any(node.name == name for node in graph) else "E10016"
+                raise GeError(f"input_fp16_nodes: {unknown_name('input', name, inputs)} ({code})")
+            if inputs[name] in images:
+                raise GeError(f"input {name!r} cannot have both AIPP and input_fp16_nodes (E10034)")
+            if not is_among(dtype_of(inputs[name]), FLOATS):
+                raise GeError(f"input_fp16_nodes: {name!r} is {dtype_of(inputs[name])} (E10001)")
+        types = dict.fromkeys(self.fp16_inputs, FLOAT16)
+        for entry, value in zip(self.out_nodes or [""] * len(graph.outputs), graph.outputs):
+            dtype = self.output_types.get(entry, self.output_types.get(_EVERY_OUTPUT))
+            if value.is_graph_input() and (dtype is not None or value.name in types):
+                raise GeError(f"{value.name!r} is input and output at once, so its dtype is fixed")
+            types |= {} if dtype is None else {value.name or "": dtype}
+        return types
+
+
+def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DType]:
+    types = {}
+    for entry in _entries(given):
+        output, _, name = entry.rpartition(":")
+        try:
+            types[output] = parse_dtype(name.strip())
+        except GeError as error:
+            raise GeError(f"output_type: {error} (E10001){punctuation_hint(entry)}") from None
+        if types[output] not in NUMBERS:
+            raise GeError(f"output_type cannot be {name} (E10001)")
+        if output and output not in out_nodes:
+            raise GeError(f"output_type names {output!r}, which is not in out_nodes (E10001)")
+    return types
+
+
+def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
+    outputs = {value.name or "": value for value in graph.outputs}
+    if len(set(entries)) < len(entries):
+        raise GeError("out_nodes has the same output twice (E10001)")
+    if all(entry in outputs for entry in entries):
+        return [outputs[entry] for entry in entries]
+    nodes, chosen = {node.name or "": node for node in graph}, []
+    for entry in entries:
+        if not (match := re.fullmatch(r"(.+):([0-9]{1,9})", entry)):
+            if entry in outputs:
+                raise GeError("out_nodes cannot mix NODE:INDEX with outputs' names (E10001)")
+            inner = (v for node in graph for v in node.outputs if entry in (v.name, node.name))
+            hint = "".join(f"; write {v.producer().name}:{v.index()}" for v in inner)  # type: ignore[union-attr]
+            error = unknown_name("output", entry, outputs)
+            raise GeError(f"out_nodes: {error} (E10016){hint or punctuation_hint(entry)}")
+        if (node := nodes.get(match[1])) is None:
+            raise GeError(f"out_nodes: {unknown_name('node', match[1], nodes)} (E10016)")
+        if int(match[2]) >= len(node.outputs) or not node.outputs[int(match[2])].name:
+            raise GeError(f"out_nodes: {graphs.label(node)} has no output {match[2]} (E10003)")
+        chosen.append(node.outputs[int(match[2])])
+    return chosen

@@ -1,0 +1,1 @@
+"""A compiled graph as the chip would see it: its kernels, their time, and their memory."""

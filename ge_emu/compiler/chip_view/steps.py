@@ -1,0 +1,129 @@
+"""The chip's work in order: what each kernel reads and writes, and what needs no kernel."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ge_emu.passes.grouping import kernels_of
+from ge_emu.schema import dims, graphs
+from ge_emu.schema.bound import Bound
+from ge_emu.schema.layouts import C0, Layout, plain_format
+from ge_emu.schema.op import REGISTRY, Role
+from ge_emu.schema.tensor import Tensor, dtype_of, holds
+
+Alias = tuple[ir.Value, int]  # the tensor that another lies in, and how many bytes in
+
+
+@dataclass(eq=False)
+class Step:
+    members: list[ir.Node]
+    reads: list[ir.Value]
+    writes: list[ir.Value]
+    is_kernel: bool = True
+
+
+class Schedule:
+    """`largest` has the sizes to assume, by input and axis. An open batch that it lacks is 1."""
+
+    def __init__(self, graph: ir.Graph, largest: Mapping[str, Mapping[int, int | None]]) -> None:
+        self.graph = graph
+        self._sizes: dict[dims.Dim, int] = {}
+        for value in graph.inputs:
+            shape = () if value.shape is None else dims.from_ir(value.shape)
+            for axis, size in enumerate(shape):
+                assumed = largest.get(value.name or "", {}).get(axis)
+                if not dims.is_static(size) and (assumed is not None or axis == 0):
+                    self._sizes[size] = self._sizes.get(size, 1) if assumed is None else assumed
+        self._shapes: dict[ir.Value, tuple[int, ...] | None] = {}
+        self._layouts: dict[ir.Value, Layout] = {}
+        self.aliases: dict[ir.Value, Alias] = {}
+        for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
+            if "output_layouts" in node.attributes:
+                bound = Bound(node)
+                tensors = (*bound.flat_inputs, *bound.outputs)
+                self._layouts |= {t.source: t.layout for t in tensors if t and t.layout}
+        self.steps = list(self._steps(graph))
+
+    def shape(self, value: ir.Value) -> tuple[int, ...] | None:
+        """As stored. None if a size is open."""
+        if value not in self._shapes:
+            sizes: Sequence[dims.Dim] = [None] if value.shape is None else dims.from_ir(value.shape)
+            known = [size.subs(self._sizes) if hasattr(size, "subs") else size for size in sizes]
+            is_fixed = dims.is_static(*known) and dtype_of(value) is not None
+            self._shapes[value] = tuple(max(int(n), 0) for n in known) if is_fixed else None
+        return self._shapes[value]
+
+    def elements(self, value: ir.Value) -> int:
+        return math.prod(self.shape(value) or ())
+
+    def bytes(self, value: ir.Value) -> int | None:
+        shape = self.shape(value)
+        return None if shape is None else math.prod(shape) * Tensor(value).dtype.itemsize
+
+    def layout(self, value: ir.Value) -> Layout | None:
+        return self._layouts.get(value)
+
+    def format(self, value: ir.Value) -> str:
+        layout = self.layout(value)
+        return layout.name if layout else plain_format(len(value.shape or ()))
+
+    def root(self, value: ir.Value) -> Alias:
+        offset = 0
+        while value in self.aliases:
+            value, further = self.aliases[value]
+            offset += further
+        return value, offset
+
+    def _steps(self, graph: ir.Graph) -> Iterator[Step]:
+        for members in kernels_of(graph):
+            head = members[0]
+            made = {value for node in members for value in node.outputs}
+            reads = [v for node in members for v in graphs.values_read(node) if v not in made]
+            writes = [value for value in members[-1].outputs if graphs.is_used(value)]
+            if graphs.is_control_flow(head):
+                # A loop reads again what its body has read, so all that lives to its end.
+                bodies = graphs.subgraphs(head)
+                states = [value for body in bodies for value in body.inputs]
+                yield Step(members, reads, [*states, *writes], is_kernel=False)
+                for body in bodies:
+                    yield from self._steps(body)
+                results = [value for body in bodies for value in body.outputs]
+                yield Step(members, [*reads, *states, *results, *writes], [], is_kernel=False)
+            else:
+                is_free = graphs.is_ge(head) and holds(lambda: self._shares_memory(head))
+                yield Step(members, list(dict.fromkeys(reads)), writes, not is_free)
+
+    def _shares_memory(self, node: ir.Node) -> bool:
+        inputs = graphs.present_inputs(node)
+        if REGISTRY[node.op_type].role is Role.VIEW:
+            if node.op_type not in ("Shape", "Size"):
+                self.aliases[node.outputs[0]] = inputs[0], 0
+            return True
+        if node.op_type == "ConcatD":
+            # Each producer writes straight into the result, so it can serve only one.
+            are_own = all(
+                v.producer() and v.graph is node.graph and not v.is_graph_output() for v in inputs
+            )
+            is_first = len(set(inputs)) == len(inputs) and self.aliases.keys().isdisjoint(inputs)
+            axis, whole, parts = node.attributes["concat_dim"].as_int(), node.outputs[0], inputs
+            return are_own and is_first and self._side_by_side(whole, parts, axis)
+        if node.op_type in ("Split", "SplitV"):
+            whole, split_dim = inputs[1::-1] if node.op_type == "Split" else inputs[::2]
+            return self._side_by_side(whole, node.outputs, Tensor(split_dim).ints[0])
+        return False
+
+    def _side_by_side(self, whole: ir.Value, parts: Sequence[ir.Value], axis: int) -> bool:
+        """At batch 1, whole blocks of channels lie one after the other."""
+        shape, layout = self.shape(whole), self.layout(whole)
+        if shape is None or len(shape) != (5 if layout else 4) or (shape[0], axis % 4) != (1, 1):
+            return False
+        shapes = [self.shape(part) for part in parts]
+        if None in shapes or not (layout or all(s and s[1] % C0 == 0 for s in shapes[:-1])):
+            return False
+        offset = 0
+        for part in parts:
+            self.aliases[part] = whole, offset
+            offset += self.bytes(part) or 0
+        return True

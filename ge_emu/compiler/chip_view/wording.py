@@ -1,0 +1,40 @@
+"""The chip's view in sentences, for the terminal and for the report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ge_emu.compiler.chip_view.kernels import Kernel
+from ge_emu.compiler.chip_view.memory import MemoryPlan
+from ge_emu.errors import counted
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def time_sentence(kernels: Sequence[Kernel]) -> str:
+    by_bound: Counter[str] = Counter()
+    for kernel in kernels:
+        by_bound[kernel.bound or ""] += kernel.microseconds or 0  # type: ignore[assignment]
+    total, left_out = by_bound.total(), sum(kernel.microseconds is None for kernel in kernels)
+    if not total:
+        return "There is no time estimate: it needs a chip, and sizes that are fixed."
+    shares = (f"{time / total:.0%} {bound}" for bound, time in by_bound.most_common() if time)
+    sentence = (
+        f"Time on the chip, an estimate: {total / 1000:.3g} ms, bound by {', '.join(shares)}."
+    )
+    return sentence + f" It leaves out {counted(left_out, 'kernel')} of open size." * bool(left_out)
+
+
+def memory_sentence(plan: MemoryPlan) -> str:
+    sentence = (
+        f"Memory: {_size(plan.weight_bytes)} of weights, {_size(plan.feature_bytes)} of feature "
+        f"maps and {_size(plan.io_bytes)} of inputs and outputs"
+    )
+    if plan.unsized:
+        sentence += f", without {counted(len(plan.unsized), 'tensor')} of open size"
+    if plan.card_bytes is None:
+        return f"{sentence}. The card's memory is not known."
+    verdict = {True: "It fits", False: "It does not fit", None: "It may fit"}[plan.fits]
+    return f"{sentence}. {verdict} the card's {_size(plan.card_bytes)}."

@@ -1,0 +1,51 @@
+"""Each gear is a compile of its own. Their weights are held once."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ge_emu.compiler.shapes import Shapes
+from ge_emu.errors import GeError
+from ge_emu.passes.formats import PLAIN_TENSOR
+from ge_emu.schema import graphs
+
+
+def each_gear(model: ir.Model, shapes: Shapes) -> Iterator[tuple[str, ir.Model]]:
+    """Each gear's values and its own copy of the model; without gears, the model itself."""
+    if not shapes.gears:
+        yield "", model
+    for gear, sizes in shapes.gears.items():
+        copy = model.clone()
+        for value in copy.graph.inputs:
+            if value.name in sizes:
+                value.shape = ir.Shape(sizes[value.name])
+        yield gear, copy
+
+
+@contextlib.contextmanager
+def blaming_gear(gear: str) -> Iterator[None]:
+    try:
+        yield
+    except GeError as error:
+        if not gear:
+            raise
+        raise GeError(f"gear {gear}: {error}") from error
+
+
+class WeightPool:
+    def __init__(self) -> None:
+        self._tensors: dict[object, ir.TensorProtocol] = {}
+
+    def share(self, graph: ir.Graph) -> None:
+        """Replace each constant by an equal one of an earlier graph."""
+        for scope in graphs.all_graphs(graph):
+            for value in scope.initializers.values():
+                tensor = value.const_value
+                if tensor is not None and tensor.dtype != ir.DataType.STRING:
+                    plain = tensor.meta.get(PLAIN_TENSOR, tensor)
+                    layouts = [name for name, other in plain.meta.items() if other is tensor]
+                    digest = hashlib.sha256(plain.tobytes()).digest()
+                    key = plain.dtype, plain.shape.numpy(), *layouts, digest
+                    value.const_value = self._tensors.setdefault(key, tensor)

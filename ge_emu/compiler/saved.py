@@ -1,0 +1,139 @@
+"""The saved form of a compiled model: ONNX, with a record of the compile in its metadata."""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ge_emu.compiler.shapes import Ranges
+from ge_emu.errors import GeError
+from ge_emu.frontend.onnx_file import Source, read_model, sort
+from ge_emu.passes.base import Context
+from ge_emu.passes.precision import Precision
+from ge_emu.schema import graphs, standard
+from ge_emu.schema.chips import find_chip
+from ge_emu.schema.findings import Finding, NearMiss
+from ge_emu.schema.inference import infer_graph
+
+FORMAT_KEY, FORMAT_VERSION = "ge_emu.format_version", 1
+_RECORD_KEY, _GEARS_KEY = "ge_emu.compile", "ge_emu.gears"
+
+
+@dataclass(frozen=True)
+class Build:
+    """One run of the chip's pipeline. A model has one, or one for each gear."""
+
+    graph: ir.Graph
+    context: Context
+    output_ranks: dict[str, int] = field(default_factory=dict)
+    ranges: Ranges = field(default_factory=dict)
+    gear: str = ""  # its values, as in "1,160"
+
+
+def _wrapped(build: Build) -> ir.Model:
+    context = build.context
+    record = {
+        "soc": context.chip.name,
+        "precision_mode": context.precision.mode,
+        "overflow_mode": context.precision.overflow,
+        "fusion_switch": dict(context.switches),
+        "fusions": dict(context.fusions),
+        "findings": list(map(asdict, context.findings)),
+        "near_misses": list(map(asdict, context.near_misses)),
+        "small_channel": context.small_channel,
+        "reuse_memory": context.reuse_memory,
+        "ranges": build.ranges,
+        "gear": build.gear,
+    }
+    model = ir.Model(build.graph.clone(), ir_version=standard.IR_VERSION, producer_name="ge-emu")
+    model.metadata_props.update({FORMAT_KEY: str(FORMAT_VERSION), _RECORD_KEY: json.dumps(record)})
+    return model
+
+
+def as_model(main: Build, gears: Sequence[Build] = ()) -> ir.Model:
+    """The other gears go in the metadata, and their constants among the main graph's."""
+    model = _wrapped(main)
+    entries: list[Any] = []
+    pool = {id(value.const_value): name for name, value in model.graph.initializers.items()}
+    for gear in gears:
+        if gear is main:
+            entries.append(None)
+            continue
+        other, weights = _wrapped(gear), []
+        for name, value in list(other.graph.initializers.items()):
+            tensor = value.const_value
+            assert tensor is not None
+            if id(tensor) not in pool:
+                shared = graphs.shared_constant(model.graph, tensor, f"gear {gear.gear}:{name}")
+                pool[id(tensor)] = shared.name or ""
+            del other.graph.initializers[name]
+            value.const_value = None
+            other.graph.inputs.append(value)
+            weights.append(pool[id(tensor)])
+        data = ir.serde.serialize_model(other).SerializeToString()
+        entries.append({"model": base64.b64encode(data).decode(), "weights": weights})
+    if entries:
+        model.metadata_props[_GEARS_KEY] = json.dumps(entries)
+    return model
+
+
+def read_builds(source: Source) -> list[Build]:
+    model = read_model(source)
+    name = "the model" if isinstance(source, onnx.ModelProto) else source
+    version = model.metadata_props.get(FORMAT_KEY)
+    if version is None:
+        raise GeError(f"{name} is not a compiled model: compile it first")
+    if version != str(FORMAT_VERSION):
+        raise GeError(f"{name} has format version {version}, not {FORMAT_VERSION}: upgrade ge-emu")
+    try:
+        main = _build(model)
+        gears = [main if other is None else _build(other) for other in _other_gears(model)]
+    except (LookupError, TypeError, ValueError, AttributeError, DecodeError) as error:
+        raise GeError(f"{name} is damaged: its compile record cannot be read") from error
+    graphs.remove_unused_constants(model.graph)
+    return gears or [main]
+
+
+def _other_gears(model: ir.Model) -> Iterator[ir.Model | None]:
+    for entry in json.loads(model.metadata_props.get(_GEARS_KEY, "[]")):
+        if entry is None:
+            yield None
+            continue
+        other = read_model(onnx.ModelProto.FromString(base64.b64decode(entry["model"])))
+        for name in reversed(entry["weights"]):
+            value = other.graph.inputs.pop()
+            value.const_value = model.graph.initializers[name].const_value
+            other.graph.register_initializer(value)
+        yield other
+
+
+def _build(model: ir.Model) -> Build:
+    record: dict[str, Any] = json.loads(model.metadata_props[_RECORD_KEY])
+    context = Context(
+        find_chip(record["soc"]),
+        Precision(record["precision_mode"], record["overflow_mode"]),
+        dict(record["fusion_switch"]),
+        Counter(record["fusions"]),
+        [Finding(**finding) for finding in record["findings"]],
+        [NearMiss(**miss) for miss in record["near_misses"]],
+        model.opset_imports,
+        bool(record["small_channel"]),
+        bool(record["reuse_memory"]),
+    )
+    inputs = {value.name: range(len(value.shape or ())) for value in model.graph.inputs}
+    ranges = {
+        name: {
+            inputs[name][int(a)]: (int(low), high and int(high)) for a, (low, high) in axes.items()
+        }
+        for name, axes in record["ranges"].items()
+    }
+    ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
+    sort(model.graph)
+    infer_graph(model.graph, model.opset_imports)
+    return Build(model.graph, context, ranks, ranges, str(record["gear"]))

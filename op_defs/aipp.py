@@ -1,0 +1,177 @@
+"""AIPP, the chip's preprocessing of images."""
+
+from typing import Any
+
+import numpy as np
+
+from ge_emu.schema.chips import Chip
+from ge_emu.schema.dtypes import store
+from ge_emu.schema.toolkit import (
+    CARRIED,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    Array,
+    Attr,
+    Case,
+    Draw,
+    Emitter,
+    GeError,
+    Input,
+    Op,
+    Output,
+    Shape,
+    Tensor,
+    dims,
+)
+
+UINT8 = np.dtype(np.uint8)
+NV12, XRGB = "YUV420SP_U8", "XRGB8888_U8"
+# The last axis of each format. NV12 has its rows of Y, and then half as many of U and V in turn.
+BYTES_IN_A_ROW = {NV12: 1, XRGB: 4, "RGB888_U8": 3, "YUV400_U8": 1}
+
+
+class Aipp(Op):
+    """From uint8 NHWC: swap channels, crop, convert colour, normalise and pad, in that order."""
+
+    images = Input([UINT8], rank=4)
+    dtype = Attr(FLOAT32)
+    features = Output(dtype)
+    input_format = Attr(kind=str, choices=tuple(BYTES_IN_A_ROW))
+    data_format = Attr("NCHW", choices=("NCHW", "NHWC"))
+    channels = Attr(3)  # the first so many are kept
+    rbuv_swap_switch = Attr(False)
+    ax_swap_switch = Attr(False)
+    crop = Attr([], kind=list[int])  # top, left, height, width
+    matrix = Attr([], kind=list[int])  # 3 x 3, scaled by 256
+    input_bias = Attr([0, 0, 0])
+    output_bias = Attr([0, 0, 0])
+    mean_chn = Attr([0] * 4)
+    min_chn = Attr([0.0] * 4)
+    var_reci_chn = Attr([1.0] * 4)
+    padding = Attr([0] * 4)  # top, bottom, left, right
+    padding_value = Attr(0.0)
+    writes_blocks = property(lambda self: self.data_format == "NCHW")
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        return {"result_dtype": "float16"} if self.dtype in CARRIED and not chip.is_ideal else {}
+
+    @property
+    def order(self) -> list[int]:
+        """Where each channel is after the swaps."""
+        order = list(range(3 if self.input_format == NV12 else BYTES_IN_A_ROW[self.input_format]))
+        if self.input_format == XRGB and self.ax_swap_switch:
+            order = [1, 2, 3, 0]
+        if self.rbuv_swap_switch and len(order) > 1:
+            a, b = (1, 2) if self.input_format == NV12 else (0, 2)
+            order[a], order[b] = order[b], order[a]
+        return order
+
+    def infer(self, images: Tensor) -> Shape:
+        batch, height, width, depth = images.shape
+        dims.check_same([depth], [BYTES_IN_A_ROW[self.input_format]], "the image's last axis")
+        if self.input_format == NV12:
+            if dims.conflict([height % 3, width % 2], [0, 0]):
+                raise GeError(f"{NV12} needs an even height and width")
+            height = height * 2 // 3
+        if not 1 <= self.channels <= len(self.order) or (self.matrix and len(self.order) == 1):
+            raise GeError(f"{self.input_format} cannot give {self.channels} channels in this way")
+        if self.crop:
+            top, left, *sizes = self.crop
+            room = height - top - sizes[0], width - left - sizes[1]
+            if min(self.crop) < 0 or any(dims.is_static(n) and n < 0 for n in room):
+                raise GeError(f"the crop reaches out of the {height} x {width} image")
+            height, width = sizes
+        plane = height + sum(self.padding[:2]), width + sum(self.padding[2:])
+        first = self.data_format == "NCHW"
+        return (batch, self.channels, *plane) if first else (batch, *plane, self.channels)
+
+    def normalisation(self) -> tuple[Array, Array]:
+        """What is taken from each channel, and its factor. The chip holds them in fp16."""
+        if self.result_dtype == UINT8:
+            return np.zeros(self.channels), np.ones(self.channels)
+        least, factor = (
+            store(np.array(values[: self.channels]), self.result_dtype).astype(np.float64)
+            for values in (self.min_chn, self.var_reci_chn)
+        )
+        return least + self.mean_chn[: self.channels], factor
+
+    def reference(self, images: Array) -> Array:
+        x = images.astype(INT32)
+        if self.input_format == NV12:
+            (batch, rows, width, _), height = x.shape, x.shape[1] * 2 // 3
+            colour = x[:, height:].reshape(batch, rows - height, width // 2, 2)
+            x = np.concatenate([x[:, :height], colour.repeat(2, 1).repeat(2, 2)], -1)
+        x = x[..., self.order]
+        if self.crop:
+            top, left, height, width = self.crop
+            x = x[:, top : top + height, left : left + width]
+        if self.matrix:
+            sums = (x[..., :3] - self.input_bias) @ np.reshape(self.matrix, (3, 3)).T
+            x[..., :3] = np.clip((sums >> 8) + self.output_bias, 0, 255)
+        offset, factor = self.normalisation()
+        pads = [(0, 0), self.padding[:2], self.padding[2:], (0, 0)]
+        y = (x[..., : self.channels] - offset) * factor
+        y = np.pad(y, pads, constant_values=self.padding_value)
+        return y.transpose(0, 3, 1, 2) if self.data_format == "NCHW" else y
+
+    def lower(self, g: Emitter, images: Tensor) -> Any:
+        def floats(values: Any) -> Array:
+            return np.array(values, FLOAT32)
+
+        x = g.cast(images, FLOAT32)  # every integer below stays under 2^24, or is clipped anyway
+        if self.input_format == NV12:
+            height = g.Div(g.Mul(g.sizes(x, 1, 2), 2), 3)
+            colour = g.Slice(x, height, [2**62], [1])
+            pairs = g.join(g.sizes(colour, 0, 2), [1], g.Div(g.sizes(x, 2, 3), 2), [1, 2])
+            spread = g.Expand(g.Reshape(colour, pairs, allowzero=1), [2, 1, 2, 2])
+            grey = g.Slice(x, [0], height, [1])
+            colour = g.Reshape(spread, g.join(g.sizes(grey, 0, 3), [2]), allowzero=1)
+            x = g.Concat(grey, colour, axis=3)
+        if self.crop:
+            top, left, height, width = self.crop
+            x = g.Slice(x, [top, left], [top + height, left + width], [1, 2])
+        x = g.Transpose(x, perm=[0, 3, 1, 2])
+        if self.order != sorted(self.order):
+            x = g.Gather(x, self.order, axis=1)
+        if self.matrix:
+            centred = g.Sub(g.Slice(x, [0], [3], [1]), floats(self.input_bias).reshape(3, 1, 1))
+            sums = g.Conv(centred, floats(self.matrix).reshape(3, 3, 1, 1) / 256)
+            shifted = g.Add(g.Floor(sums), floats(self.output_bias).reshape(3, 1, 1))
+            x = g.Concat(g.Clip(shifted, floats(0), floats(255)), g.Slice(x, [3], [4], [1]), axis=1)
+        if self.channels < len(self.order):
+            x = g.Slice(x, [0], [self.channels], [1])
+        offset, factor = (floats(values).reshape(-1, 1, 1) for values in self.normalisation())
+        y = g.Mul(g.Sub(x, offset), factor)
+        if any(self.padding):
+            top, bottom, left, right = self.padding
+            y = g.Pad(y, [0, 0, top, left, 0, 0, bottom, right], floats(self.padding_value))
+        y = y if self.data_format == "NCHW" else g.Transpose(y, perm=[0, 2, 3, 1])
+        return y if self.result_dtype in CARRIED else g.cast(y, self.result_dtype)
+
+    def error_scale(self, images: Array) -> float:
+        return 255 * float(self.normalisation()[1].max())
+
+    @classmethod
+    def draw_case(cls, draw: Draw) -> Case:
+        kind, (height, width) = draw.choice(*BYTES_IN_A_ROW), draw.integers(2, 2, 5)
+        shape = draw.integer(1, 2), height * (3 if kind == NV12 else 2), 2 * width
+        is_grey = kind == "YUV400_U8"
+        return {
+            "images": draw.rng.integers(0, 256, (*shape, BYTES_IN_A_ROW[kind]), UINT8),
+            "dtype": draw.choice(FLOAT32, FLOAT16, UINT8),
+            "input_format": kind,
+            "data_format": draw.choice("NCHW", "NCHW", "NHWC"),
+            "channels": 1 if is_grey else draw.choice(1, 3, 3 + (kind == XRGB)),
+            "rbuv_swap_switch": draw.flag(),
+            "ax_swap_switch": draw.flag(),
+            "crop": draw.maybe([*draw.integers(2, 0, 1), *draw.integers(2, 1, 3)]),
+            "matrix": None if is_grey else draw.maybe(draw.integers(9, -300, 520)),
+            "input_bias": draw.integers(3, 0, 128),
+            "output_bias": draw.integers(3, 0, 128),
+            "mean_chn": draw.integers(4, 0, 128),
+            "min_chn": draw.rng.uniform(0, 128, 4).tolist(),
+            "var_reci_chn": draw.rng.uniform(0, 1, 4).tolist(),
+            "padding": draw.maybe(draw.integers(4, 0, 2)),
+            "padding_value": float(draw.integer(0, 9)),
+        }
