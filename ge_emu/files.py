@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, punctuation_hint
 
 PathLike = str | os.PathLike[str]
 
@@ -110,4 +110,5 @@ def read_json(path: PathLike) -> Any:
         found = error.doc[error.pos : error.pos + 1] or "the end of the file"
         raise GeError(
             f"{path}, line {error.lineno}: not valid JSON at {found!r} ({error.msg})"
+            + punctuation_hint(found)
         ) from error

@@ -49,12 +49,14 @@ class Aipp(Op):
     mean_chn = Attr([0] * 4)
     min_chn = Attr([0.0] * 4)
     var_reci_chn = Attr([1.0] * 4)
+    fp16_parameters = Attr(False)  # those two, as a chip holds them
     padding = Attr([0] * 4)  # top, bottom, left, right
     padding_value = Attr(0.0)
     writes_blocks = property(lambda self: self.data_format == "NCHW")
 
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
-        return {"result_dtype": "float16"} if self.dtype in CARRIED and not chip.is_ideal else {}
+        is_narrow = self.dtype in CARRIED and not chip.is_ideal
+        return {"result_dtype": "float16", "fp16_parameters": True} if is_narrow else {}
 
     @property
     def order(self) -> list[int]:
@@ -87,11 +89,12 @@ class Aipp(Op):
         return (batch, self.channels, *plane) if first else (batch, *plane, self.channels)
 
     def normalisation(self) -> tuple[Array, Array]:
-        """What is taken from each channel, and its factor. The chip holds them in fp16."""
+        """What is taken from each channel, and its factor."""
         if self.result_dtype == UINT8:
             return np.zeros(self.channels), np.ones(self.channels)
+        held_as = FLOAT16 if self.fp16_parameters else FLOAT32
         least, factor = (
-            store(np.array(values[: self.channels]), self.result_dtype).astype(np.float64)
+            store(np.array(values[: self.channels]), held_as).astype(np.float64)
             for values in (self.min_chn, self.var_reci_chn)
         )
         return least + self.mean_chn[: self.channels], factor
@@ -172,6 +175,7 @@ class Aipp(Op):
             "mean_chn": draw.integers(4, 0, 128),
             "min_chn": draw.rng.uniform(0, 128, 4).tolist(),
             "var_reci_chn": draw.rng.uniform(0, 1, 4).tolist(),
+            "fp16_parameters": draw.flag(),
             "padding": draw.maybe(draw.integers(4, 0, 2)),
             "padding_value": float(draw.integer(0, 9)),
         }

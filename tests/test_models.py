@@ -143,6 +143,13 @@ def test_the_command_exports_examples_files_and_onnx(cli):
         assert code == 2 and message in err
 
 
+def test_the_examples_of_training():
+    manual, scope = (Path(__file__).parents[1] / "docs/training.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", manual, re.S):
+        exec(block, scope)
+    assert scope["probabilities"].shape == (200, 2) and len(scope["table"]) == 1
+
+
 def test_the_manuals_examples(tmp_path, monkeypatch):
     manual, scope = (Path(__file__).parents[1] / "docs/builder.md").read_text(), {}
     monkeypatch.chdir(tmp_path)

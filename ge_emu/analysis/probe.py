@@ -93,6 +93,7 @@ class Recorder:
         graph, _ = subject.fused.typed()
         self._fused_nodes = {node.name: node for node in subject.fused.graph}
         self._outputs, self._known = _name_outputs(graph), subject.source_tensors
+        self._unrounded: dict[ir.Value, ir.Value] = {}
         self.sites = [site for node in list(graph) for site in self._sites(node)]
         computed = [site for site in self.sites if site.role != "constant"]
         inner = [value for site in computed if site.narrow_inside for value in site.reads]
@@ -143,9 +144,10 @@ class Recorder:
                 continue
             owner, role, ports = node, "output", [(node.name or "", "output", index)]
             if node.name not in self._fused_nodes:  # a Cast that the choice of dtypes added
-                maker, readers = reads[0].producer(), list(self._readers(value))
+                source = self._unrounded.get(reads[0], reads[0])
+                maker, readers = source.producer(), list(self._readers(value))
                 if tag is not None and maker is not None:
-                    owner, ports = maker, [(maker.name or "", "output", reads[0].index() or 0)]
+                    owner, ports = maker, [(maker.name or "", "output", source.index() or 0)]
                 elif readers and dtype in HALVES:
                     owner, role = readers[0][0], "input"
                     ports = [(reader.name or "", "input", place) for reader, place in readers]
@@ -171,6 +173,8 @@ class Recorder:
             )
             if bound and site.can_overflow:
                 self._split(bound, site)
+                if bound.node.op_type != "Cast":
+                    self._unrounded[site.value] = site.unrounded
             yield site
 
     def _narrowed_constant(self, node: ir.Node, value: ir.Value) -> Iterator[Site]:

@@ -126,9 +126,9 @@ class Bound:
         return dtypes
 
     def _output_dtype(self, port: Output, input_dtypes: dict[Input, DType]) -> DType:
-        if isinstance(port.dtype, Attr):
-            return self.op.attrs[port.dtype.name]
         dtype: Any = input_dtypes[port.like] if port.like and port.dtype is None else port.dtype
+        if isinstance(dtype, Attr):
+            dtype = self.op.attrs[dtype.name]
         override = self.op.attrs["result_dtype"]
         return parse_dtype(override) if override and dtype in FLOATS else dtype
 

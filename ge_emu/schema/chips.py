@@ -39,7 +39,7 @@ class Rates:
     ddr_rate: int
     memory_bytes: int | None = None
     # Fitted to the published times of the 310P. No other family has any.
-    launch: float = 3.0  # microseconds
+    launch: float = 5.0  # microseconds
     cube_use: float = 0.8
     vector_use: float = 0.8
 

@@ -1,0 +1,206 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from google.protobuf import text_format
+from helpers import assert_same_bits, half, normal, parse, run
+
+import ge_emu
+from ge_emu.compat.atc import flags
+
+NET = """(float[N,3,4,4] x, float[1] k) => (float[?,?,?,?] y, float[?,?,1,1] z) {
+    [conv] c = Conv(x, w) [bn] b = BatchNormalization(c, s, s, s, s) [relu] r = Relu(b)
+    y = Mul(r, k) z = GlobalAveragePool(y) }"""
+MODEL = parse(NET, w=normal(8, 3, 1, 1), s=np.full(8, 0.7, np.float32))
+FEEDS = {"x": normal(1, 3, 4, 4), "k": normal(1)}
+BASE = "--model net.onnx --framework=5 --output=out/net --soc_version=Ascend310P3 "
+FIXED = BASE + "--input_shape=x:1,3,4,4 "
+
+
+@pytest.fixture
+def atc(cli):
+    onnx.save(MODEL, "net.onnx")
+    return lambda line: cli("atc", *shlex.split(line))
+
+
+def built():
+    return ge_emu.load("out/net.om")
+
+
+def fusions(section):
+    (graph,) = json.loads(Path("fusion_result.json").read_text()).values()
+    return graph.get(section, {})
+
+
+def test_it_builds_what_compile_builds(atc):
+    code, out, err = atc(FIXED + "--precision_mode allow_fp32_to_fp16 --display_model=1")
+    lines = out.splitlines()
+    assert (code, lines[0][:21], lines[-1], err) == (
+        0,
+        "ATC start working now",
+        "ATC run success",
+        "",
+    )
+    assert "weight_size[" in out
+    want = run(MODEL, FEEDS, precision_mode="allow_fp32_to_fp16")
+    assert_same_bits(ge_emu.Session(built()).run(FEEDS), want)
+    counts = {"effect_times": "1", "match_times": "1"}
+    assert fusions("graph_fusion")["ConvBatchnormFusionPass"] == counts
+    assert fusions("ub_fusion")["AutomaticUbFusion"] == counts | {"repository_hit_times": "0"}
+
+
+def test_no_flag_is_dropped_in_silence(atc):
+    for name in flags.NO_EFFECT:
+        assert len(list(flags.remarks({name: "1"}))) == 1
+    code, _, err = atc(
+        FIXED + "--log=error --op_select_implmode=high_precision --json=x --sparsity=0"
+    )
+    assert code == 0
+    assert [line.split()[:2] for line in err.splitlines()] == [
+        ["note:", "--log=error"],
+        ["warning:", "--op_select_implmode"],
+        ["note:", "--sparsity=0"],
+        ["note:", "--json"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (BASE, "--input_shape.*E10001"),
+        (FIXED + "--model= net.onnx", "remove the space.*E10004"),
+        (FIXED + "--model=other.onnx", "E10410"),
+        (FIXED.replace("--framework=5", ""), "--framework.*E10007"),
+        (FIXED + "--framework=3", "ONNX alone"),
+        (FIXED + "--log=all", "E10010"),
+        (FIXED + "--is_weight_clip=yes", "E10006"),
+        (FIXED + "--out=y", "could be"),
+        (FIXED + "--keep_dtypes=a", "did you mean 'keep_dtype'"),
+        (FIXED + "--precision_mode=force_fp16 --precision_mode_v2=fp16", "E10056"),
+        (FIXED + "--out_nodes=conv9:0", "E10016"),
+        (FIXED + "--out_nodes=conv:1", "no output 1"),
+        (FIXED + "--out_nodes=r", "write relu:0"),
+        (FIXED + "--out_nodes=conv:0;y", "cannot mix"),
+        (FIXED + "--output_type=conv:0:FP16", "not in out_nodes"),
+        (FIXED + "--input_fp16_nodes=conv", "E10017"),
+    ],
+)
+def test_bad_input(atc, line, message):
+    code, out, err = atc(line)
+    assert (code, out.splitlines()[-1], Path("out").exists()) == (2, "ATC run failed", False)
+    assert re.search(message, err)
+
+
+def test_outputs_and_their_types(atc, backend):
+    line = '--out_node="relu:0;conv:0" --output_type="conv:0:FP16" --input_fp16_nodes="x;k"'
+    assert atc(FIXED + line)[0] == 0
+    feeds = {name: x.astype(np.float16) for name, x in FEEDS.items()}
+    results = ge_emu.Session(built(), backend).run(feeds)
+    assert [(name, y.dtype) for name, y in results.items()] == [("r", "float32"), ("c", "float16")]
+    want = np.einsum("oi,nihw->nohw", half(normal(8, 3, 1, 1))[..., 0, 0], half(FEEDS["x"]))
+    np.testing.assert_allclose(results["c"], want, rtol=1e-3)
+    assert [k.op_type for k in built().kernels].count("Cast") == 1
+    assert atc(FIXED + "--out_nodes=z --output_type=INT32")[0] == 0
+    assert [(spec.name, spec.dtype) for spec in built().outputs] == [("z", "int32")]
+
+
+def test_compare_sees_an_output_type_overflow():
+    model = parse("(float[2] x) => (float[2] y) { y = Mul(x, x) }")
+    options = {"precision_mode_v2": "origin", "input_fp16_nodes": ["x"]}
+    feeds = {"x": np.array([300, 1], np.float16)}
+    assert ge_emu.compare(model, feeds, **options).passed
+    assert ge_emu.compare(model, feeds, **options, output_type="FP16").first_overflow == "y"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff# why\r\nConvBatchnormFusionPass\t: off\r\nGlobalavgpoolpass:off\r\nOtherPass:off\r\n\r\n",
+        '\ufeff{"Switch": {"GraphFusion": {"ALL": "off", "Globalavgpoolpass": "off", "OtherPass": "on"}}}',
+    ],
+)
+def test_the_switch_file(atc, text):
+    Path("s.cfg").write_bytes(text.encode())
+    code, _, err = atc(FIXED + "--fusion_switch_file=s.cfg")
+    assert (code, "switch off Globalavgpoolpass" in err, "OtherPass" in err) == (0, True, True)
+    assert set(fusions("graph_fusion")) == {"BatchNormBnInferFusionPass", "Globalavgpoolpass"}
+    switch = "--optimization_switch=ConvBatchnormFusionPass:on;Globalavgpoolpass:off"
+    assert atc(FIXED + "--fusion_switch_file=s.cfg " + switch)[0] == 0
+    assert set(fusions("graph_fusion")) == {"ConvBatchnormFusionPass"}
+
+
+@pytest.mark.parametrize("text", ["A:on\nB\uff1aoff", '{"Switch":\n{"UBFusion"\uff1a{}}}'])
+def test_a_typo_in_the_switch_file(atc, text):
+    Path("s.cfg").write_bytes(text.encode())
+    err = atc(FIXED + "--fusion_switch_file=s.cfg")[2]
+    assert "s.cfg, line 2" in err and "full-width" in err
+
+
+def test_what_atc_cannot_parse_fails_with_a_report(atc):
+    onnx.save(parse("(float[2] x) => (float[2] y) { y = Gelu(x) }", opset=20), "net.onnx")
+    code, _, err = atc(BASE)
+    assert (code, "E19010" in err, Path("out").exists()) == (1, True, False)
+    assert json.loads(Path("check_result.json").read_text())["fail"] == 1
+
+
+def test_the_other_modes(atc):
+    assert atc("--mode=3 --model=net.onnx --framework=5 --check_report=r.json")[0] == 0
+    assert json.loads(Path("r.json").read_text())["result"] == "success"
+    atc(BASE + "--input_shape=x:-1,3,4,4 --dynamic_batch_size=1,8")
+    assert "gears: 1;8" in atc("--mode=6 --om=out/net.om")[1]
+    for source, count, op_type in (
+        ("out/net.om", 2, "Conv2D"),
+        ("net.onnx --framework=5", 1, "Conv"),
+    ):
+        assert atc(f"--mode=1 --json=m.json --om={source}")[0] == 0
+        graphs = json.loads(Path("m.json").read_text())["graph"]
+        assert len(graphs) == count and op_type in [op["type"] for op in graphs[0]["op"]]
+    Path("real.om").write_bytes(b"IMOD" + bytes(300))
+    assert "is a Huawei .om file" in atc("--mode=6 --om=real.om")[2]
+
+
+def test_single_ops(atc):
+    def desc(shape, layout="NCHW", **more):
+        return {"format": layout, "type": "float16", "shape": shape, **more}
+
+    window = [{"name": n, "type": "list_int", "value": [1] * 4} for n in ("strides", "pads")]
+    rows = desc([-1, 2], "ND", shape_range=[[1, 4]])
+    filters = desc([1, 1, 16, 16], "FRACTAL_Z", origin_shape=[16, 16, 1, 1])
+    entries = [
+        {"op": "Add", "input_desc": [rows, rows], "output_desc": [rows]},
+        {
+            "op": "Conv2D",
+            "input_desc": [desc([1, 1, 2, 2, 16], "NC1HWC0"), filters],
+            "output_desc": [desc([1, 1, 4, 4, 16], "NC1HWC0")],
+            "attr": window,
+        },
+    ]
+    Path("ops.json").write_text(json.dumps(entries))
+    assert atc(line := "--singleop=ops.json --output=ops --soc_version=Ascend310")[0] == 0
+    add, conv = sorted(Path("ops").iterdir())
+    assert add.name == "0_Add_1_2_-1_2_1_2_-1_2_1_2_-1_2.om"
+    x = normal(1, 1, 2, 2, 16).astype(np.float16)
+    feeds = {"input0": x, "input1": 2 * np.eye(16, dtype=np.float16)[None, None]}
+    (y,) = ge_emu.Session(ge_emu.load(conv)).run(feeds).values()
+    assert (y[:, :, 1:3, 1:3] == 2 * x).all()
+    entries[1]["output_desc"] = [desc([1, 16, 2, 2])]
+    Path("ops.json").write_text(json.dumps(entries))
+    assert "ops.json, op 1: output 0 is float16 [1, 16, 4, 4]" in atc(line)[2]
+
+
+def test_graph_dumps(atc, monkeypatch):
+    monkeypatch.setenv("DUMP_GE_GRAPH", "2")
+    monkeypatch.setenv("DUMP_GRAPH_PATH", "dumps")
+    assert atc(FIXED)[0] == 0
+    files = sorted(Path("dumps").glob("pid_*_deviceid_0/ge_onnx_*_graph_0_*.pbtxt"))
+    graphs = [text_format.Parse(f.read_text(), onnx.ModelProto()).graph for f in files]
+    types = [{node.op_type for node in graph.node} for graph in graphs]
+    assert [files[0].stem[-11:], files[-1].stem[-5:], len(files)] == ["PreRunBegin", "Build", 7]
+    assert ["ge:BatchNorm" in t for t in types[1:3]] == [True, False]
+    assert ["ge:TransData" in t for t in types[3:5]] == [False, True]
+    (conv,) = (node for node in graphs[-1].node if node.op_type == "ge:Conv2D")
+    assert {a.name: a.s for a in conv.attribute}["input_desc_layout:1"] == b"FRACTAL_Z"
