@@ -35,7 +35,11 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
     say(time_sentence(model.kernels))
     say(memory_sentence(model.memory))
     slowest = sorted(model.kernels, key=lambda kernel: -(kernel.microseconds or 0))[:5]
-    if shown := model.kernels if every_kernel else [k for k in slowest if k.microseconds]:
+    if (
+        shown := model.kernels
+        if every_kernel
+        else [k for k in slowest if k.bound not in (None, "launch")]
+    ):
         say(f"{'Every kernel' if every_kernel else 'The slowest kernels'}, with its estimate:")
         say_table(list(map(_kernel_row, shown)))
     if model.fusions:
