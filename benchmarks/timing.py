@@ -9,6 +9,7 @@ def interleaved(*runs, rounds=7):
     times = [[] for _ in runs]
     for _ in range(rounds + 1):
         for run, own in zip(runs, times):
+            time.sleep(0.005)  # for the last one's workers to stop spinning
             start = time.perf_counter()
             run()
             own.append(time.perf_counter() - start)

@@ -18,7 +18,9 @@
 
 namespace ge {
 
-// kTileRows x kPanelBlocks channel blocks of accumulators fill the register file.
+// kTileRows x kPanelBlocks channel blocks of accumulators fill the register file. A narrower tile
+// needs more rows to keep the multipliers busy.
+constexpr int kNarrowTileRows = 8;
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 6, kPanelBlocks = 4;
 #elif defined(__AVX2__)
@@ -46,8 +48,16 @@ GE_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
 }
 
 // These two keep a NaN in x, and ignore one in the bound.
+#if defined(__AVX512F__)
+GE_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
+GE_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, x); }
+#elif defined(__AVX2__)
+GE_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+GE_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+#else
 GE_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
 GE_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
+#endif
 // These two keep a NaN from either side.
 GE_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
 GE_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
@@ -59,6 +69,59 @@ GE_INLINE Vec load(const float* source) {
 }
 
 GE_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
+
+// The first `count` lanes, or all if there are fewer. No other memory is touched.
+GE_INLINE Vec load_some(const float* source, Index count, float filler = 0.0f) {
+  if (count >= kLanes) return load(source);
+#if defined(__AVX512F__)
+  return _mm512_mask_loadu_ps(splat(filler), (1u << std::max<Index>(count, 0)) - 1, source);
+#else
+  Vec x = splat(filler);
+  for (Index lane = 0; lane < count; ++lane) x[lane] = source[lane];
+  return x;
+#endif
+}
+
+GE_INLINE void store_some(float* target, Index count, Vec x) {
+  if (count >= kLanes) return store(target, x);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, (1u << std::max<Index>(count, 0)) - 1, x);
+#else
+  for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
+#endif
+}
+
+// Calls body(start, count) for each vector of a row. All but the last have a constant count.
+template <class Body>
+GE_INLINE void for_each_vec(Index size, Body body) {
+  Index start = 0;
+  for (; start + kLanes <= size; start += kLanes) body(start, kLanes);
+  if (start < size) body(start, size - start);
+}
+
+// Every lane gets the result of combining them all, as a tree.
+template <class Combine>
+GE_INLINE Vec across_lanes(Vec x, Combine combine) {
+  Ints order{};
+  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) order[i] = i;
+  GE_UNROLLED_FOR (int step = 1; step < kLanes; step *= 2)
+    x = combine(x, __builtin_shuffle(x, order ^ step));
+  return x;
+}
+
+// Transposes a square by interleaving its halves log2(kLanes) times.
+GE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  Vec mixed[kLanes];
+  Ints low{};
+  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) low[i] = i / 2 + i % 2 * kLanes;
+  GE_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
+    GE_UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low);
+      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low + kLanes / 2);
+    }
+    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
 
 GE_INLINE Vec load(const Half* source) {
 #if defined(__AVX512F__)
@@ -102,6 +165,17 @@ template <class Function>
 GE_INLINE Vec each_lane(Vec x, Function function) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);
   return x;
+}
+
+// x * 2^n, for a whole n from -160 to 160 or a NaN.
+GE_INLINE Vec times_power_of_two(Vec x, Vec n) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xffff, x, n);
+#else
+  // In two factors, since n can lie outside the exponent's range.
+  const Ints power = __builtin_convertvector(n == n ? n : Vec{}, Ints), first = power >> 1;
+  return x * from_bits((first + 127) << 23) * from_bits((power - first + 127) << 23);
+#endif
 }
 
 GE_INLINE Vec sqrt(Vec x) {

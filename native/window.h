@@ -98,10 +98,15 @@ struct Image {
   const float* data;
   Index batch, blocks, height, width;
 
-  explicit Image(const Tensor& tensor) : data(tensor.floats()) {
-    require(tensor.shape.size() == 5 && tensor.shape[4] == kC0, "expected an NC1HWC0 tensor");
-    batch = tensor.shape[0], blocks = tensor.shape[1];
+  bool is_plain;  // NCHW with fewer than kC0 channels, which only `copy_padded` can read
+
+  explicit Image(const Tensor& tensor, Index plain_channels = 0)
+      : data(tensor.floats()), is_plain(plain_channels > 0 && tensor.shape.size() == 4) {
+    require(is_plain || (tensor.shape.size() == 5 && tensor.shape[4] == kC0),
+            "expected an NC1HWC0 tensor");
+    batch = tensor.shape[0], blocks = is_plain ? 1 : tensor.shape[1];
     height = tensor.shape[2], width = tensor.shape[3];
+    if (is_plain) require_shape(tensor.shape, {batch, plain_channels, height, width}, "the input");
   }
   Index plane_size() const { return height * width * kC0; }
   const float* plane(Index sample, Index block) const {
@@ -117,13 +122,20 @@ struct Image {
         std::fill_n(target, row_size, 0.0f);
         continue;
       }
-      const float* source = plane(sample, block) + (row * width + inside.begin) * kC0;
+      const Index pixel = row * width + inside.begin;
       float* next = std::fill_n(target, (inside.begin - rect.columns.begin) * lanes, 0.0f);
-      if (lanes == kC0)
-        next = std::copy_n(source, inside.size() * kC0, next);
-      else
+      if (is_plain) {
+        for (Index lane = 0; lane < lanes; ++lane) {
+          const float* const source = data + (sample * lanes + lane) * height * width + pixel;
+          for (Index i = 0; i < inside.size(); ++i) next[i * lanes + lane] = source[i];
+        }
+      } else {
+        const float* const source = plane(sample, block) + pixel * kC0;
         for (Index i = 0; i < inside.size(); ++i)
-          for (Index lane = 0; lane < lanes; ++lane) *next++ = source[i * kC0 + lane];
+          for (Index lane = 0; lane < lanes; lane += kLanes)
+            store_some(next + i * lanes + lane, lanes - lane, load(source + i * kC0 + lane));
+      }
+      next += inside.size() * lanes;
       std::fill(next, target + row_size, 0.0f);
     }
   }

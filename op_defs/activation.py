@@ -193,8 +193,7 @@ class Gelu(Unary):
 
     def vectorize(self, p: Program, x: Tensor) -> Any:
         if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            slope = p("muladd", p("mul", x, x), 2 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE)
-            return p("mul", x, p("sigmoid", p("mul", x, slope)))
+            return p("gelu", x, 2 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE)
         return p("mul", x, p("muladd", p("erf", p("mul", x, math.sqrt(0.5))), 0.5, 0.5))
 
     def lower(self, g: Emitter, x: Tensor) -> Any:

@@ -17,6 +17,7 @@ from ge_emu.op_defs.window import (
     with_height,
     without_height,
 )
+from ge_emu.schema import graphs
 from ge_emu.schema.layouts import C0
 from ge_emu.schema.toolkit import (
     CARRIED,
@@ -190,6 +191,10 @@ class Conv2D(Conv):
         packed = g.constant(
             filter.derived("packed", lambda w: pack_columns(w.transpose(2, 3, 1, 0)))
         )
+        # A few channels would be padded to sixteen, only for the kernel to pack them tight again.
+        maker = x.source.producer()
+        if depth < C0 and self.groups == 1 < filters and graphs.is_inserted(maker, "TransData"):
+            x = Tensor(maker.inputs[0])  # type: ignore[union-attr, arg-type]
         return g.kernel(
             "HostConv",
             [x, packed, padded_bias, *g.program_inputs(g.epilogue, blocked=True)],

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.schema import dims, graphs
-from ge_emu.schema.dtypes import FLOAT32, DType, carrier, largest, onnx_type
+from ge_emu.schema.dtypes import FLOAT32, INT64, DType, carrier, largest, onnx_type
 from ge_emu.schema.layouts import Blocked
 from ge_emu.schema.op import DOMAIN
 from ge_emu.schema.program import UNROUNDED, Program
-from ge_emu.schema.tensor import Tensor, dtype_of
+from ge_emu.schema.tensor import Tensor, dtype_of, holds
 
 
 def host_value(value: ir.Value, name: str) -> ir.Value:
@@ -141,6 +141,8 @@ class Emitter:
         """Indices, as a 1-D int64 tensor."""
         if isinstance(item, Tensor) and item.is_constant:
             return self.value(item.ints)
+        if isinstance(item, Tensor) and holds(lambda: (item.dtype, item.rank) == (INT64, 1)):
+            return self.value(item)
         return self.Reshape(self.Cast(item, to=ir.DataType.INT64), [-1])
 
     def sizes(self, item: Any, start: int, end: int | None = None) -> ir.Value:

@@ -1,5 +1,6 @@
 // HostConv: a convolution, a Program and optionally a pool, as one kernel in NC1HWC0.
-// Inputs: x, packed filter, bias, then the program's other inputs. Its input 0 is the fp32 sum.
+// A thin x may be NCHW. Inputs: x, packed filter, bias, then the program's other inputs. Its input
+// 0 is the fp32 sum.
 #include <mutex>
 #include <optional>
 
@@ -28,6 +29,13 @@ Span aligned(Span span, Index unit, Index limit) {
   return Span{span.begin / unit * unit, ceil_div(span.end, unit) * unit}.within(limit);
 }
 
+// A rectangle of a plane that holds `all`.
+void announce(const float* plane, const Rect& all, const Rect& rect, Upcoming& upcoming) {
+  const Index band = rect.columns.size() == all.columns.size() ? rect.rows.size() : 1;
+  for (Index y = rect.rows.begin; y < rect.rows.end; y += band)
+    upcoming.add(plane + all.offset(y, rect.columns.begin), band * rect.columns.size() * kC0);
+}
+
 // The program's inputs besides the sum: whole tensors, or one value for each channel.
 class Epilogue {
  public:
@@ -43,6 +51,12 @@ class Epilogue {
                     shape, "an operand of the fused kernel");
       operands_.push_back(operand);
     }
+  }
+
+  void announce(Index sample, Index block, const Rect& rect, Upcoming& upcoming) const {
+    for (const Image& operand : operands_)
+      if (operand.plane_size() > kC0)
+        ge::announce(operand.plane(operand.batch == 1 ? 0 : sample, block), all_, rect, upcoming);
   }
 
   // Reads one block's sums over `rect`, and writes to a buffer that holds the rectangle `held`.
@@ -84,7 +98,8 @@ class HostConv final : public Kernel {
   }
 
   void run(Context& context) const override {
-    const Image x(context.input(0));
+    const Image x(context.input(0),
+                  channels_ < kC0 && groups_ == 1 && filters_ > 1 ? channels_ : 0);
     require(x.blocks == ceil_div(channels_, kC0), "the input has the wrong number of channels");
     const Window window = spec_.over(x.height, x.width);
     const Index blocks = ceil_div(filters_, kC0);
@@ -103,7 +118,7 @@ class HostConv final : public Kernel {
     float* const y = context.output({x.batch, blocks, all.rows.end, all.columns.end, kC0});
     if (x.batch == 0) return;
 
-    const auto algorithm = choose_algorithm(convolution, context);
+    const auto algorithm = choose_algorithm(convolution);
     const Index unit = algorithm->alignment();
     // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
     const Index overlap = std::max<Index>(last.rows.extent() - last.rows.stride, 0);
@@ -123,10 +138,16 @@ class HostConv final : public Kernel {
       const Rect outputs{rows.part(region % regions / columns.parts),
                          columns.part(region % columns.parts)};
       const Rect read = last.reads(outputs);
+      Upcoming upcoming;
       const Work work{region / regions,
                       {aligned(read.rows, unit, height), aligned(read.columns, unit, width)},
                       Span{first, first + kTaskBlocks}.within(blocks),
-                      region};
+                      region,
+                      &upcoming};
+      for (Index block = first; block < work.blocks.end; ++block) {
+        epilogue.announce(work.sample, block, work.rect, upcoming);
+        announce(y + (work.sample * blocks + block) * all.area() * kC0, all, outputs, upcoming);
+      }
       float* sums = buffer.reserve(work.blocks.size() * work.rect.area() * kC0);
       if (work.rect.area() > 0) algorithm->compute(work, sums);
       for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
@@ -139,8 +160,7 @@ class HostConv final : public Kernel {
   }
 
  private:
-  std::unique_ptr<Algorithm> choose_algorithm(const Convolution& convolution,
-                                              Context& context) const {
+  std::unique_ptr<Algorithm> choose_algorithm(const Convolution& convolution) const {
     if (groups_ == channels_ && groups_ == filters_) return make_depthwise(convolution);
     if (suits_winograd(convolution)) {
       // The filter is a constant, and only some image sizes need its larger, transformed form.
@@ -148,7 +168,7 @@ class HostConv final : public Kernel {
       if (!winograd_) winograd_.emplace(convolution);
       if (winograd_->finite) return make_winograd(convolution, *winograd_);
     }
-    return make_direct(convolution, context);
+    return make_direct(convolution);
   }
 
   WindowSpec spec_;

@@ -23,6 +23,7 @@ struct Work {
   Rect rect;
   Span blocks;
   Index region;  // equal for work that differs in its blocks alone
+  Upcoming* upcoming = nullptr;
 };
 
 class Algorithm {
@@ -36,7 +37,7 @@ class Algorithm {
   virtual void compute(const Work& work, float* sums) const = 0;
 };
 
-std::unique_ptr<Algorithm> make_direct(const Convolution& convolution, Context& context);
+std::unique_ptr<Algorithm> make_direct(const Convolution& convolution);
 std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution);
 
 // The direct sums of a small rectangle, with no set-up beforehand.

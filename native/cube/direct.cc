@@ -22,9 +22,16 @@ struct InputLayout {
     return depth;
   }
 
+  const float* copy(const Convolution& c, Index sample, Buffer& buffer) const {
+    float* const patch = buffer.reserve(c.x.blocks * block_stride());
+    for (Index block = 0; block < c.x.blocks; ++block)
+      c.x.copy_padded(sample, block, held, lanes, patch + block * block_stride());
+    return patch;
+  }
+
   // Where each output's window starts.
-  Rows rows(const Convolution& c, const float* data, const Rect& outputs) const {
-    static thread_local std::vector<Index> offsets;
+  Rows rows(const Convolution& c, const float* data, const Rect& outputs,
+            std::vector<Index>& offsets) const {
     offsets.clear();
     const Rect read = c.window.reads(outputs);
     const Index corner = held.offset(read.rows.begin, read.columns.begin) / kC0;
@@ -38,20 +45,18 @@ struct InputLayout {
 
 class Direct final : public Algorithm {
  public:
-  Direct(const Convolution& c, Context& context)
-      : c_(c), layout_{c.window.input(), kC0}, data_(c.x.data) {
+  explicit Direct(const Convolution& c) : c_(c) {
     const Rect read = c.window.reads(c.window.output());
-    if (read.rows.begin < 0 || read.columns.begin < 0 || read.rows.end > c.x.height ||
-        read.columns.end > c.x.width)
-      pad_input(read, context);
-    for (Index group = 0; group < c.groups; ++group) depths_.push_back(layout_.depth(c, group));
+    copies_ = c.x.is_plain || read.rows.begin < 0 || read.columns.begin < 0 ||
+              read.rows.end > c.x.height || read.columns.end > c.x.width;
   }
 
-  Index preferred_area() const override { return 224; }
+  Index preferred_area() const override { return 336; }
 
   void compute(const Work& work, float* sums) const override {
-    const float* const sample = data_ + work.sample * c_.x.blocks * layout_.block_stride();
-    const Rows rows = layout_.rows(c_, sample, work.rect);
+    static thread_local Input input;
+    if (input.shared.is_stale(call_, work.region)) prepare(work, input);
+    const Rows& rows = input.rows;
     const Index group_size = c_.filters / c_.groups;
     for (Index block = work.blocks.begin; block < work.blocks.end;) {
       const Index group = block * kC0 / group_size, group_end = (group + 1) * group_size;
@@ -59,40 +64,49 @@ class Direct final : public Algorithm {
       const Index count = std::min(own_end, work.blocks.end) - block;
       float* const target = sums + (block - work.blocks.begin) * rows.count * kC0;
       if (count > 0)
-        gemm(rows, depths_[group], c_.weights, block, count, c_.bias, target);
+        gemm(rows, input.depths[group], c_.weights, block, count, c_.bias, target, work.upcoming);
       else
-        compute_shared_block(rows, block, target);
+        compute_shared_block(input, block, target);
       block += std::max<Index>(count, 1);
     }
   }
 
  private:
-  // Fewer than kC0 channels are packed tight, which makes each kernel row one long run.
-  void pad_input(const Rect& read, Context& context) {
-    static thread_local Buffer buffer;
-    layout_ = {read, std::min(c_.channels, kC0)};
-    const Index planes = c_.x.batch * c_.x.blocks, row_size = read.columns.size() * layout_.lanes;
-    float* const padded = buffer.reserve(planes * layout_.block_stride());
-    const Index band = ceil_div(2048, read.columns.size()),
-                bands = ceil_div(read.rows.size(), band);
-    context.parallel_for(planes * bands, [&](Index task) {
-      const Index plane = task / bands, row = task % bands * band, top = read.rows.begin + row;
-      c_.x.copy_padded(plane / c_.x.blocks, plane % c_.x.blocks,
-                       {{top, std::min(top + band, read.rows.end)}, read.columns}, layout_.lanes,
-                       padded + plane * layout_.block_stride() + row * row_size);
-    });
-    data_ = padded;
+  struct Input {
+    SharedInput shared;
+    Buffer patch;
+    std::vector<Index> offsets;
+    std::vector<Depth> depths;  // for each group
+    Rows rows;
+  };
+
+  // What needs padding is copied. Fewer than kC0 channels are then packed tight, which makes each
+  // kernel row one long run.
+  void prepare(const Work& work, Input& input) const {
+    InputLayout layout{c_.window.input(), kC0};
+    const float* data = nullptr;
+    if (copies_) {
+      layout = {c_.window.reads(work.rect), std::min(c_.channels, kC0)};
+      data = layout.copy(c_, work.sample, input.patch);
+    } else {
+      data = c_.x.plane(work.sample, 0);
+    }
+    input.rows = layout.rows(c_, data, work.rect, input.offsets);
+    input.depths.clear();
+    for (Index group = 0; group < c_.groups; ++group)
+      input.depths.push_back(layout.depth(c_, group));
   }
 
   // Several groups share this block. Each is computed apart and keeps its own lanes: a
   // block-diagonal filter would spread one group's Inf to the others as 0 * Inf.
-  void compute_shared_block(const Rows& rows, Index block, float* target) const {
+  void compute_shared_block(const Input& input, Index block, float* target) const {
+    const Rows& rows = input.rows;
     static thread_local Buffer buffer;
     float* const sums = buffer.reserve(rows.count * kC0);
     const Index group_size = c_.filters / c_.groups, first = block * kC0;
     for (Index lane = 0; lane < kC0 && first + lane < c_.filters;) {
       const Index group = (first + lane) / group_size;
-      gemm(rows, depths_[group], c_.weights, block, 1, c_.bias, sums);
+      gemm(rows, input.depths[group], c_.weights, block, 1, c_.bias, sums);
       for (Index v = lane / kLanes * kLanes; v < kC0; v += kLanes) {
         Ints taken{};
         for (int i = 0; i < kLanes; ++i) taken[i] = v + i >= lane;
@@ -104,9 +118,8 @@ class Direct final : public Algorithm {
   }
 
   const Convolution& c_;
-  InputLayout layout_;
-  const float* data_;
-  std::vector<Depth> depths_;
+  bool copies_;
+  const std::uint64_t call_ = SharedInput::new_call();
 };
 
 class Depthwise final : public Algorithm {
@@ -121,7 +134,13 @@ class Depthwise final : public Algorithm {
     float* const input = input_buffer.reserve(read.area() * kC0);
     float* const filter = filter_buffer.reserve(c_.window.taps() * kC0);
     const Index row_size = read.columns.size() * kC0, width = work.rect.columns.size();
-    const Index step = c_.window.columns.stride * kC0;
+    const Index step = c_.window.columns.stride * kC0, taps = c_.window.columns.kernel;
+    const bool is_dense = step == kC0 && c_.window.columns.dilation == 1;
+    const auto slide = !is_dense   ? nullptr
+                       : taps == 3 ? &adjacent<3>
+                       : taps == 5 ? &adjacent<5>
+                       : taps == 7 ? &adjacent<7>
+                                   : nullptr;
     for (Index block = work.blocks.begin; block < work.blocks.end; ++block) {
       c_.x.copy_padded(work.sample, block, read, kC0, input);
       c_.weights.panel(block, 1, 0, c_.window.taps(), filter);
@@ -129,6 +148,8 @@ class Depthwise final : public Algorithm {
       for (Index y = 0; y < work.rect.rows.size(); ++y, sums += width * kC0) {
         const float* const row = input + y * c_.window.rows.stride * row_size;
         Index x = 0;
+        for (; slide && x + 8 <= width; x += 8)
+          slide(row + x * step, c_.window.rows, row_size, filter, bias, sums + x * kC0);
         for (; x + 8 <= width; x += 8)
           pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
         for (; x + 3 <= width; x += 3)
@@ -139,6 +160,26 @@ class Depthwise final : public Algorithm {
   }
 
  private:
+  // As pixels<8>, in the same order, where neighbours share their inputs: each is loaded once.
+  template <int Taps>
+  static void adjacent(const float* input, const WindowAxis& rows, Index row_size,
+                       const float* filter, const float* bias, float* output) {
+    for (Index lane = 0; lane < kC0; lane += kLanes) {
+      Vec sums[8], weights[Taps];
+      GE_UNROLLED_FOR (int p = 0; p < 8; ++p) sums[p] = load(bias + lane);
+      for (Index i = 0; i < rows.kernel; ++i) {
+        GE_UNROLLED_FOR (int j = 0; j < Taps; ++j)
+          weights[j] = load(filter + (i * Taps + j) * kC0 + lane);
+        GE_UNROLLED_FOR (int place = 0; place < 7 + Taps; ++place) {
+          const Vec x = load(input + i * rows.dilation * row_size + place * kC0 + lane);
+          GE_UNROLLED_FOR (int j = 0; j < Taps; ++j)
+            if (place - j >= 0 && place - j < 8) sums[place - j] += x * weights[j];
+        }
+      }
+      GE_UNROLLED_FOR (int p = 0; p < 8; ++p) store(output + p * kC0 + lane, sums[p]);
+    }
+  }
+
   template <int Count>
   void pixels(const float* input, Index row_size, const float* filter, const float* bias,
               float* output) const {
@@ -163,8 +204,8 @@ class Depthwise final : public Algorithm {
 
 }  // namespace
 
-std::unique_ptr<Algorithm> make_direct(const Convolution& convolution, Context& context) {
-  return std::make_unique<Direct>(convolution, context);
+std::unique_ptr<Algorithm> make_direct(const Convolution& convolution) {
+  return std::make_unique<Direct>(convolution);
 }
 
 std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution) {
@@ -174,10 +215,9 @@ std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution) {
 void compute_patch(const Convolution& c, const Work& work, float* sums) {
   static thread_local Buffer buffer;
   const InputLayout layout{c.window.reads(work.rect), kC0};
-  float* const patch = buffer.reserve(c.x.blocks * layout.block_stride());
-  for (Index block = 0; block < c.x.blocks; ++block)
-    c.x.copy_padded(work.sample, block, layout.held, kC0, patch + block * layout.block_stride());
-  gemm(layout.rows(c, patch, work.rect), layout.depth(c, 0), c.weights, work.blocks.begin,
+  static thread_local std::vector<Index> offsets;
+  const float* const patch = layout.copy(c, work.sample, buffer);
+  gemm(layout.rows(c, patch, work.rect, offsets), layout.depth(c, 0), c.weights, work.blocks.begin,
        work.blocks.size(), c.bias, sums);
 }
 

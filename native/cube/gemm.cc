@@ -43,7 +43,7 @@ void multiply(const Tile& tile) {
     const Index end = term + run.length;
     // The next tile's rows usually follow this one's.
     GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
-      __builtin_prefetch(rows[r] + term + kTileRows * kC0);
+      __builtin_prefetch(rows[r] + term + RowCount * kC0);
     do {
       Vec weights[kVecs];
       GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
@@ -60,12 +60,19 @@ void multiply(const Tile& tile) {
     GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
 }
 
-template <std::size_t... I>
-constexpr auto tile_functions(std::index_sequence<I...>) {
-  return std::array{&multiply<I % kTileRows + 1, I / kTileRows + 1>...};
+constexpr int tile_rows(Index blocks) {
+  return blocks < kPanelBlocks ? kNarrowTileRows : kTileRows;
 }
 
-constexpr auto kMultiply = tile_functions(std::make_index_sequence<kTileRows * kPanelBlocks>{});
+template <std::size_t... I>
+constexpr auto tile_functions(std::index_sequence<I...>) {
+  return std::array{
+      &multiply<std::min<int>(I % kNarrowTileRows + 1, tile_rows(I / kNarrowTileRows + 1)),
+                I / kNarrowTileRows + 1>...};
+}
+
+constexpr auto kMultiply =
+    tile_functions(std::make_index_sequence<kNarrowTileRows * kPanelBlocks>{});
 
 template <class Element>
 Panel unpack(const Element* source, Index block_stride, Index blocks, Index depth, float* panel) {
@@ -117,26 +124,31 @@ Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index d
 }
 
 void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
-          Index blocks, const float* bias, float* output) {
+          Index blocks, const float* bias, float* output, Upcoming* upcoming) {
   alignas(64) static constexpr float kZeros[kPanelBlocks * kC0] = {};
   alignas(64) float scratch[kChunkDepth * kPanelBlocks * kC0];
-  // Tiles of nearly equal height: a last tile of one row would leave the multipliers idle.
-  const Index tiles = ceil_div(rows.count, kTileRows);
-  if (tiles == 0) return;
-  const Index short_height = rows.count / tiles, tall_tiles = rows.count % tiles;
+  if (rows.count == 0) return;
   for (Index done = 0; done < blocks; done += kPanelBlocks) {
     const Index block = first_block + done, width = std::min<Index>(kPanelBlocks, blocks - done);
+    // Tiles of nearly equal height: a last tile of one row would leave the multipliers idle.
+    const Index tiles = ceil_div(rows.count, tile_rows(width));
+    const Index short_height = rows.count / tiles, tall_tiles = rows.count % tiles;
     const float* initial = bias ? bias + block * kC0 : kZeros;
     for (const Depth::Chunk& chunk : depth.chunks()) {
       const Panel panel = weights.panel(block, width, chunk.start, chunk.depth, scratch);
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = short_height + (tile < tall_tiles);
-        const bool fetches = tile < panel.streams;
-        const auto prefetch = reinterpret_cast<std::uintptr_t>(fetches ? panel.next : panel.data);
-        kMultiply[(width - 1) * kTileRows + height - 1](
+        auto prefetch = reinterpret_cast<std::uintptr_t>(panel.data);
+        Index step = 0;
+        if (tile < panel.streams) {
+          prefetch = reinterpret_cast<std::uintptr_t>(panel.next) + tile * panel.stream_stride;
+          step = panel.step;
+        } else if (const float* wanted = upcoming ? upcoming->take(chunk.depth) : nullptr) {
+          prefetch = reinterpret_cast<std::uintptr_t>(wanted), step = kC0 * sizeof(float);
+        }
+        kMultiply[(width - 1) * kNarrowTileRows + height - 1](
             {rows.base, rows.offsets + row, &chunk, panel.data, initial,
-             output + (done * rows.count + row) * kC0, rows.count * kC0,
-             prefetch + (fetches ? tile * panel.stream_stride : 0), fetches ? panel.step : 0});
+             output + (done * rows.count + row) * kC0, rows.count * kC0, prefetch, step});
         row += height;
       }
       initial = nullptr;

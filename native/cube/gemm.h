@@ -6,8 +6,8 @@
 
 namespace ge {
 
-constexpr Index kTaskBlocks = 4;   // output channel blocks in a task
-constexpr Index kChunkDepth = 64;  // this much of a panel stays in the L1 cache
+constexpr Index kTaskBlocks = 4;    // output channel blocks in a task
+constexpr Index kChunkDepth = 128;  // this much of a panel is unpacked at a time
 
 // Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.
 class Depth {
@@ -64,6 +64,30 @@ class PackedWeights final : public Weights {
   bool half_;
 };
 
+// Memory that the caller will touch next. The product fetches it while it multiplies.
+class Upcoming {
+ public:
+  void add(const float* first, Index count) {
+    if (size_ < kMost) stretches_[size_++] = {first, count};
+  }
+  // Where the next `lines` cache lines start, or null.
+  const float* take(Index lines) {
+    if (next_ == size_) return nullptr;
+    const auto [first, count] = stretches_[next_];
+    const float* const start = first + done_;
+    if ((done_ += lines * kC0) >= count) ++next_, done_ = 0;
+    return start;
+  }
+
+ private:
+  static constexpr Index kMost = 64;
+  struct Stretch {
+    const float* first;
+    Index count;
+  } stretches_[kMost];
+  Index size_ = 0, next_ = 0, done_ = 0;
+};
+
 struct Rows {
   const float* base;
   const Index* offsets;
@@ -73,7 +97,7 @@ struct Rows {
 // output[block][row][kC0] = bias + rows x weights, for blocks [first_block, first_block + blocks).
 // `bias` starts at block 0 and may be null.
 void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
-          Index blocks, const float* bias, float* output);
+          Index blocks, const float* bias, float* output, Upcoming* upcoming = nullptr);
 
 // Lets the tasks of one kernel call that land on the same thread share a prepared left-hand side.
 class SharedInput {

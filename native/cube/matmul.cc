@@ -9,7 +9,7 @@
 namespace ge {
 namespace {
 
-constexpr Index kTaskRows = 120;
+constexpr Index kTaskRows = 240;
 
 // The last two axes of a tensor, transposed or not.
 struct Matrices {
@@ -29,8 +29,9 @@ struct Matrices {
   GE_INLINE void copy_block(Index matrix, Index row, Index column, float* target) const {
     const float* const source =
         data + matrix * rows * columns + row * row_stride + column * column_stride;
-    if (column_stride == 1 && column + kC0 <= columns)
-      std::memcpy(target, source, kC0 * sizeof(float));
+    if (column_stride == 1)
+      GE_UNROLLED_FOR (Index i = 0; i < kC0; i += kLanes)
+        store(target + i, load_some(source + i, columns - column - i));
     else
       for (Index i = 0; i < kC0; ++i)
         target[i] = column + i < columns ? source[i * column_stride] : 0;
@@ -139,10 +140,8 @@ class HostMatMul final : public Kernel {
           const Index column = (first + block) * kC0;
           const float* const source = sums + (block * count + row) * kC0;
           float* const target = y + (matrix * a.rows + top + row) * columns + column;
-          if (column + kC0 <= columns)
-            std::memcpy(target, source, kC0 * sizeof(float));
-          else
-            std::copy_n(source, columns - column, target);
+          GE_UNROLLED_FOR (Index i = 0; i < kC0; i += kLanes)
+            store_some(target + i, columns - column - i, load(source + i));
         }
       }
     });

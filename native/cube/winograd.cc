@@ -102,7 +102,7 @@ class Winograd final : public Algorithm {
     for (Index point = 0; point < kPoints; ++point)
       gemm({set.values.data() + point * set.point_stride, set.offsets.data(), count}, set.depth,
            PointWeights(filters_.values.data(), point, c_.channels), work.blocks.begin, blocks,
-           nullptr, products + point * stride);
+           nullptr, products + point * stride, work.upcoming);
 
     const Index row_size = work.rect.columns.size() * kC0;
     for (Index block = 0; block < blocks; ++block) {
@@ -199,11 +199,7 @@ class Winograd final : public Algorithm {
   }
 
   static GE_INLINE float largest(Vec x) {
-    Ints order{};
-    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) order[i] = i;
-    GE_UNROLLED_FOR (int step = 1; step < kLanes; step *= 2)
-      x = larger(x, __builtin_shuffle(x, order ^ step));
-    return x[0];
+    return across_lanes(x, [](Vec a, Vec b) { return larger(a, b); })[0];
   }
 
   static bool is_even(const Rect& tile, const float* magnitudes, Index width) {

@@ -7,25 +7,6 @@ namespace {
 
 constexpr Index kStrip = 4096;  // pixels in a task
 
-// Transposes a square of kLanes x kLanes by interleaving its halves log2(kLanes) times.
-GE_INLINE void transpose(const float* source, Index source_stride, float* target,
-                         Index target_stride) {
-  Vec rows[kLanes], mixed[kLanes];
-  Ints low{};
-  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-    low[i] = i / 2 + i % 2 * kLanes;
-    rows[i] = load(source + i * source_stride);
-  }
-  GE_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
-    GE_UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low);
-      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low + kLanes / 2);
-    }
-    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
-  }
-  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(target + i * target_stride, rows[i]);
-}
-
 // target[column][row] = source[row][column]
 void transpose(const float* source, Index source_stride, Index rows, Index columns, float* target,
                Index target_stride) {
@@ -35,12 +16,12 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
       float* const to = target + column * target_stride + row;
       const Index height = std::min<Index>(kLanes, rows - row);
       const Index width = std::min<Index>(kLanes, columns - column);
-      if (height == kLanes && width == kLanes)
-        transpose(from, source_stride, to, target_stride);
-      else
-        for (Index j = 0; j < width; ++j)
-          for (Index i = 0; i < height; ++i)
-            to[j * target_stride + i] = from[i * source_stride + j];
+      Vec square[kLanes];
+      GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+        square[i] = i < height ? load_some(from + i * source_stride, width) : Vec{};
+      ge::transpose(square);
+      GE_UNROLLED_FOR (int j = 0; j < kLanes; ++j)
+        if (j < width) store_some(to + j * target_stride, height, square[j]);
     }
   }
 }

@@ -18,21 +18,25 @@ GE_INLINE Vec small_expm1(Vec r) {
   return r + r * r * polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f);
 }
 
+// For x from -104 to 89.
+GE_INLINE Vec exp_in_range(Vec x) {
+  constexpr float kToInteger = 0x1.8p23f;
+  const Vec n = (x * 1.44269504f + kToInteger) - kToInteger;
+  // ln 2 in two parts, the first short enough that n times it is exact.
+  const Vec r = (x - n * 0.693145752f) - n * 1.42860677e-6f;
+  return times_power_of_two(small_expm1(r) + 1.0f, n);
+}
+
 GE_INLINE Vec exp(Vec x) {
   // Lanes that come out as zero are computed at 0: subnormal products are very slow.
   const Ints vanishes = x < -104.0f;
-  const Vec clamped = vanishes ? Vec{} : at_most(x, splat(89.0f));
-  constexpr float kToInteger = 0x1.8p23f;
-  const Vec shifted = clamped * 1.44269504f + kToInteger;
-  const Vec n = shifted - kToInteger;
-  // ln 2 in two parts, the first short enough that n times it is exact.
-  const Vec r = (clamped - n * 0.693145752f) - n * 1.42860677e-6f;
-  // 2^n in two factors, since n can lie outside the exponent's range.
-  const Ints power = x == x ? bits(shifted) - bits(splat(kToInteger)) : Ints{};
-  const Ints first = power >> 1;
-  const Vec result = (small_expm1(r) + 1.0f) * from_bits((first + 127) << 23) *
-                     from_bits((power - first + 127) << 23);
-  return vanishes ? Vec{} : result;
+  return vanishes ? Vec{} : exp_in_range(vanishes ? Vec{} : at_most(x, splat(89.0f)));
+}
+
+// x * sigmoid(x * (cubic * x^2 + linear))
+GE_INLINE Vec gelu(Vec x, Vec cubic, Vec linear) {
+  const Vec power = -x * (x * x * cubic + linear);
+  return x / (1.0f + exp_in_range(at_most(at_least(power, splat(-80.0f)), splat(89.0f))));
 }
 
 GE_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1.0f; }

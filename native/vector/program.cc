@@ -88,6 +88,7 @@ const Opcode& find_opcode(const std::string& name) {
       {"min", opcode<minimum, 2>()},
       {"pow", opcode<power, 2>()},
       {"muladd", opcode<multiply_add, 3>()},
+      {"gelu", opcode<gelu, 3>()},
       {"clip", opcode<clip, 3>()},
       {"if_negative", opcode<if_negative, 3>()},
   };

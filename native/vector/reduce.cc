@@ -6,48 +6,63 @@
 namespace ge {
 namespace {
 
-GE_INLINE Vec load_some(const float* source, Index count, float filler = 0.0f) {
-  if (count >= kLanes) return load(source);
-  Vec x = splat(filler);
-  for (Index lane = 0; lane < count; ++lane) x[lane] = source[lane];
-  return x;
-}
-
-GE_INLINE void store_some(float* target, Index count, Vec x) {
-  if (count >= kLanes) return store(target, x);
-  for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
-}
+using Doubles = double __attribute__((vector_size(kLanes * 8)));
 
 // Sums term(0) .. term(count - 1) lane by lane. Short fp32 runs go into doubles, so that the
 // error does not grow with the count.
 template <class Term>
-GE_INLINE void sum_lanes(Index count, double (&totals)[kLanes], Term term) {
+GE_INLINE void sum_lanes(Index count, Doubles& totals, Term term) {
   for (Index start = 0; start < count; start += 32) {
-    Vec partial{};
-    for (Index i = start; i < std::min(count, start + 32); ++i) partial += term(i);
-    for (int lane = 0; lane < kLanes; ++lane) totals[lane] += partial[lane];
+    const Index end = std::min(count, start + 32);
+    Vec even{}, odd{};
+    Index i = start;
+    for (; i + 2 <= end; i += 2) even += term(i), odd += term(i + 1);
+    if (i < end) even += term(i);
+    totals += __builtin_convertvector(even + odd, Doubles);
   }
 }
 
 // The sum of term(x) over a row, where term(filler) is zero.
 template <class Term>
 GE_INLINE double sum_row(const float* row, Index size, float filler, Term term) {
-  double totals[kLanes] = {}, total = 0;
-  sum_lanes(ceil_div(size, kLanes), totals,
-            [&](Index i) { return term(load_some(row + i * kLanes, size - i * kLanes, filler)); });
-  for (double lane : totals) total += lane;
-  return total;
+  const Index whole = size / kLanes;
+  const Vec tail = term(load_some(row + whole * kLanes, size % kLanes, filler));
+  Doubles totals = __builtin_convertvector(tail, Doubles);
+  sum_lanes(whole, totals, [&](Index i) { return term(load(row + i * kLanes)); });
+  double sums[kLanes];
+  std::memcpy(sums, &totals, sizeof sums);
+  GE_UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2)
+    GE_UNROLLED_FOR (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+  return sums[0];
 }
 
 GE_INLINE double sum_row(const float* row, Index size) {
   return sum_row(row, size, 0.0f, [](Vec x) { return x; });
 }
 
+// A NaN if the row has one.
+GE_INLINE Vec peak_of(const float* row, Index size) {
+  Vec peaks = splat(-kInfinity), nans{};
+  for_each_vec(size, [&](Index i, Index count) {
+    const Vec some = load_some(row + i, count, -kInfinity);
+    peaks = at_least(peaks, some), nans = some != some ? some : nans;
+  });
+  return across_lanes(peaks + nans, [](Vec a, Vec b) { return maximum(a, b); });
+}
+
+constexpr Index kMostRows = 512;  // in a band
+
+template <class Body>
+void for_each_band(Context& context, Index rows, Index size, Body body) {
+  const Index band = std::min(ceil_div(4096, std::max<Index>(size, 1)), kMostRows);
+  context.parallel_for(ceil_div(rows, band),
+                       [&](Index task) { body(task * band, std::min(rows, (task + 1) * band)); });
+}
+
 template <class Body>
 void for_each_row(Context& context, Index rows, Index size, Body body) {
-  const Index group = ceil_div(8192, std::max<Index>(size, 1));
-  context.parallel_for(ceil_div(rows, group), [&](Index task) {
-    for (Index row = task * group; row < std::min(rows, (task + 1) * group); ++row) body(row);
+  for_each_band(context, rows, size, [&](Index first, Index last) {
+    for (Index row = first; row < last; ++row) body(row);
   });
 }
 
@@ -78,14 +93,13 @@ class HostReduce final : public Kernel {
       for_each_row(context, outer * strips, count * std::min<Index>(inner, kLanes), [&](Index row) {
         const Index slice = row / strips, column = row % strips * kLanes;
         const float* const source = x + slice * count * inner + column;
-        double totals[kLanes] = {};
+        Doubles totals{};
         if (inner == 1)
           totals[0] = sum_row(source, count);
         else
           sum_lanes(count, totals,
                     [&](Index i) { return load_some(source + i * inner, inner - column); });
-        Vec result{};
-        for (int lane = 0; lane < kLanes; ++lane) result[lane] = totals[lane] / divisor;
+        const Vec result = __builtin_convertvector(totals / divisor, Vec);
         store_some(y + slice * inner + column, inner - column, round(result));
       });
     });
@@ -111,19 +125,28 @@ class HostSoftmax final : public Kernel {
     const Index size = input.shape.back();
     if (size == 0) return;
     with_rounding(rounding_, [&](auto round) {
-      for_each_row(context, input.size() / size, size, [&](Index row) {
-        const float* const x = data + row * size;
-        float* const y = output + row * size;
-        Vec peaks = splat(-kInfinity);
-        for (Index i = 0; i < size; i += kLanes)
-          peaks = maximum(peaks, load_some(x + i, size - i, -kInfinity));
-        Vec peak = peaks;
-        for (int lane = 0; lane < kLanes; ++lane) peak = maximum(peak, splat(peaks[lane]));
-        for (Index i = 0; i < size; i += kLanes)
-          store_some(y + i, size - i, exp(round(load_some(x + i, size - i) - peak)));
-        const float scale = 1.0 / sum_row(y, size);
-        for (Index i = 0; i < size; i += kLanes)
-          store_some(y + i, size - i, round(load_some(y + i, size - i) * scale));
+      // Each step goes over several rows, which do not wait for each other's sums.
+      for_each_band(context, input.size() / size, size, [&](Index first, Index last) {
+        for (Index row = first; row < last; ++row) {
+          const float* const x = data + row * size;
+          const Vec peak = peak_of(x, size);
+          for_each_vec(size, [&](Index i, Index count) {
+            store_some(output + row * size + i, count, round(load_some(x + i, count) - peak));
+          });
+        }
+        float* const band = output + first * size;
+        for_each_vec((last - first) * size, [&](Index i, Index count) {
+          store_some(band + i, count, exp(load_some(band + i, count)));
+        });
+        float scales[kMostRows];
+        for (Index row = 0; row < last - first; ++row)
+          scales[row] = 1.0 / sum_row(band + row * size, size);
+        for (Index row = 0; row < last - first; ++row) {
+          float* const y = band + row * size;
+          for_each_vec(size, [&](Index i, Index count) {
+            store_some(y + i, count, round(load_some(y + i, count) * scales[row]));
+          });
+        }
       });
     });
   }
@@ -159,12 +182,11 @@ class HostLayerNorm final : public Kernel {
             sum_row(x, size, mean, [&](Vec v) { return (v - mean) * (v - mean); });
         const double variance = std::max(squares / size - double{rest} * rest, 0.0);
         const float factor = 1.0 / std::sqrt(variance + epsilon_);
-        for (Index i = 0; i < size; i += kLanes) {
-          const Index left = size - i;
+        for_each_vec(size, [&](Index i, Index left) {
           const Vec normal = (load_some(x + i, left) - mean - rest) * factor;
           store_some(output + row * size + i, left,
                      round(normal * load_some(gamma + i, left) + load_some(beta + i, left)));
-        }
+        });
       });
     });
   }
