@@ -112,3 +112,5 @@ def read_json(path: PathLike) -> Any:
             f"{path}, line {error.lineno}: not valid JSON at {found!r} ({error.msg})"
             + punctuation_hint(found)
         ) from error
+    except (RecursionError, ValueError) as error:
+        raise GeError(f"{path} nests too deep, or has a number that is too long") from error

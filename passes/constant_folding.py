@@ -4,6 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ge_emu.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_GROWTH
 from ge_emu.passes.base import Pass
 from ge_emu.schema import dims, graphs, standard
 from ge_emu.schema.bound import Bound
@@ -12,8 +13,6 @@ from ge_emu.schema.inference import infer_node
 from ge_emu.schema.tensor import Tensor, dtype_of, holds
 from ge_emu.schema.writer import Writer
 
-# Larger results are left to run time, unless they are no larger than what they are made from.
-MAX_FOLDED_ELEMENTS = 2**28
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -23,7 +22,7 @@ class ConstantFoldingPass(Pass):
     group = ""
 
     def run(self, graph: ir.Graph) -> int:
-        folded = 0
+        folded, self._room = 0, MAX_FOLDED_GROWTH
         changed: set[ir.Value] = set()
         for node in list(graph):
             if not changed.isdisjoint(graphs.values_read(node)):
@@ -54,9 +53,12 @@ class ConstantFoldingPass(Pass):
             return None
         if graphs.is_stateful(node):
             return None
-        limit = max(MAX_FOLDED_ELEMENTS, sum(tensor.size for tensor in inputs))
+        given = sum(tensor.size for tensor in inputs)
+        limit = max(min(MAX_FOLDED_ELEMENTS, self._room), given)
         if holds(lambda: any(dims.is_static(t.size) and t.size > limit for t in outputs)):
             return None
+        sizes = [t.size for t in outputs if holds(lambda: dims.is_static(t.size))]
+        self._room -= max(sum(sizes) - given, 0)
         if graphs.is_ge(node):
             return Bound(node).evaluate([Tensor(v).value if v else None for v in node.inputs])
         numeric = all(is_among(dtype_of(t.source), ALL_TYPES) for t in (*inputs, *outputs))

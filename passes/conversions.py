@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ge_emu.passes.base import Context
 from ge_emu.schema import graphs
 from ge_emu.schema.dtypes import (
+    FLOAT16,
     FLOAT32,
     HALVES,
     INF_NAN,
@@ -94,6 +95,10 @@ class Conversions:
     def restore_outputs(self, graph: ir.Graph) -> None:
         for value in dict.fromkeys(graph.outputs):
             dtype = self._edge_dtypes.get(value, self.original_dtype(value))
+            maker, is_integer = value.producer(), self.original_dtype(value).kind in "iu"
+            if maker and is_integer and dtype == FLOAT16:
+                message = f"output_type rounds the integers in {value.name!r} that are above 2048"
+                self.context.report(maker, WARNING, "option", message)
             if self._differs(value, dtype):
                 restored = self._cast(value, dtype, self._writer(graph, None))
                 graphs.hand_over_output(value, restored)

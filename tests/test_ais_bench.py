@@ -111,4 +111,14 @@ def test_shapes_are_chosen_by_flags(cli, om):
     np.save("z.npy", np.ones((7, 3), np.float32))
     assert shape("-i", "z.npy,z.npy", "--auto_set_dymshape_mode", 1) == (7, 3)
     Path("short.bin").write_bytes(bytes(5))
-    assert "short.bin has 5 bytes" in shape("-i", "short.bin,z.npy", "--dymShape", "a:1,3;b:1,3")
+    assert "short.bin is no whole sample" in shape(
+        "-i", "short.bin,z.npy", "--dymShape", "a:1,3;b:1,3"
+    )
+
+
+def test_files_of_other_axes_do_not_pass_in_silence(cli, om):
+    om()
+    np.save("t.npy", A.T)
+    assert "bytes are taken" in cli("bench", "-m", "m.om", "-i", "t.npy,t.npy")[2]
+    with pytest.raises(GeError, match="no gear"):
+        InferSession(0, om(**GEARS)).infer([A.T.copy(), B.T.copy()])

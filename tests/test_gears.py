@@ -92,3 +92,21 @@ def test_ranges_outlast_saving():
 def test_errors_have_atcs_codes(shape, options, code):
     with pytest.raises(GeError, match=code):
         ge_emu.compile(TWO, input_shape=shape, **options)
+
+
+def test_analysis_and_random_inputs_keep_to_what_was_compiled(cli):
+    feeds = {"a": normal(3, 4), "b": normal(3, 1)}
+    for options, message in [
+        ({"input_shape": "a:1~2,4;b:1~2,1"}, "compiled for 1~2"),
+        ({"input_shape": "a:-1,4;b:-1,1", "dynamic_batch_size": "2,4"}, "no gear"),
+        ({"input_shape": "a:-1,4;b:-1,1", "dynamic_dims": "3,3;2,3"}, "gear 2,3"),
+    ]:
+        with pytest.raises(GeError, match=message):
+            ge_emu.compare(TWO, feeds, **options)
+    onnx.save(TWO, "m.onnx")
+    assert "shape [2, 5]" in cli("run", "m.onnx", "--input-shape", "a:2~4,5~9;b:2~4,1")[1]
+
+
+def test_ranges_on_several_inputs_have_figures():
+    model = ge_emu.compile(TWO, input_shape="a:1~4,2~9;b:1~4,1")
+    assert model.memory.fits and model.kernels[-1].outputs[0].shape == (4, 9)

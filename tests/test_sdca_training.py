@@ -150,3 +150,20 @@ def test_a_libsvm_fault_has_its_line(tmp_path, line, message):
     (path := tmp_path / "data.txt").write_text(f"0 1:1\n{line}\n", encoding="utf-8")
     with pytest.raises(GeError, match=f"data.txt, line 2: .*{message}"):
         libsvm.read(path)
+
+
+def test_tiny_targets_are_fitted_as_well():
+    x, y = DIABETES
+    small, plain = (SdcaRegressor().fit(x, scale * y) for scale in (2.0**-40, 1))
+    np.testing.assert_allclose(small.coef_ * 2.0**40, plain.coef_, rtol=1e-2, atol=1)
+
+
+def test_only_the_logistic_loss_has_probabilities():
+    assert not hasattr(SdcaClassifier(loss="hinge"), "predict_proba")
+
+
+def test_a_refused_fit_leaves_the_model_as_it_was():
+    model = SdcaClassifier().fit([[0], [1]], ["a", "b"])
+    with pytest.raises(GeError, match="random_state"):
+        model.set_params(random_state=-1).fit([[0], [1]], ["c", "d"])
+    assert model.predict([[1]]).tolist() == ["b"]

@@ -1,6 +1,5 @@
 """Every blocker and hazard in a model, with no input data."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
@@ -64,9 +63,7 @@ def check(model: Source, **options: Unpack[Options]) -> Findings:
     return check_source(*read_source(model, options))
 
 
-def check_source(
-    source: ir.Model, settings: Settings, ranks: dict[str, int], most_gears: int | None = None
-) -> Findings:
+def check_source(source: ir.Model, settings: Settings, ranks: dict[str, int]) -> Findings:
     opsets = dict(source.opset_imports)
     types = {
         node.name
@@ -74,7 +71,7 @@ def check_source(
         for node in source.graph.all_nodes()
     }
     findings: list[Finding] = []
-    for gear, model in itertools.islice(each_gear(source, settings.shapes), most_gears):
+    for gear, model in each_gear(source, settings.shapes):
         findings += [] if settings.chip.is_ideal else _source_findings(model, settings)
         findings += _cut_out_unknown_ops(model, settings)
         try:

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options
-from ge_emu.compiler.stages import fuse, read_source, warn
+from ge_emu.compiler.stages import compile_source, fuse, read_source, warn
 from ge_emu.errors import GeError
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
 from ge_emu.passes.precision import Precision
-from ge_emu.runtime.feeds import Feeds, checked
+from ge_emu.runtime.feeds import Admission, Feeds
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
 from ge_emu.runtime.session import check_threads
 from ge_emu.schema import graphs, standard
@@ -70,8 +70,13 @@ class Subject:
                 set_attributes(node, {"is_test": True})
         self.source, self.options, self.threads = source, options, threads
         self._source_model = model.clone()
+        # Every gear must compile. The study itself leaves their sizes open.
+        geared = (
+            compile_source(model, self._settings, ranks) if self._settings.shapes.gears else None
+        )
         self.fused = fuse(model, self._settings, ranks)
-        self.compiled = CompiledModel(self.fused.finish())
+        self.compiled = geared or CompiledModel(self.fused.finish())
+        self._admission = Admission(self.compiled)
         warn(self.compiled.findings)
         self.reference_name = "the source model in onnxruntime"
 
@@ -90,7 +95,7 @@ class Subject:
         empty = True
         for sample in [feeds] if isinstance(feeds, Mapping) else feeds:
             empty = False
-            yield checked(sample, self.compiled.inputs)
+            yield self._admission.checked(sample)[1]
         if empty:
             raise GeError("there are no inputs to run")
 

@@ -11,6 +11,7 @@ from ge_emu.cli import analyse, atc, bench, build, demo, export, ops, sdca
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.errors import GeError
 from ge_emu.files import protecting_inputs
+from ge_emu.interruption import ending_runs_on_ctrl_c
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -48,7 +49,7 @@ app.add_typer(ops_app, name="ops")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with warnings.catch_warnings(), protecting_inputs():
+    with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
             app(arguments, prog_name="ge-emu")

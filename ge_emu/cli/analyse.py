@@ -29,7 +29,7 @@ def _study(
     from ge_emu.analysis.subject import Subject
 
     subject = Subject(model, options, threads)
-    return subject, common.samples(inputs, subject.compiled.inputs, seed)
+    return subject, common.samples(inputs, subject.compiled, seed)
 
 
 def _first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:

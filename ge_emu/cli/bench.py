@@ -56,6 +56,8 @@ def bench(
     profiler: Annotated[str, _switch("profiler", "Write the estimated op_summary.")] = "0",
     debug: Annotated[str, _switch("debug", "Describe the inputs and outputs.")] = "0",
     dump: Annotated[str, _switch("dump", "No effect.")] = "0",
+    dump_npy: Annotated[str, _switch("dump_npy", "No effect.")] = "0",
+    aipp: Annotated[str | None, _flag("aipp_config", "Refused: it is for dynamic AIPP.")] = None,
     all_summary: Annotated[str, _switch("display_all_summary", "No effect.")] = "0",
     device: Annotated[str | None, _flag("device", "No effect.", "-d")] = None,
     acl_json: Annotated[str | None, _flag("acl_json_path", "No effect.")] = None,
@@ -68,7 +70,11 @@ def bench(
     from ge_emu.compiler.model import TensorSpec
     from ge_emu.files import write_text
 
-    idle = {"dump": _truth(dump), "display_all_summary": _truth(all_summary), "device": device}
+    idle = {
+        "dump": _truth(dump) or _truth(dump_npy),
+        "display_all_summary": _truth(all_summary),
+        "device": device,
+    }
     idle |= {
         "acl_json_path": acl_json,
         "run_mode": run_mode,
@@ -77,6 +83,8 @@ def bench(
     }
     for name in filter(idle.get, idle):
         tell(f"note: --{name} has no effect here" + "; `compare` shows layers" * (name == "dump"))
+    if aipp:
+        raise GeError("dynamic AIPP is not emulated: compile with a static --insert_op_conf")
     if outfmt.upper() not in ("BIN", "NPY", "TXT"):
         raise unknown_name("--outfmt", outfmt, ("BIN", "NPY", "TXT"))
     if filler not in ("zero", "random"):
@@ -95,6 +103,8 @@ def bench(
     session = InferSession(0, model, debug=_truth(debug), loop=loop)
     compiled = session._model
     shapes = [list(map(TensorSpec.of, compiled._graph.inputs))]  # the largest gear
+    if compiled.gears and not (chosen or is_auto):
+        tell(f"note: no gear is chosen, so the largest runs, as on a card: {compiled._build.gear}")
     for flag, value in chosen:
         shapes = batches.chosen_shapes(compiled, flag, value or "")
     if inputs:

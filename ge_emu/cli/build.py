@@ -40,7 +40,7 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
         if every_kernel
         else [k for k in slowest if k.bound not in (None, "launch")]
     ):
-        say(f"{'Every kernel' if every_kernel else 'The slowest kernels'}, with its estimate:")
+        say(f"{'Every kernel' if every_kernel else 'The slowest kernels'}, with estimates:")
         say_table(list(map(_kernel_row, shown)))
     if model.fusions:
         say("Passes applied:")
@@ -166,7 +166,7 @@ def run(
 ) -> None:
     """Run a compiled model, or compile a source model and run it."""
     compiled = compiled_model(model, options)
-    samples = common.samples(inputs, compiled.inputs, seed)
+    samples = common.samples(inputs, compiled, seed)
     names = getattr(samples, "names", ["random"])
     is_file = output is not None and output.suffix in (".npz", ".npy", ".bin")
     if is_file and len(samples) > 1:

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from ge_emu.errors import GeError
 
 if TYPE_CHECKING:
-    from ge_emu.compiler.model import TensorSpec
+    from ge_emu.compiler.model import CompiledModel
 
 T = TypeVar("T")
 FAILED, BAD_INPUT = 1, 2
@@ -55,13 +55,13 @@ def load_plugins(files: Iterable[Path] | None) -> None:
         plugins.load_file(file)
 
 
-def samples(inputs: Sequence[str] | None, specs: Sequence["TensorSpec"], seed: int) -> Any:
+def samples(inputs: Sequence[str] | None, model: "CompiledModel", seed: int) -> Any:
     """The inputs to run, as a collection that can be read again."""
     from ge_emu.runtime.feeds import FeedFiles, random_feeds
 
     if inputs:
-        return FeedFiles(inputs, specs)
-    feeds = random_feeds(specs, seed)
+        return FeedFiles(inputs, model.inputs)
+    feeds = random_feeds(model._example_inputs(), seed)
     tell(
         f"note: no --input, so the input is random (seed {seed}); real data can have another range"
     )

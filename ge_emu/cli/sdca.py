@@ -49,6 +49,8 @@ def sdca(
         raise GeError("--output and --checkpoint must be different files")
     files = {"train": libsvm.read(train)} | ({"test": libsvm.read(test)} if test else {})
     x, y = files["train"]
+    if test and losses[loss].classifies and (new := set(files["test"][1]) - set(y)):
+        raise GeError(f"{test} has the label {min(new):g}, which {train} does not")
     first, width = int(0 not in x.indices), x.shape[1]  # indices usually start at 1
     model = (SdcaClassifier if losses[loss].classifies else SdcaRegressor)(
         loss=loss,

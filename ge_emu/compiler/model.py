@@ -139,6 +139,15 @@ class CompiledModel:
         """The kernels as CSV, in the columns of a card's op_summary. The times are estimates."""
         return op_summary(self._kernels)
 
+    def _example_inputs(self) -> list[TensorSpec]:
+        """Those of the largest gear, at the low end of each range."""
+        specs = []
+        for spec in map(TensorSpec.of, self._graph.inputs):
+            lows = {a: max(low, 1) for a, (low, _) in self._build.ranges.get(spec.name, {}).items()}
+            sizes = (lows.get(axis, size) for axis, size in enumerate(spec.shape or ()))
+            specs.append(replace(spec, shape=spec.shape and tuple(sizes)))
+        return specs
+
     def _sized(self, shapes: Mapping[str, Sequence[int]]) -> "CompiledModel":
         """The same, but its kernels and memory are given for these inputs."""
         ranges = {name: {a: (n, n) for a, n in enumerate(shape)} for name, shape in shapes.items()}

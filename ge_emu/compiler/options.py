@@ -144,7 +144,7 @@ def _mode(chip: Chip, first: str | None, second: str | None) -> str:
     if "hif8" in stated:
         raise GeError(f"{stated} is for the Ascend 950, which is not emulated")
     if stated not in modes:
-        raise unknown_name(option, stated, modes)
+        raise GeError(f"{unknown_name(option, stated, modes)} (E10001)")
     if modes[stated] == BF16_MIX and not chip.wide_cube:
         raise GeError(f"{chip.name} has no bfloat16: {stated} needs a 310B or a 910B")
     return modes[stated]

@@ -143,13 +143,16 @@ def fuse(
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
     """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
-    source, settings, ranks = read_source(model, options)
+    compiled = compile_source(*read_source(model, options))
+    warn(compiled.findings)
+    return compiled
+
+
+def compile_source(source: ir.Model, settings: Settings, ranks: dict[str, int]) -> CompiledModel:
     builds, pool = [], WeightPool()
     for number, (gear, shaped) in enumerate(each_gear(source, settings.shapes)):
         with blaming_gear(gear):
             builds.append(fuse(shaped, settings, ranks, dump.dumper(number)).finish(gear))
         if gear:
             pool.share(builds[-1].graph)
-    compiled = CompiledModel(*builds)
-    warn(compiled.findings)
-    return compiled
+    return CompiledModel(*builds)

@@ -40,13 +40,17 @@ def as_atc_would(wanted: Mapping[str, bool], place: str) -> tuple[dict[str, bool
         notes.append(f"{place}: GE does not let this switch off {listing(stuck)}")
     if others := [name for name in wanted if name not in known]:
         notes.append(f"{place}: not emulated, so its switch has no effect here: {listing(others)}")
+        by_lower = {name.lower(): name for name in known}
+        notes += [
+            f"{place}: {n} is spelt {by_lower[n.lower()]}" for n in others if n.lower() in by_lower
+        ]
     return switches | dict.fromkeys(sorted(locked), True), notes
 
 
 def _read(path: PathLike) -> Iterator[tuple[str, bool]]:
     lines = [(place, line.partition("#")[0].strip()) for place, line in numbered_lines(path)]
     lines = [(place, line) for place, line in lines if line]
-    if lines and lines[0][1][0] in "{[":
+    if lines and lines[0][1][0] in "{[/":
         yield from _from_json(path, read_json(path))
         return
     for place, line in lines:

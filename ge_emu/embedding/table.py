@@ -13,7 +13,7 @@ import numpy as np
 from ge_emu.embedding import table_file
 from ge_emu.embedding.entries import Entry, ShowClickEntry
 from ge_emu.embedding.shard import OPTIMIZERS, ROWS, Rules, Shard, State
-from ge_emu.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
+from ge_emu.errors import GeError, GeTypeError, GeValueError, GeWarning, check_whole, unknown_name
 from ge_emu.files import PathLike
 from ge_emu.hashing import scramble
 from ge_emu.workers import Workers
@@ -84,6 +84,9 @@ class EmbeddingTable:
         self._shards = Workers(Shard, [(rules, share, shrinks) for share in shares], ray)
         self._token = secrets.token_hex(8)
         LIVE_TABLES[self._token] = self
+
+    def __reduce__(self) -> Any:
+        raise GeTypeError("a table cannot be pickled or copied: use save and load")
 
     @property
     def dim(self) -> int:

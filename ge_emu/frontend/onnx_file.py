@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from ge_emu.errors import GeError, listing
 from ge_emu.files import PathLike, reading, writing
+from ge_emu.frontend.screening import screen
 from ge_emu.schema import graphs, standard
 
 
@@ -52,10 +53,9 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         )
     if not proto.graph.output or not proto.opset_import:
         raise GeError(f"{name} is cut off, or is not an ONNX model: it has no outputs or no opset")
-    if proto.graph.sparse_initializer or any(
-        standard.holds_a_map(i.type) for i in proto.graph.input
-    ):
-        raise GeError(f"{name} has sparse initializers or map inputs, which are not supported")
+    if any(standard.holds_a_map(i.type) for i in proto.graph.input):
+        raise GeError(f"{name} has map inputs, which are not supported")
+    screen(proto, Path() if isinstance(source, onnx.ModelProto) else Path(source).parent)
     return proto
 
 

@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ge_emu.array_files import read_arrays
-from ge_emu.compiler.model import TensorSpec
+from ge_emu.compiler.model import CompiledModel, TensorSpec
+from ge_emu.compiler.shapes import check_ranges
 from ge_emu.errors import GeError, listing, unknown_name
 from ge_emu.files import reading
 from ge_emu.schema.dtypes import BFLOAT16, BOOL, FLOATS, is_among
@@ -52,6 +54,34 @@ def _checked(given: Any, spec: TensorSpec) -> Any:
             f"but has {shape_text(array.shape)}"
         )
     return array.astype(spec.dtype, copy=False)
+
+
+class Admission:
+    """The inputs that a compiled model takes, with its gears and ranges."""
+
+    def __init__(self, model: CompiledModel) -> None:
+        self._ranges = model._build.ranges
+        self._gears = {gear._build.gear: gear.inputs for gear in model.gears or [model]}
+        # With gears, a wrong size gets their list for an answer.
+        self._specs = [replace(spec, shape=None) if model.gears else spec for spec in model.inputs]
+
+    def checked(self, feeds: Feeds) -> tuple[int, dict[str, Any]]:
+        """Which gear takes them, and the arrays."""
+        arrays = checked(feeds, self._specs)
+        shapes = {name: getattr(array, "shape", ()) for name, array in arrays.items()}
+        check_ranges(self._ranges, shapes)
+        for index, specs in enumerate(self._gears.values()):
+            if all(spec.dtype is None or spec.admits(shapes[spec.name]) for spec in specs):
+                return index, arrays
+
+        def shown(shapes: Mapping[str, Any]) -> str:
+            return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+
+        choices = "".join(
+            f"\n  {gear} takes {shown({spec.name: spec.shape for spec in specs})}"
+            for gear, specs in self._gears.items()
+        )
+        raise GeError(f"no gear was compiled for {shown(shapes)}; the gears are:{choices}")
 
 
 def random_feeds(specs: Sequence[TensorSpec], seed: int) -> dict[str, np.ndarray]:

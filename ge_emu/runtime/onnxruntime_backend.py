@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 
+from ge_emu import interruption
 from ge_emu.errors import GeError
 from ge_emu.passes.lowering import lower
 from ge_emu.runtime import bridge
@@ -48,8 +50,9 @@ class OrtModel:
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        interruption.running.add(options := onnxruntime.RunOptions())
         try:
-            results = self._session.run(self._outputs, {**self._weights, **feeds})
+            results = self._session.run(self._outputs, {**self._weights, **feeds}, options)
         except standard.ORT_ERRORS as error:
             bridge.raise_pending()
             reason = standard.ort_reason(error)
@@ -57,6 +60,8 @@ class OrtModel:
             raise GeError(
                 f"node {failed[1]!r} failed: {failed[2]}" if failed else reason
             ) from error
+        finally:
+            interruption.running.discard(options)
         return dict(zip(self._outputs, results))
 
 

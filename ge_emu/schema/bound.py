@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.errors import GeError, Unsupported
+from ge_emu.limits import MAX_TENSOR_ELEMENTS
 from ge_emu.schema import dims
 from ge_emu.schema.dtypes import FLOAT64, FLOATS, INDEX_TYPES, DType, onnx_type, parse_dtype, store
 from ge_emu.schema.graphs import attribute_values, label
@@ -159,6 +161,10 @@ class Bound:
                     shape = tuple(map(dims.simple, shape))
                     if any(isinstance(size, int) and size < 0 for size in shape):
                         raise GeError(f"its output would have shape {dims.show(shape)}")
+                    if math.prod(n for n in shape if isinstance(n, int)) > MAX_TENSOR_ELEMENTS:
+                        raise GeError(
+                            f"its output {dims.show(shape)} is past the limit of a tensor's size"
+                        )
                     shape = layout.stored_shape(shape) if layout else shape
                 value.shape = None if shape is None else dims.to_ir(shape, value.name)
                 value.meta.pop(KNOWN, None)

@@ -134,5 +134,5 @@ def find_chip(name: str) -> Chip:
             "use Ascend910A, or one of Ascend910B1 to Ascend910B4"
         )
     if spelling not in by_spelling:
-        raise unknown_name("chip", name, CHIPS)
+        raise GeError(f"{unknown_name('chip', name, CHIPS)} (E10001)")
     return by_spelling[spelling]

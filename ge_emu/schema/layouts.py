@@ -3,6 +3,7 @@
 All are row-major, and padded with zeros.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -173,6 +174,7 @@ class FractalNz:
 Layout = Blocked | FractalZ | FractalNz
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_layout(text: str) -> Layout | None:
     if text == PLAIN:
         return None

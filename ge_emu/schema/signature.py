@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import GenericAlias
 from typing import Any, Generic, TypeVar, get_args, overload
 
 import numpy as np
@@ -114,10 +115,11 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     if hasattr(value, "numpy"):
         value = value.numpy()
-    if get_args(kind):
+    if isinstance(kind, GenericAlias):
         if isinstance(value, str):
             raise TypeError
-        return [_convert(item, get_args(kind)[0]) for item in value]
+        (inner,) = kind.__args__
+        return [x if type(x) is inner is not float else _convert(x, inner) for x in value]
     if kind is np.dtype:
         return parse_dtype(value)
     if kind is np.ndarray:

@@ -24,6 +24,10 @@ _SECONDS_BETWEEN_CHECKPOINTS = 30
 _SECONDS_BETWEEN_LINES = 1
 
 
+class _NoProbabilities(GeError, AttributeError):
+    pass
+
+
 @dataclass(kw_only=True, eq=False)
 class _Sdca:
     loss: str
@@ -122,6 +126,8 @@ class _Sdca:
         intercept = solver.state["intercept"] + offset - coef @ means
         self.coef_: Any = coef if self._classifies else coef[0]
         self.intercept_: Any = intercept if self._classifies else float(intercept[0])
+        if self._classifies:
+            self.classes_ = np.unique(y)
         self.n_features_in_, self.n_iter_ = x.shape[1], progress.round
         self.objective_, self.gap_ = progress.objective, float(progress.gap)
         if self.gap_ > self.tol:
@@ -197,10 +203,14 @@ class SdcaClassifier(_Sdca):
     def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
         if y.dtype.kind == "f" and (_finite("y", y) % 1).any():
             raise GeValueError("the labels have fractions, so they are no classes: use a regressor")
-        classes, codes = np.unique(y, return_inverse=True)
+        try:
+            classes, codes = np.unique(y, return_inverse=True)
+        except TypeError as error:
+            raise GeValueError(
+                f"the labels must be of one kind, with none missing: {error}"
+            ) from None
         if len(np.unique(codes[weights > 0])) < 2:
             raise GeValueError("a classifier needs examples of at least two classes")
-        self.classes_ = classes
         return codes == np.arange(len(classes) == 2, len(classes))[:, None], 0.0
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -215,15 +225,20 @@ class SdcaClassifier(_Sdca):
         best = self._class_scores(X).argmax(1)
         return self.classes_[best]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`."""
+    @property
+    def predict_proba(self) -> Callable[[Any], np.ndarray]:
+        """Gives a column for each of `classes_`. scikit-learn asks for it with hasattr."""
         if self._loss_type != "logistic_loss":
-            raise GeError(f"only the logistic loss gives probabilities, not {self.loss}")
-        return special.softmax(special.log_expit(self._class_scores(X)), 1)
+            raise _NoProbabilities(f"only the logistic loss gives probabilities, not {self.loss}")
+
+        def predict_proba(X: Any) -> np.ndarray:
+            return special.softmax(special.log_expit(self._class_scores(X)), 1)
+
+        return predict_proba
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
-        return float(np.average(self.predict(X) == np.ravel(y), weights=sample_weight))
+        return float(np.average(self.predict(X) == _one_each(y, X), weights=sample_weight))
 
     def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
         if len(self.classes_) == 2:
@@ -252,7 +267,7 @@ class SdcaRegressor(_Sdca):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R squared."""
-        y = np.ravel(y)
+        y = _one_each(y, X)
         guesses = self.predict(X), np.average(y, weights=sample_weight)
         left, whole = (np.average((y - guess) ** 2, weights=sample_weight) for guess in guesses)
         return float(1 - left / whole if whole else left == 0)
@@ -261,6 +276,12 @@ class SdcaRegressor(_Sdca):
         if self._loss_type == "poisson_loss":
             scores = builder.LayerHelper("exp").append_op("Exp", {"x": scores})
         return {"prediction": layers.reshape(scores, [-1])}
+
+
+def _one_each(y: Any, x: Any) -> np.ndarray:
+    if np.size(y) != np.shape(x)[0]:
+        raise GeValueError(f"y has {np.size(y)} labels, for {np.shape(x)[0]} examples")
+    return np.ravel(y)
 
 
 def _finite(name: str, given: Any) -> np.ndarray:

@@ -30,6 +30,7 @@ class Partition:
     ) -> None:
         self._labels, self._weights = labels, weights.astype(np.float64)
         self._loss, self._constant = LOSSES[attrs["loss_type"]], constant / np.sqrt(2)
+        self._is_squared = attrs["loss_type"] == "squared_loss"  # its scale is the labels'
         self._threshold = attrs["l1"] / attrs["l2"]
         count, width = features.shape
         inputs: dict[str, Any] = {
@@ -65,7 +66,10 @@ class Partition:
             loss = self._weights @ self._loss.primal(labels, scores)
 
         # The intercept is the sum of two weights, which are kept clear of where L1 gives zero.
-        signs, margin = np.array([1, -1]), abs(intercept) + max(1, labels.std())
+        signs, margin = (
+            np.array([1, -1]),
+            abs(intercept) + (labels.std() if self._is_squared else 1),
+        )
         pair = (intercept / 2 + signs * margin) / (self._constant or 1) + signs * self._threshold
         state = np.zeros((len(duals), STATE_COLUMNS), np.float32)
         state[:, 0] = duals

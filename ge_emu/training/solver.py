@@ -61,6 +61,11 @@ class Solver:
         self._labels = self._loss.labels(problem.labels.astype(np.float64))
         self._weights = problem.weights.astype(np.float64)
         self._constant = self._intercept_feature()
+        # Poisson's loss lacks a constant, so a gap is relative to what lies above its least.
+        self._least = -self._loss.dual(self._labels, np.zeros(1)) @ self._weights
+        # A perfect fit leaves only rounding errors, on the scale of the loss of a model of zeros.
+        scale = abs(self._least) + self._loss.primal(self._labels, 0.0) @ self._weights
+        self._noise = 1e-9 * scale + 1e-300
 
         partitions = min(partitions, count)
         attrs = {"loss_type": problem.loss_type, "l1": problem.l1, "l2": problem.l2}
@@ -100,11 +105,9 @@ class Solver:
         return float(np.log(max(np.average(self._labels[0], weights=self._weights), 1e-30)))
 
     def _gaps(self) -> np.ndarray:
-        # Poisson's loss lacks a constant, and is counted here from the least that it can be.
-        least = -self._loss.dual(self._labels, np.zeros(1)) @ self._weights
         objective, bound = self.state["objective"], self.state["bound"]
-        with np.errstate(invalid="ignore"):
-            gaps = (objective - bound) / np.maximum(objective - least, 1e-9 * self._weights.sum())
+        with np.errstate(all="ignore"):
+            gaps = (objective - bound) / np.maximum(objective - self._least, self._noise)
         return np.where(np.isnan(gaps), np.inf, np.maximum(gaps, 0))
 
     @property

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from ge_emu.array_files import read_arrays
 from ge_emu.compat.ais_bench.descriptors import fixed_bytes
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import parse_input_shape
-from ge_emu.errors import GeError, counted, listing, unknown_name
+from ge_emu.errors import GeError, GeWarning, counted, listing, unknown_name
 from ge_emu.files import reading, writing
 from ge_emu.runtime.feeds import files_in, shape_text
 
@@ -132,10 +133,16 @@ def own_shapes(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]
 def in_batches(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]:
     """As many files as fill the first input. A short last batch repeats its first sample."""
     slots = max(_size(specs[0]) // max(_read(samples[0][0], specs[0]).nbytes, 1), 1)
+    if slots > 1 and specs[0].shape and specs[0].shape[0] % slots:  # type: ignore[operator]
+        raise GeError(
+            f"{samples[0][0]} is no whole sample of input {specs[0].name!r}, which is "
+            f"{shape_text(specs[0].shape)}: with gears, choose one by --dymHW or --dymDims"
+        )
     for start in range(0, len(samples), slots):
         own, arrays = samples[start : start + slots], []
         for spec, files in zip(specs, zip(*own, *own[:1] * (slots - len(own)))):
-            parts = [_read(path, spec).tobytes() for path in files]
+            loaded = [_read(path, spec) for path in files]
+            parts = [array.tobytes() for array in loaded]
             for path, part in zip(files, parts):
                 if len(part) * slots != _size(spec):
                     raise GeError(
@@ -144,6 +151,14 @@ def in_batches(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]
                         f"from {counted(slots, 'file')}"
                     )
             arrays.append(_from_bytes(b"".join(parts), spec))
+            given = [size for size in loaded[0].shape if size != 1]
+            wanted = [size for size in arrays[-1].shape if size != 1]
+            if len(given) > 1 and given[slots > 1 :] != wanted[-len(given) + (slots > 1) :]:
+                message = (
+                    f"input {spec.name!r} is {shape_text(spec.shape)}, but its files are "
+                    f"{shape_text(loaded[0].shape)}: their bytes are taken as they are"
+                )
+                warnings.warn(message, GeWarning, stacklevel=1)
         yield Batch(arrays, own, slots)
 
 

@@ -66,6 +66,8 @@ def run(flags: Flags, say: Printer, tell: Printer) -> bool:
     required(flags, "output", "soc_version")
     if "singleop" in flags:
         return _single_ops(flags, options, say)
+    if flags["output"].endswith("/"):
+        raise GeError("--output must end in the model's name, not in a folder (E10001)")
     if not _precheck(flags, options, tell, always_report=False):
         return False
     model = ge_emu.compile(flags["model"], **options)
@@ -90,8 +92,7 @@ def _precheck(flags: Flags, options: Any, tell: Printer, always_report: bool) ->
                 f"input {value.name!r} has shape {value.shape}: fix it with --input_shape, "
                 "where -1 stands for any size (E10001)"
             )
-    # A compile that follows will go through the other gears.
-    findings = check_source(source, settings, ranks, None if always_report else 1)
+    findings = check_source(source, settings, ranks)
     for line in summaries(finding for finding in findings if finding.severity == ERROR):
         tell(f"error: {line}")
     if always_report or not findings.passed:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ge_emu.errors import GeError
 from ge_emu.passes.grouping import kernels_of
-from ge_emu.schema import dims, graphs
+from ge_emu.schema import graphs
 from ge_emu.schema.bound import Bound
+from ge_emu.schema.inference import infer_graph
 from ge_emu.schema.layouts import C0, Layout, plain_format
 from ge_emu.schema.op import REGISTRY, Role
 from ge_emu.schema.tensor import Tensor, dtype_of, holds
@@ -24,19 +26,30 @@ class Step:
     is_kernel: bool = True
 
 
+def _with_sizes(graph: ir.Graph, largest: Mapping[str, Mapping[int, int | None]]) -> ir.Graph:
+    sizes: dict[object, int] = {}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            assumed = largest.get(value.name or "", {}).get(axis)
+            if not isinstance(size, int) and (assumed is not None or axis == 0):
+                sizes[size] = sizes.get(size, 1) if assumed is None else assumed
+    if not sizes:
+        return graph
+    sized = graph.clone()
+    for value in sized.inputs:
+        value.shape = value.shape and ir.Shape([sizes.get(size, size) for size in value.shape])
+    try:
+        infer_graph(sized, graph.opset_imports)
+    except GeError:  # the model does not take those sizes
+        return graph
+    return sized
+
+
 class Schedule:
     """`largest` has the sizes to assume, by input and axis. An open batch that it lacks is 1."""
 
     def __init__(self, graph: ir.Graph, largest: Mapping[str, Mapping[int, int | None]]) -> None:
-        self.graph = graph
-        self._sizes: dict[dims.Dim, int] = {}
-        for value in graph.inputs:
-            shape = () if value.shape is None else dims.from_ir(value.shape)
-            for axis, size in enumerate(shape):
-                assumed = largest.get(value.name or "", {}).get(axis)
-                if not dims.is_static(size) and (assumed is not None or axis == 0):
-                    self._sizes[size] = self._sizes.get(size, 1) if assumed is None else assumed
-        self._shapes: dict[ir.Value, tuple[int, ...] | None] = {}
+        self.graph = graph = _with_sizes(graph, largest)
         self._layouts: dict[ir.Value, Layout] = {}
         self.aliases: dict[ir.Value, Alias] = {}
         for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
@@ -48,12 +61,9 @@ class Schedule:
 
     def shape(self, value: ir.Value) -> tuple[int, ...] | None:
         """As stored. None if a size is open."""
-        if value not in self._shapes:
-            sizes: Sequence[dims.Dim] = [None] if value.shape is None else dims.from_ir(value.shape)
-            known = [size.subs(self._sizes) if hasattr(size, "subs") else size for size in sizes]
-            is_fixed = dims.is_static(*known) and dtype_of(value) is not None
-            self._shapes[value] = tuple(max(int(n), 0) for n in known) if is_fixed else None
-        return self._shapes[value]
+        shape = value.shape
+        is_fixed = shape is not None and shape.is_static() and dtype_of(value) is not None
+        return shape.numpy() if shape is not None and is_fixed else None
 
     def elements(self, value: ir.Value) -> int:
         return math.prod(self.shape(value) or ())

@@ -18,6 +18,8 @@ def time_sentence(kernels: Sequence[Kernel]) -> str:
     for kernel in kernels:
         by_bound[kernel.bound or ""] += kernel.microseconds or 0  # type: ignore[assignment]
     total, left_out = by_bound.total(), sum(kernel.microseconds is None for kernel in kernels)
+    if not kernels:
+        return "The chip would have nothing to do."
     if not total or left_out > len(kernels) / 4:
         return "There is no time estimate: it needs a chip, and input_shape for open sizes."
     shares = (f"{time / total:.0%} {bound}" for bound, time in by_bound.most_common() if time)

@@ -69,10 +69,10 @@ class InferSession:
         return descriptors
 
     def get_inputs(self) -> list[Descriptor]:
-        return self._described(self._inputs, self._model._graph.inputs)
+        return self._described(self._inputs, self._model._schedule.graph.inputs)
 
     def get_outputs(self) -> list[Descriptor]:
-        return self._described(self._outputs, self._model._graph.outputs)
+        return self._described(self._outputs, self._model._schedule.graph.outputs)
 
     def infer(
         self,
@@ -91,21 +91,10 @@ class InferSession:
             raise GeError(f"feeds must be a list of {counted(len(self._inputs), 'array')}: {names}")
         arrays = [np.asarray(x.detach() if hasattr(x, "detach") else x) for x in feeds]
         specs = self._inputs
-        # With no gear chosen, a card runs the largest, and takes any buffer of its size.
-        has_gear = any(all(s.admits(x.shape) for s, x in zip(gear, arrays)) for gear in self._gears)
-        if self._gears and not has_gear:
-            by_bytes = [
-                g for g in self._gears if [*map(fixed_bytes, g)] == [x.nbytes for x in arrays]
-            ]
-            largest = list(map(TensorSpec.of, self._model._graph.inputs))
-            is_flat = len(by_bytes) == 1 and all(x.ndim <= 1 for x in arrays)
-            specs = (
-                by_bytes[0]
-                if is_flat
-                else largest
-                if mode == "static" and largest in by_bytes
-                else specs
-            )
+        if all(x.ndim <= 1 for x in arrays):  # flat buffers: only their sizes can name a gear
+            sizes = [x.nbytes for x in arrays]
+            fitting = [gear for gear in self._gears if list(map(fixed_bytes, gear)) == sizes]
+            specs = fitting[0] if len(fitting) == 1 else specs
         named = {spec.name: _as_the_card_reads(x, spec) for spec, x in zip(specs, arrays)}
         for _ in range(self.loop):
             start = time.perf_counter()
@@ -122,7 +111,7 @@ class InferSession:
         if len(reserved) != len(outputs):
             raise GeError(f"custom_sizes has {len(reserved)} sizes, for {len(outputs)} outputs")
         for spec, output, size in zip(self._outputs, outputs, reserved):
-            if output.nbytes > size:
+            if output.nbytes > check_whole("custom_sizes", size, 0):
                 _warn(
                     f"output {spec.name!r} takes {output.nbytes} bytes, and only {size} are "
                     "reserved for it: on a card this run would fail"

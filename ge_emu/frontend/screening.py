@@ -1,0 +1,67 @@
+"""What is checked in an ONNX message before anything is built from it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+
+from ge_emu.errors import GeError
+from ge_emu.limits import MAX_NESTING, MAX_NODES
+
+
+def screen(model: onnx.ModelProto, folder: Path) -> None:
+    """Refuse a model past the limits, or one with weights outside `folder`."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    counts: dict[object, int] = {}
+    root = Path(os.path.realpath(folder))
+
+    def check_tensor(tensor: onnx.TensorProto) -> None:
+        for entry in tensor.external_data:
+            if entry.key == "location" and not _is_inside(root, entry.value):
+                raise GeError(
+                    f"the weight {tensor.name!r} is in {entry.value!r}, outside the model's folder"
+                )
+
+    def in_attributes(attributes: Iterable[onnx.AttributeProto], depth: int) -> int:
+        count = 0
+        for attribute in attributes:
+            for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
+                check_tensor(sparse.values)
+                check_tensor(sparse.indices)
+            for tensor in (attribute.t, *attribute.tensors):
+                check_tensor(tensor)
+            bodies = [attribute.g] if attribute.HasField("g") else attribute.graphs
+            count += sum(in_graph(body, depth + 1) for body in bodies)
+        return count
+
+    def in_graph(graph: onnx.GraphProto, depth: int) -> int:
+        if graph.sparse_initializer:
+            raise GeError("the model has sparse initializers, which are not supported")
+        for tensor in graph.initializer:
+            check_tensor(tensor)
+        return in_nodes(graph.node, depth)
+
+    def in_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise GeError(f"the model nests bodies or functions more than {MAX_NESTING} deep")
+        count = 0
+        for node in nodes:
+            count += 1 + (in_attributes(node.attribute, depth) if node.attribute else 0)
+            if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
+                if (key, depth) not in counts:
+                    defaults, body = functions[key].attribute_proto, functions[key].node
+                    counts[key, depth] = in_attributes(defaults, depth) + in_nodes(body, depth + 1)
+                count += counts[key, depth]
+            if count > MAX_NODES:
+                raise GeError(f"the model has more than {MAX_NODES} nodes")
+        return count
+
+    in_graph(model.graph, 0)
+
+
+def _is_inside(root: Path, location: object) -> bool:
+    """Links are followed."""
+    if not isinstance(location, str) or "\0" in location:
+        return False
+    return Path(os.path.realpath(root / location)).is_relative_to(root)

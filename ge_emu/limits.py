@@ -1,0 +1,8 @@
+"""What a model may ask for. Each limit is far above real models; docs/numerics.md lists them."""
+
+MAX_NODES = 1_000_000  # with every function call written out
+MAX_NESTING = 24  # of bodies and function calls
+MAX_TENSOR_ELEMENTS = 2**40
+# Larger results are left to run time, unless they are no larger than what they are made from.
+MAX_FOLDED_ELEMENTS = 2**28
+MAX_FOLDED_GROWTH = 2**30  # in elements, over all of a graph's folds

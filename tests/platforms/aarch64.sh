@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Cross-compiles the native library, and checks its kernels in an aarch64 Python under qemu.
+# It needs micromamba, CMake, and Debian's g++-aarch64-linux-gnu and qemu-user.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+work=$PWD/build/aarch64
+packages=$work/packages
+[ -d "$work/python" ] || micromamba create --quiet --yes --no-pyc --platform linux-aarch64 \
+    --prefix "$work/python" --channel conda-forge python=3.11
+mapfile -t needs < <(python3 -c "
+import tomllib
+print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')")
+[ -d "$packages" ] || python3 -m pip install --quiet --target "$packages" --only-binary :all: \
+    --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    "${needs[@]}"
+rm -rf "$packages/ge_emu"
+cp -r ge_emu "$packages"
+cp -r op_defs passes models "$packages/ge_emu"
+cmake -S native -B "$work/build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+    -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ >/dev/null
+cmake --build "$work/build" >/dev/null
+cmake --install "$work/build" --prefix "$packages" >/dev/null
+PYTHONPATH=$packages OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu \
+    "$work/python/bin/python3.11" tests/platforms/native_conformance.py "${1:-3}"

@@ -1,0 +1,41 @@
+"""The conformance cases of every op that has a native kernel, and two nets that fuse them.
+
+    python tests/platforms/native_conformance.py CASES
+
+It runs each instruction set that the CPU has. The scripts beside it call it.
+"""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from helpers import assert_close, conv_net, run, transformer_block
+
+from ge_emu import conformance
+from ge_emu.runtime.library import instruction_sets
+from ge_emu.schema import standard
+from ge_emu.schema.op import Op, all_ops
+
+pooled_options = standard.session_options
+
+
+def unpooled_options(threads=1):
+    """A sanitizer sees the end of a tensor only if that is an allocation of its own."""
+    options = pooled_options(threads)
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    return options
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    standard.session_options = unpooled_options
+    names = [op.signature.name for op in all_ops() if op.is_native is not Op.is_native]
+    for os.environ["GE_EMU_ISA"] in instruction_sets():
+        for name in names:
+            conformance.assert_conforms(name, cases=int(sys.argv[1]))
+        for model, feeds in (conv_net(), transformer_block()):
+            assert_close(run(model, feeds, threads=2), run(model, feeds, "reference"), 5e-3)
+        print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and 2 nets pass", flush=True)
