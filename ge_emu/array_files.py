@@ -3,7 +3,6 @@
 import contextlib
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +18,11 @@ def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
         with reading(path) as name, name.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise GeError(f"{path} holds an array that is too large for memory") from error
+    except GeError:
+        raise
+    except Exception as error:  # zipfile and numpy have a dozen kinds between them
         raise GeError(f"{path} is cut off, or is not a .npy or .npz file of numbers") from error
 
 
@@ -52,5 +55,5 @@ def read_versioned(
         if (found := header["version"]) != version:
             raise GeError(f"{path} has format version {found}, not {version}: upgrade ge-emu")
         yield header, arrays
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise GeError(f"{path} is damaged: {error!r}") from error

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from ge_emu.compiler.shapes import Ranges
 from ge_emu.errors import GeError
@@ -94,8 +93,10 @@ def read_builds(source: Source) -> list[Build]:
     try:
         main = _build(model)
         gears = [main if other is None else _build(other) for other in _other_gears(model)]
-    except (LookupError, TypeError, ValueError, AttributeError, DecodeError) as error:
-        raise GeError(f"{name} is damaged: its compile record cannot be read") from error
+    except GeError:
+        raise
+    except Exception as error:
+        raise GeError(f"{name} is damaged: {error!r:.200}") from error
     graphs.remove_unused_constants(model.graph)
     return gears or [main]
 
@@ -134,6 +135,8 @@ def _build(model: ir.Model) -> Build:
         for name, axes in record["ranges"].items()
     }
     ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
+    for node in model.graph.all_nodes():
+        "".join(graphs.origin(node))  # raises unless it is a list of names
     sort(model.graph)
     infer_graph(model.graph, model.opset_imports)
     return Build(model.graph, context, ranks, ranges, str(record["gear"]))

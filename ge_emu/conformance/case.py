@@ -93,7 +93,15 @@ def read_case(path: PathLike) -> Case:
                 if key in setup
             },
         )
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise GeError(
             f"{path} is not a valid case file: {type(error).__name__}: {error}"
         ) from error

@@ -8,6 +8,7 @@ import numpy as np
 from ge_emu.array_files import read_versioned, write_versioned
 from ge_emu.embedding.entries import Entry
 from ge_emu.embedding.shard import OPTIMIZERS, Rules, State
+from ge_emu.errors import check_whole
 from ge_emu.files import PathLike
 
 _KIND, _VERSION = "embedding table", 1
@@ -25,7 +26,13 @@ def read(path: PathLike) -> tuple[Rules, State, dict[str, Any]]:
         entry = classes[header["entry_class"]](**header["entry"]) if header["entry"] else None
         kind, a, b = header["distribution"]
         optimizer, dim = header["optimizer"], arrays["rows.values"].shape[1]
-        rules = Rules(dim, entry, optimizer, (kind, float(a), float(b)), int(header["seed"]))
+        rules = Rules(
+            dim,
+            entry,
+            optimizer,
+            (kind, float(a), float(b)),
+            check_whole("seed", header["seed"], 0),
+        )
         if optimizer not in OPTIMIZERS or kind not in ("uniform", "normal") or dim != header["dim"]:
             raise ValueError("its header is not valid")
         state = rules.empty_state()
@@ -40,7 +47,9 @@ def read(path: PathLike) -> tuple[Rules, State, dict[str, Any]]:
         padding = header["padding_idx"]
         settings = {
             "learning_rate": float(header["learning_rate"]),
-            "padding_idx": None if padding is None else int(padding),
-            "shrinks": int(header["shrinks"]),
+            "padding_idx": None
+            if padding is None
+            else check_whole("padding_idx", padding, -(2**63)),
+            "shrinks": check_whole("shrinks", header["shrinks"], 0),
         }
     return rules, state, settings

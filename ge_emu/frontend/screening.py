@@ -26,6 +26,7 @@ def screen(model: onnx.ModelProto, folder: Path) -> None:
     def in_attributes(attributes: Iterable[onnx.AttributeProto], depth: int) -> int:
         count = 0
         for attribute in attributes:
+            _check_text(attribute.name)
             for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
                 check_tensor(sparse.values)
                 check_tensor(sparse.indices)
@@ -38,6 +39,10 @@ def screen(model: onnx.ModelProto, folder: Path) -> None:
     def in_graph(graph: onnx.GraphProto, depth: int) -> int:
         if graph.sparse_initializer:
             raise GeError("the model has sparse initializers, which are not supported")
+        values = (graph, *graph.input, *graph.output, *graph.initializer, *graph.value_info)
+        _check_text(*(value.name for value in values))
+        for info in (*graph.input, *graph.output):
+            _check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
         for tensor in graph.initializer:
             check_tensor(tensor)
         return in_nodes(graph.node, depth)
@@ -47,6 +52,7 @@ def screen(model: onnx.ModelProto, folder: Path) -> None:
             raise GeError(f"the model nests bodies or functions more than {MAX_NESTING} deep")
         count = 0
         for node in nodes:
+            _check_text(node.name, node.op_type, node.domain, *node.input, *node.output)
             count += 1 + (in_attributes(node.attribute, depth) if node.attribute else 0)
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
                 if (key, depth) not in counts:
@@ -57,7 +63,15 @@ def screen(model: onnx.ModelProto, folder: Path) -> None:
                 raise GeError(f"the model has more than {MAX_NODES} nodes")
         return count
 
+    _check_text(*(opset.domain for opset in model.opset_import))
     in_graph(model.graph, 0)
+
+
+def _check_text(*names: object) -> None:
+    """Protobuf gives bytes for a name that it cannot decode."""
+    for name in names:
+        if not isinstance(name, str):
+            raise GeError(f"the model is not valid ONNX: the name {name!r} is not UTF-8")
 
 
 def _is_inside(root: Path, location: object) -> bool:

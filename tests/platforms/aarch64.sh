@@ -20,5 +20,12 @@ cmake -S native -B "$work/build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=
     -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ >/dev/null
 cmake --build "$work/build" >/dev/null
 cmake --install "$work/build" --prefix "$packages" >/dev/null
-PYTHONPATH=$packages OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu \
+# onnxruntime crashes on the host's /proc/cpuinfo, and qemu looks in this root first.
+mkdir -p "$work/root/proc"
+ln -sfn /usr/aarch64-linux-gnu/lib "$work/root/lib"
+for core in $(seq 0 $(($(nproc --all) - 1))); do
+    printf 'processor\t: %s\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\n' "$core"
+    printf 'CPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd08\nCPU revision\t: 3\n\n'
+done >"$work/root/proc/cpuinfo"
+PYTHONPATH=$packages OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu cortex-a72 -L "$work/root" \
     "$work/python/bin/python3.11" tests/platforms/native_conformance.py "${1:-3}"

@@ -1,0 +1,35 @@
+"""Files of each format version, as they were saved. They are never written again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ge_emu
+from ge_emu.training import EmbeddingTable, SdcaRegressor
+
+SAVED = Path(__file__).parent / "saved"
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_model_version_1(batch, backend):
+    model = ge_emu.load(SAVED / "model_v1.om")
+    assert (model.soc, len(model.gears), model.kernels[0].op_type) == ("Ascend310P3", 2, "Aipp")
+    # Each pixel gives relu((r - 1) + 2g - b), and the four are weighted by 1, 1, 1, 1 and 1, 2, 3, 400.
+    pixels = np.uint8([[[2, 0, 0], [1, 1, 0]], [[0, 0, 9], [1, 100, 0]]])
+    outputs = ge_emu.Session(model, backend).run({"x": np.stack([pixels] * batch)})
+    assert outputs["y"].tolist() == [[203, 65504]] * batch
+
+
+def test_table_version_1():
+    table = EmbeddingTable.load(SAVED / "table_v1.npz")
+    # One id has had the gradient (3, -3), and 7 has been seen once of the two times that it needs.
+    table.push([-(2**63)], [[4, 4]])
+    np.testing.assert_allclose(table.lookup([-(2**63), 7, 8]), [[0.1, 1.1], [1, 1], [0, 0]], 1e-5)
+
+
+def test_checkpoint_version_1(tmp_path):
+    path, rounds = shutil.copy(SAVED / "checkpoint_v1.npz", tmp_path), []
+    model = SdcaRegressor().fit([[0], [1], [2]], [0, 2, 4], checkpoint=path, callback=rounds.append)
+    assert (rounds[0].round, model.coef_[0]) == (2, pytest.approx(4 / 3, abs=0.01))
