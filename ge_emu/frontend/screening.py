@@ -39,8 +39,8 @@ def screen(model: onnx.ModelProto, folder: Path) -> None:
     def in_graph(graph: onnx.GraphProto, depth: int) -> int:
         if graph.sparse_initializer:
             raise GeError("the model has sparse initializers, which are not supported")
-        values = (graph, *graph.input, *graph.output, *graph.initializer, *graph.value_info)
-        _check_text(*(value.name for value in values))
+        values = (*graph.input, *graph.output, *graph.value_info)
+        _check_text(graph.name, *(v.name for v in values), *(t.name for t in graph.initializer))
         for info in (*graph.input, *graph.output):
             _check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
         for tensor in graph.initializer:
