@@ -1,5 +1,7 @@
 """Graph bookkeeping: where a node came from, and edits that keep the graph consistent."""
 
+import contextlib
+import gc
 import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -22,6 +24,18 @@ STATED_NAME = "ge_emu.stated_name"  # on a source node that was given a name: th
 OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
 
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Python's cycle collector would walk a growing graph again and again, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_ge(node: ir.Node | None, *op_types: str) -> bool:
