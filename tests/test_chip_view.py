@@ -157,3 +157,17 @@ def test_the_command_shows_and_exports_it(cli, tmp_path):
         "Bound By": "launch",
         "Duration Source": "estimate by ge-emu",
     }
+
+
+def test_what_a_loop_reads_lives_to_its_end():
+    model = parse(
+        """(float[99] x) => (float[99] y) { outer = Softmax(x)
+            last = Loop(n, go, x) <body = step (int64 i, bool c, float[99] a) => (bool d, float[99] b) {
+                d = Identity(c) sum = Add(a, outer) early = Softmax(sum) late = Softmax(early) b = Softmax(late) }>
+            y = Softmax(last) }""",
+        n=np.int64(3),
+        go=np.bool_(True),
+    )
+    blocks = {block.tensor: block for block in ge_emu.compile(model).memory.blocks}
+    assert blocks["outer"].last > blocks["late"].last > blocks["sum"].last
+    assert blocks["outer"].offset not in [blocks[name].offset for name in ("sum", "early", "late")]

@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 from ge_emu.conformance import catalogue
@@ -26,3 +27,9 @@ def test_links_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
                 ]
+
+
+def test_the_first_model(cli):
+    assert cli("demo", "-o", ".")[0] == 0
+    lines = re.findall(r"^ge-emu (.*)", (ROOT / "docs/first-model.md").read_text(), re.M)
+    assert [cli(*shlex.split(line))[0] for line in lines] == [0, 0, 1, 0, 0, 0, 0]
