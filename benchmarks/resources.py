@@ -5,7 +5,6 @@
 Each model's input is the .npz file of the same name.
 """
 
-import gc
 import multiprocessing
 import resource
 import subprocess
@@ -28,7 +27,6 @@ def apart(function, *arguments):
 
 
 def resident_mib():
-    gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
@@ -63,15 +61,19 @@ def seconds_to_compile(nodes):
     return time.perf_counter() - start
 
 
-def growth():
-    """The MiB gained over 10,000 runs, and over 200 sessions, each after a warm-up."""
-    model, feeds = chain(40), {"x0": np.ones((1, 16, 4, 4), np.float32)}
-    session, gains = ge_emu.Session(ge_emu.compile(model)), []
+def growth(path):
+    """The MiB gained over 10,000 runs of a small model, and over 200 compiles and sessions of this
+    one, each after a warm-up."""
+    session, gains = ge_emu.Session(ge_emu.compile(chain(40))), []
+    small, feeds = (
+        {"x0": np.ones((1, 16, 4, 4), np.float32)},
+        dict(np.load(path.with_suffix(".npz"))),
+    )
     for count, step in (
-        (10_000, lambda: session.run(feeds)),
-        (200, lambda: ge_emu.Session(ge_emu.compile(model)).run(feeds)),
+        (10_000, lambda: session.run(small)),
+        (200, lambda: ge_emu.Session(ge_emu.compile(path)).run(feeds)),
     ):
-        for index in range(-count // 4, count):
+        for index in range(-count // 10, count):
             if index == 0:
                 before = resident_mib()
             step()
@@ -88,7 +90,8 @@ if __name__ == "__main__":
         )
     small, large = (apart(seconds_to_compile, nodes) for nodes in (2_000, 20_000))
     print(f"compile: 2,000 nodes in {small:.2f} s, 20,000 in {large:.2f} s, {large / small:.1f}x")
-    print("MiB gained: {:.2f} over 10,000 runs, {:.2f} over 200 sessions".format(*apart(growth)))
+    gains = apart(growth, Path(sys.argv[1]))
+    print("MiB gained: {:.1f} over 10,000 runs, {:.1f} over 200 sessions".format(*gains))
     commands = [sys.executable, "-m", "ge_emu", "--help"], [sys.executable, "-c", "pass"]
     ours, bare = interleaved(
         *(lambda c=c: subprocess.run(c, capture_output=True) for c in commands)

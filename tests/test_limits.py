@@ -1,7 +1,9 @@
+import gc
 import itertools
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from onnx import helper
 
 import ge_emu
 from ge_emu import GeError
+from ge_emu.schema.tensor import Tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::ge_emu.GeWarning")
 
@@ -155,3 +158,13 @@ def test_ctrl_c_leaves_the_old_file_whole(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", interrupt)
     assert cli("compile", "m.onnx", "-o", "old")[0] == 128 + signal.SIGINT
     assert (len(list(tmp_path.iterdir())), Path("old").read_text()) == (2, "old")
+
+
+def test_a_dropped_model_is_freed_before_the_next_is_compiled():
+    text = "(float[1,1100] x) => (float[1,1000] y) { y = MatMul(x, w) }"
+    model = parse(text, w=normal(1100, 1000))
+    first = ge_emu.compile(model)
+    weight = weakref.ref(Tensor(next(iter(first._host[0].initializers.values()))).value)
+    del first
+    ge_emu.compile(model)
+    assert weight() is None and gc.isenabled()

@@ -25,7 +25,6 @@ from ge_emu.passes.precision import TYPE_PREFIX, Precision
 from ge_emu.plugins import load_entry_points
 from ge_emu.schema import graphs
 from ge_emu.schema.findings import INFO, WARNING, Finding
-from ge_emu.schema.graphs import without_collections
 
 # The model runs all the same, but its user should hear of these.
 WARNED = ("opset", "no-parser", "not-kept", "option")
@@ -149,11 +148,10 @@ def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
     return compiled
 
 
-@without_collections()
 def compile_source(source: ir.Model, settings: Settings, ranks: dict[str, int]) -> CompiledModel:
     builds, pool = [], WeightPool()
     for number, (gear, shaped) in enumerate(each_gear(source, settings.shapes)):
-        with blaming_gear(gear):
+        with blaming_gear(gear), graphs.collecting_first(shaped.graph):
             builds.append(fuse(shaped, settings, ranks, dump.dumper(number)).finish(gear))
         if gear:
             pool.share(builds[-1].graph)

@@ -9,7 +9,7 @@ from ge_emu.errors import GeError, check_whole, unknown_name
 from ge_emu.runtime.feeds import Admission
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 from ge_emu.runtime.reference_backend import ReferenceBackend
-from ge_emu.schema.graphs import without_collections
+from ge_emu.schema.graphs import collecting_first
 
 BACKENDS = ("onnxruntime", "reference")
 
@@ -48,11 +48,11 @@ class Session:
                 gear = self._gears[index] = self._start(gear)
             return gear
 
-    @without_collections()
     def _start(self, model: CompiledModel) -> _Backend:
-        if self._backend == "reference":
-            return ReferenceBackend(model._graph)
-        return OnnxruntimeBackend(model._host[0], self._threads)
+        with collecting_first(model._graph):
+            if self._backend == "reference":
+                return ReferenceBackend(model._graph)
+            return OnnxruntimeBackend(model._host[0], self._threads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order. The inputs' shapes choose the gear."""

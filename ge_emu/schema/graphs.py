@@ -27,15 +27,23 @@ AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Python's cycle collector would walk a growing graph again and again, and free nothing."""
-    was_enabled = gc.isenabled()
+def collecting_first(graph: ir.Graph) -> Iterator[None]:
+    """For work on a large graph, Python's cycle collector runs once, ahead of it.
+
+    Graphs are cycles, so nothing else frees the weights of a model that was dropped. During the
+    work, it would walk the growing graph again and again.
+    """
+    weights = (value.const_value for value in graph.initializers.values())
+    is_large = len(graph) > 1000 or sum(w.size for w in weights if w is not None) > 2**20
+    if not (is_large and gc.isenabled()):
+        yield
+        return
+    gc.collect()
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def is_ge(node: ir.Node | None, *op_types: str) -> bool:
