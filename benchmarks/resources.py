@@ -26,8 +26,8 @@ def apart(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def start_and_run(path, is_ours):
@@ -38,7 +38,7 @@ def start_and_run(path, is_ours):
     ready = session(compile(path)) if is_ours else onnxruntime.InferenceSession(path)
     seconds = time.perf_counter() - start
     ready.run(feeds) if is_ours else ready.run(None, feeds)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return seconds, peak_mib()
 
 
 def chain(nodes):
@@ -62,8 +62,8 @@ def seconds_to_compile(nodes):
 
 
 def growth(path):
-    """The MiB gained over 10,000 runs of a small model, and over 200 compiles and sessions of this
-    one, each after a warm-up."""
+    """The rise of the peak over 10,000 runs of a small model, and over 200 compiles and sessions of
+    this one, each after a warm-up."""
     session, gains = ge_emu.Session(ge_emu.compile(chain(40))), []
     small, feeds = (
         {"x0": np.ones((1, 16, 4, 4), np.float32)},
@@ -75,9 +75,9 @@ def growth(path):
     ):
         for index in range(-count // 10, count):
             if index == 0:
-                before = resident_mib()
+                before = peak_mib()
             step()
-        gains.append(resident_mib() - before)
+        gains.append(peak_mib() - before)
     return gains
 
 
@@ -91,7 +91,9 @@ if __name__ == "__main__":
     small, large = (apart(seconds_to_compile, nodes) for nodes in (2_000, 20_000))
     print(f"compile: 2,000 nodes in {small:.2f} s, 20,000 in {large:.2f} s, {large / small:.1f}x")
     gains = apart(growth, Path(sys.argv[1]))
-    print("MiB gained: {:.1f} over 10,000 runs, {:.1f} over 200 sessions".format(*gains))
+    print(
+        "the peak's rise in MiB: {:.1f} over 10,000 runs, {:.1f} over 200 sessions".format(*gains)
+    )
     commands = [sys.executable, "-m", "ge_emu", "--help"], [sys.executable, "-c", "pass"]
     ours, bare = interleaved(
         *(lambda c=c: subprocess.run(c, capture_output=True) for c in commands)
