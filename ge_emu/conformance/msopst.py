@@ -12,6 +12,7 @@ from ge_emu.errors import GeError, unknown_name
 from ge_emu.files import read_json
 from ge_emu.plugins import load_file
 from ge_emu.schema.dtypes import parse_dtype, store
+from ge_emu.schema.layouts import LEFT_OUT
 from ge_emu.schema.op import find_op
 
 _CROSSED = {
@@ -22,7 +23,6 @@ _CROSSED = {
     "data_distribute": 0,
     "value_range": 1,
 }
-_ABSENT = ("UNDEFINED", "RESERVED")
 
 Sampler = Callable[[np.random.Generator, float, float, list[int]], np.ndarray]
 
@@ -121,7 +121,7 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
 
 def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.ndarray | None:
     """In the tensor's origin shape, unless the op is about `stored` shapes."""
-    if desc["type"] in _ABSENT or desc.get("format") in _ABSENT:
+    if desc["type"] in LEFT_OUT or desc.get("format") in LEFT_OUT:
         return None
     dtype, shape, layout = parse_dtype(desc["type"]), desc["shape"], desc.get("format", "ND")
     if any(size < 0 for size in shape):

@@ -16,6 +16,8 @@ from ge_emu.schema import dims
 C0 = 16  # the last axis, but for one-byte integers, which have 32
 TILE_ROWS = 16
 PLAIN = "ND"
+# In the JSON files of msopst and atc, a type or format that marks an optional tensor as left out.
+LEFT_OUT = ("UNDEFINED", "RESERVED")
 # GE's Format enum.
 FORMAT_CODES = {"NCHW": 0, "NHWC": 1, PLAIN: 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "FRACTAL_NZ": 29}
 

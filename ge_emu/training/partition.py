@@ -66,10 +66,8 @@ class Partition:
             loss = self._weights @ self._loss.primal(labels, scores)
 
         # The intercept is the sum of two weights, which are kept clear of where L1 gives zero.
-        signs, margin = (
-            np.array([1, -1]),
-            abs(intercept) + (labels.std() if self._is_squared else 1),
-        )
+        signs = np.array([1, -1])
+        margin = abs(intercept) + (labels.std() if self._is_squared else 1)
         pair = (intercept / 2 + signs * margin) / (self._constant or 1) + signs * self._threshold
         state = np.zeros((len(duals), STATE_COLUMNS), np.float32)
         state[:, 0] = duals

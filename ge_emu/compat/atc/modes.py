@@ -26,8 +26,10 @@ from ge_emu.schema.findings import ERROR
 
 Printer = Callable[[str], None]
 
-_FILES = ("model", "om", "singleop", "insert_op_conf", "fusion_switch_file", "keep_dtype")
-_FILES += ("customize_dtypes", "modify_mixlist", "op_precision_mode", "plugin")  # type: ignore[assignment]
+_FILES = (
+    *("model", "om", "singleop", "insert_op_conf", "fusion_switch_file", "keep_dtype"),
+    *("customize_dtypes", "modify_mixlist", "op_precision_mode", "plugin"),
+)
 _WITH_SINGLEOP = {
     *("singleop", "output", "soc_version", "precision_mode", "precision_mode_v2", "plugin"),
     *("keep_dtype", "customize_dtypes", "modify_mixlist", "is_weight_clip", "mode"),

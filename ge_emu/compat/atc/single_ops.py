@@ -12,12 +12,11 @@ from ge_emu.errors import GeError, unknown_name
 from ge_emu.files import PathLike, read_json
 from ge_emu.schema import dims
 from ge_emu.schema.dtypes import GE_CODES, parse_dtype
-from ge_emu.schema.layouts import FORMAT_CODES, PLAIN, Blocked, FractalNz, FractalZ
+from ge_emu.schema.layouts import FORMAT_CODES, LEFT_OUT, PLAIN, Blocked, FractalNz, FractalZ
 from ge_emu.schema.op import find_op, flatten
 
 Desc = dict[str, Any]
 
-_ABSENT = ("UNDEFINED", "RESERVED")
 _PLAIN_OF = {Blocked.name: "NCHW", FractalZ.name: "NCHW", FractalNz.name: PLAIN}
 
 
@@ -38,7 +37,7 @@ def compile_each(path: PathLike, options: dict[str, Any]) -> Iterator[tuple[str,
 
 
 def _present(desc: Desc) -> bool:
-    return desc["type"] not in _ABSENT and desc["format"] not in _ABSENT
+    return desc["type"] not in LEFT_OUT and desc["format"] not in LEFT_OUT
 
 
 def _file_name(number: int, entry: Desc) -> str:

@@ -19,14 +19,15 @@ CUBE, VECTOR, MEMORY, LAUNCH, AI_CPU = "cube", "vector", "memory", "launch", "AI
 
 _VECTOR_BYTES = 256  # in one cycle of one core
 _AI_CPU_ELEMENTS = 500  # in a microsecond
+# These work in fp32, where an instruction covers half as many elements.
+_WIDE_INSIDE = ("SoftmaxV2", "LogSoftmaxV2", "LayerNorm", "InstanceNorm", "LRN")
 # Vector instructions on each element, by counting the steps of the formula. Other ops take one.
 _INSTRUCTIONS = {
     **dict.fromkeys(["Exp", "Log", "Sqrt", "RealDiv", "Reciprocal", "ClipByValue"], 2),
     **dict.fromkeys(["BNInfer", "BatchNorm", "Transpose", "TransData", "LeakyRelu", "PRelu"], 2),
     **dict.fromkeys(["HardSigmoid", "HardSwish", "Sigmoid", "Elu", "Softplus", "Resize"], 5),
     **dict.fromkeys(["Tanh", "Erf", "Gelu", "Mish", "Pow", "Sin", "Cos"], 10),
-    # These work in fp32, where an instruction covers half as many.
-    **dict.fromkeys(["SoftmaxV2", "LogSoftmaxV2", "LayerNorm", "InstanceNorm", "LRN"], 16),
+    **dict.fromkeys(_WIDE_INSIDE, 16),
     "Aipp": 0,  # it is done on the way in, by the unit that moves data
 }
 # They read about as much as they write, however large their first input is.
@@ -102,7 +103,7 @@ class Estimator:
         if node.op_type not in (*CUBE_OPS, *_SELECTING):
             touched += graphs.present_inputs(node)
         count = _INSTRUCTIONS.get(node.op_type, 1)
-        is_wide = count == 16 and not is_among(dtype_of(result), (FLOAT16,))
+        is_wide = node.op_type in _WIDE_INSIDE and not is_among(dtype_of(result), (FLOAT16,))
         return max(size(value) or 0 for value in touched) * count / (2 if is_wide else 1)
 
     def _moved_bytes(self, value: ir.Value) -> float:
@@ -117,9 +118,9 @@ class Estimator:
         weights, features = 0.0, written
         for value in step.reads:
             size = min(self._moved_bytes(value), limit)
-            is_cold = value.const_value is not None or value.is_graph_input()
-            weights, features = (
-                (weights + size, features) if is_cold else (weights, features + size)
-            )
+            if value.const_value is not None or value.is_graph_input():
+                weights += size
+            else:
+                features += size
         cached = min(features, rates.l2_bytes)
         return cached / rates.l2_rate + (weights + features - cached) / rates.ddr_rate
