@@ -33,6 +33,7 @@ constexpr int kLanes = 4, kTileRows = 2, kPanelBlocks = 1;
 
 constexpr Index kC0 = 16;  // channels in a block of NC1HWC0
 constexpr int kBlockVecs = kC0 / kLanes;
+constexpr Index kLineBytes = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
@@ -45,6 +46,12 @@ GE_INLINE Vec from_bits(Ints x) { return reinterpret_cast<Vec>(x); }
 GE_INLINE Vec abs(Vec x) { return from_bits(bits(x) & 0x7fffffff); }
 GE_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
   return from_bits(bits(magnitude) | (bits(sign) & INT32_MIN));
+}
+
+GE_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
 }
 
 // These two keep a NaN in x, and ignore one in the bound.
@@ -62,6 +69,17 @@ GE_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
 GE_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
 GE_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
 
+// Within +-largest, and zero for a NaN.
+GE_INLINE Vec saturate(Vec x, float largest) {
+#if defined(__AVX512F__)
+  constexpr int kSmallerMagnitudeWithSignOfFirst = 2;
+  return _mm512_maskz_range_ps(_mm512_cmpord_ps_mask(x, x), x, splat(largest),
+                               kSmallerMagnitudeWithSignOfFirst);
+#else
+  return x == x ? at_most(at_least(x, splat(-largest)), splat(largest)) : Vec{};
+#endif
+}
+
 GE_INLINE Vec load(const float* source) {
   Vec x;
   std::memcpy(&x, source, sizeof x);
@@ -75,6 +93,9 @@ GE_INLINE Vec load_some(const float* source, Index count, float filler = 0.0f) {
   if (count >= kLanes) return load(source);
 #if defined(__AVX512F__)
   return _mm512_mask_loadu_ps(splat(filler), (1u << std::max<Index>(count, 0)) - 1, source);
+#elif defined(__AVX2__)
+  const Ints wanted = lane_numbers() < static_cast<int>(count);
+  return wanted ? _mm256_maskload_ps(source, reinterpret_cast<__m256i>(wanted)) : splat(filler);
 #else
   Vec x = splat(filler);
   for (Index lane = 0; lane < count; ++lane) x[lane] = source[lane];
@@ -99,13 +120,36 @@ GE_INLINE void for_each_vec(Index size, Body body) {
   if (start < size) body(start, size - start);
 }
 
+// Stores the lanes of x that are not zero, and their labels, and counts them.
+// Both targets need room for a whole vector.
+GE_INLINE Index keep_nonzero(Vec x, Ints labels, float* values, std::int32_t* kept_labels) {
+#if defined(__AVX512F__)
+  const __mmask16 kept = _mm512_cmpneq_ps_mask(x, Vec{});
+  store(values, _mm512_maskz_compress_ps(kept, x));
+  _mm512_storeu_si512(kept_labels,
+                      _mm512_maskz_compress_epi32(kept, reinterpret_cast<__m512i>(labels)));
+  return __builtin_popcount(kept);
+#else
+  Index count = 0;
+  const Ints kept = x != 0.0f;
+  GE_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
+    values[count] = x[lane], kept_labels[count] = labels[lane];
+    count -= kept[lane];
+  }
+  return count;
+#endif
+}
+
+// Into the L2 cache. An integer, since the address may lie past the end of its array.
+GE_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // Every lane gets the result of combining them all, as a tree.
 template <class Combine>
 GE_INLINE Vec across_lanes(Vec x, Combine combine) {
-  Ints order{};
-  GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) order[i] = i;
   GE_UNROLLED_FOR (int step = 1; step < kLanes; step *= 2)
-    x = combine(x, __builtin_shuffle(x, order ^ step));
+    x = combine(x, __builtin_shuffle(x, lane_numbers() ^ step));
   return x;
 }
 
@@ -165,6 +209,15 @@ template <class Function>
 GE_INLINE Vec each_lane(Vec x, Function function) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);
   return x;
+}
+
+// For |x| below 2^22.
+GE_INLINE Vec nearest_whole(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  return (x + 0x1.8p23f) - 0x1.8p23f;
+#endif
 }
 
 // x * 2^n, for a whole n from -160 to 160 or a NaN.

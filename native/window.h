@@ -94,6 +94,19 @@ class WindowSpec {
   Window stated_;
 };
 
+// Copies `lanes` channels of each pixel of a block, to pixels that lie `stride` apart.
+inline void copy_lanes(const float* source, Index lanes, Index pixels, float* target,
+                       Index stride) {
+  if (lanes == kC0) {
+    for (Index i = 0; i < pixels * kC0; i += kLanes) store(target + i, load(source + i));
+    return;
+  }
+  for (Index lane = 0; lane < lanes; lane += kLanes)
+    for (Index i = 0; i < pixels; ++i)
+      store_some(target + i * stride + lane, lanes - lane,
+                 load_some(source + i * kC0 + lane, lanes - lane));
+}
+
 struct Image {
   const float* data;
   Index batch, blocks, height, width;
@@ -130,10 +143,7 @@ struct Image {
           for (Index i = 0; i < inside.size(); ++i) next[i * lanes + lane] = source[i];
         }
       } else {
-        const float* const source = plane(sample, block) + pixel * kC0;
-        for (Index i = 0; i < inside.size(); ++i)
-          for (Index lane = 0; lane < lanes; lane += kLanes)
-            store_some(next + i * lanes + lane, lanes - lane, load(source + i * kC0 + lane));
+        copy_lanes(plane(sample, block) + pixel * kC0, lanes, inside.size(), next, lanes);
       }
       next += inside.size() * lanes;
       std::fill(next, target + row_size, 0.0f);

@@ -192,8 +192,9 @@ class Gelu(Unary):
         return x * (1 + erf(x / math.sqrt(2))) / 2
 
     def vectorize(self, p: Program, x: Tensor) -> Any:
-        if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            return p("gelu", x, 2 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE)
+        if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is 1 / (1 + 2^(-2u / ln 2))
+            linear = -2 * _TANH_SCALE / math.log(2)
+            return p("gelu", x, linear * _TANH_CUBIC, linear)
         return p("mul", x, p("muladd", p("erf", p("mul", x, math.sqrt(0.5))), 0.5, 0.5))
 
     def lower(self, g: Emitter, x: Tensor) -> Any:

@@ -17,7 +17,6 @@ from ge_emu.op_defs.window import (
     with_height,
     without_height,
 )
-from ge_emu.schema import graphs
 from ge_emu.schema.layouts import C0
 from ge_emu.schema.toolkit import (
     CARRIED,
@@ -141,7 +140,9 @@ class Conv(Convolution, abstract=True):
         kernel, strides = draw.integers(rank, 1, 4), draw.integers(rank, 1, 3)
         dilations, sizes = draw.integers(rank, 1, 2), draw.integers(rank, 7, 20 if rank == 2 else 8)
         groups, depth, filters = draw.choice(1, 1, 2, 3), draw.size(), draw.choice(draw.size(), 70)
-        kind = draw.choice("any", "any", "1x1", "3x3", "depthwise") if rank == 2 else "any"
+        kind = (
+            draw.choice("any", "any", "1x1", "3x3", "depthwise", "sparse") if rank == 2 else "any"
+        )
         if kind == "depthwise":
             groups, depth, filters = draw.size(), 1, draw.choice(1, 1, 2)
         elif kind == "1x1":
@@ -149,8 +150,13 @@ class Conv(Convolution, abstract=True):
         elif kind == "3x3":  # large enough for Winograd
             kernel, strides, dilations, sizes = [3, 3], [1, 1], [1, 1], draw.integers(2, 12, 30)
             groups, depth, filters = 1, draw.choice(16, 19, 80), draw.choice(16, 21, 70)
+        elif kind == "sparse":  # wide enough for the kernel that skips zeros
+            groups, depth, filters = 1, draw.choice(16, 80), draw.choice(128, 150)
+        x = draw.tensor([draw.choice(0, 1, 1, 1, 2, 2), groups * depth, *sizes])
+        if kind == "sparse":
+            x[draw.rng.random(x.shape) < 0.8] = 0
         case = {
-            "x": draw.tensor([draw.choice(0, 1, 1, 1, 2, 2), groups * depth, *sizes]),
+            "x": x,
             "filter": draw.tensor([groups * filters, depth, *kernel], special=False),
             "bias": draw.maybe(draw.tensor([groups * filters])),
             "strides": [1, 1, *strides],
@@ -192,9 +198,8 @@ class Conv2D(Conv):
             filter.derived("packed", lambda w: pack_columns(w.transpose(2, 3, 1, 0)))
         )
         # A few channels would be padded to sixteen, only for the kernel to pack them tight again.
-        maker = x.source.producer()
-        if depth < C0 and self.groups == 1 < filters and graphs.is_inserted(maker, "TransData"):
-            x = Tensor(maker.inputs[0])  # type: ignore[union-attr, arg-type]
+        if depth < C0 and self.groups == 1 < filters:
+            x = x.before_transdata or x
         return g.kernel(
             "HostConv",
             [x, packed, padded_bias, *g.program_inputs(g.epilogue, blocked=True)],
@@ -268,6 +273,9 @@ class ConvTranspose(Convolution, abstract=True):
         is_planar = self.data_format == "NCHW"
         return fits and is_planar and x.dtype in CARRIED and dims.is_static(*filter.shape)
 
+    def keeps_blocks(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
+        return False
+
     def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
         """A matrix product gives every input pixel's contributions, and Col2Im adds them up."""
         window, (channels, width, *kernel) = self.window(filter), filter.shape
@@ -285,9 +293,6 @@ class ConvTranspose(Convolution, abstract=True):
             return g.round(y)
         per_channel = g.Reshape(bias, [-1, *[1] * len(kernel)])
         return g.kernel("HostVector", [y, per_channel], program=f"add {g.rounding} i0 i1")
-
-    def keeps_blocks(self, *inputs: Tensor | None) -> bool:
-        return False
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
@@ -311,6 +316,10 @@ class ConvTranspose(Convolution, abstract=True):
             "output_padding": [0, 0, *(draw.integer(0, stride - 1) for stride in strides)],
             "groups": groups,
         }
+        if draw.flag():  # windows that tile the output
+            case |= {"pads": [0] * 2 * rank, "dilations": [1] * (rank + 2)}
+            case["output_padding"] = [0] * (rank + 2)
+            case["filter"] = draw.tensor([groups * depth, width, *strides], special=False)
         return cls.in_drawn_format(draw, case)
 
 
@@ -326,6 +335,51 @@ class Conv2DTranspose(ConvTranspose):
 
     def blocked_inputs(self, input_size: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
         return [] if self.channels_last else [x]
+
+    def is_product(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
+        """Whether each output comes from one input pixel, and the weights are constants."""
+        window = self.window(filter)
+        return (
+            self.is_native(input_size, x, filter, bias)
+            and list(window.kernel) == list(window.strides) == window.extents
+            and not any([*self.pads, *self.output_padding])
+            and self.groups == 1
+            and filter.size > 0
+            and all(weight.is_constant for weight in (filter, bias) if weight)
+        )
+
+    def keeps_blocks(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
+        # A few channels would be padded to sixteen, over the largest map of the model.
+        return self.is_product(input_size, x, filter, bias) and filter.shape[1] >= C0 // 2
+
+    def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
+        if not self.is_product(input_size, x, filter, bias):
+            return super().native(g, input_size, x, filter, bias)
+        channels, filters, *kernel = filter.shape
+        lanes = C0 if x.layout else 1
+        planes = dims.ceil_div(filters, lanes)
+
+        def as_columns(weights: Array) -> Array:
+            padded = np.zeros((len(weights), planes * lanes, *kernel), weights.dtype)
+            padded[:, :filters] = weights
+            by_plane = padded.reshape(len(weights), planes, lanes, -1)
+            return pack_columns(by_plane.mT.reshape(len(weights), -1))
+
+        offsets = (bias.value if bias else np.zeros(filters)).astype(np.float32)
+        blocked = x if x.layout else x.before_transdata
+        return g.kernel(
+            "HostUpConv",
+            [
+                blocked or g.kernel("HostTransData", [x], channels=channels),
+                g.constant(filter.derived(f"columns of {lanes}", as_columns)),
+                as_columns(offsets.reshape(1, -1, 1, 1)).ravel(),
+            ],
+            program=str(g.epilogue),
+            kernel=kernel,
+            channels=channels,
+            planes=planes,
+            lanes=lanes,
+        )
 
 
 class Conv3DTranspose(ConvTranspose):

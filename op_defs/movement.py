@@ -93,6 +93,12 @@ class ConcatD(Op):
     def keeps_blocks(self, x: list[Tensor]) -> bool:
         return True
 
+    def is_native(self, x: list[Tensor]) -> bool:
+        return bool(x[0].layout) and self.concat_dim % 4 == 1
+
+    def native(self, g: Emitter, x: list[Tensor]) -> Any:
+        return g.kernel("HostConcat", x, channels=[part.shape[1] for part in x])
+
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:
         shape = draw.shape(1, 4, empty=False)

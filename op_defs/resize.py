@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ge_emu.schema.toolkit import (
+    CARRIED,
     FLOAT32,
     FLOATS,
     INDEX_TYPES,
@@ -179,8 +180,12 @@ class ResizeNearestNeighborV2(Op):
     def blocked_inputs(self, x: Tensor, size: Tensor) -> list[Tensor]:
         return [x]
 
-    def keeps_blocks(self, x: Tensor, size: Tensor) -> bool:
-        return True
+    def is_native(self, x: Tensor, size: Tensor) -> bool:
+        return x.dtype in CARRIED
+
+    def native(self, g: Emitter, x: Tensor, size: Tensor) -> Any:
+        attrs = {attr.name: self.attrs[attr.name] for attr in self.signature.attributes}
+        return g.kernel("HostResizeNearest", [x, g.flat(size)], **attrs)
 
     @classmethod
     def draw_case(cls, draw: Draw) -> Case:

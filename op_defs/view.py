@@ -242,6 +242,14 @@ class ShapeOf(Measure, name="Shape"):
     def reference(self, x: Array) -> Array:
         return np.array(x.shape)
 
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        blocked = x.before_transdata
+        if not (blocked and g.has_kernels):
+            return super().lower(g, x)
+        # Nothing is converted back only to be measured.
+        sizes = g.join(g.sizes(blocked, 0, 1), [x.shape[1]], g.sizes(blocked, 2, 4))
+        return g.cast(sizes, self.dtype)
+
 
 class Size(Measure):
     """The number of x's elements."""

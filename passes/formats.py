@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ge_emu.op_defs.conv import Convolution
 from ge_emu.op_defs.convert import transdata_attributes
 from ge_emu.op_defs.matmul import MatrixProduct
+from ge_emu.op_defs.movement import ConcatD
 from ge_emu.passes.base import Context, Pass
 from ge_emu.schema import dims, graphs
 from ge_emu.schema.bound import Bound
@@ -216,6 +217,12 @@ class HostFormatPropagation(Formats):
 
     def is_seed(self, node: Bound) -> bool:
         return super().is_seed(node) or node.op.sums_in_blocks
+
+    def converted_inputs(self, node: Bound) -> list[Tensor]:
+        # Unlike the chip, the host can join channels that do not fill whole blocks.
+        if isinstance(node.op, ConcatD) and node.outputs[0].rank == 4:
+            return [part for part in node.flat_inputs if part]
+        return super().converted_inputs(node)
 
 
 def strip_formats(graph: ir.Graph) -> None:

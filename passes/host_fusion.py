@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ge_emu.op_defs.conv import Conv2DTranspose
 from ge_emu.op_defs.matmul import MatrixProduct
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes.grouping import KernelFusion
@@ -60,6 +61,8 @@ class HostMatMulFusionPass(KernelFusion):
     """A matrix product, and element-wise ops that need nothing else but numbers."""
 
     def is_head(self, node: Bound) -> bool:
+        if isinstance(node.op, Conv2DTranspose):
+            return node.op.is_product(*node.inputs)
         return isinstance(node.op, MatrixProduct) and node.is_native
 
     def can_follow(self, members: list[Bound], node: Bound) -> bool:

@@ -151,6 +151,30 @@ def conv_net(size=24):
     return net.model(up, net.Softmax(logits)), net.feeds
 
 
+def decoder_net():
+    """Mostly zeros into wide convolutions, then the ways back up to the input's size."""
+    net = Net(17)
+    image = normal(2, 3, 12, 20)
+    image[0] *= 8  # only this sample gets far past the negative bias below
+    x = net.input(image, ["batch", 3, "height", "width"])
+
+    def conv(x, depth, width, kernel, bias=0.0, **attrs):
+        filters = normal(width, depth, kernel, kernel) / np.float32(kernel * depth**0.5)
+        offsets = np.full(width, bias, np.float32)
+        return net.Relu(net.Conv(x, filters, offsets, pads=[kernel // 2] * 4, **attrs))
+
+    few = conv(x, 3, 80, 3, bias=-1)
+    wide = net.MaxPool(conv(few, 80, 144, 3), kernel_shape=[2, 2], strides=[2, 2])
+    wide = net.Add(wide, conv(few, 80, 144, 1, strides=[2, 2]))
+    up = net.Relu(net.ConvTranspose(wide, normal(144, 21, 2, 2) / 12, normal(21), strides=[2, 2]))
+    scales = np.float32([1, 1, 2, 2])
+    attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    enlarged = net.Resize(conv(wide, 144, 10, 1), "", scales, **attrs)
+    joined = conv(net.Concat(up, enlarged, x, few, axis=1), 114, 19, 1)
+    mask = net.ConvTranspose(joined, normal(19, 3, 3, 2) / 8, normal(3), strides=[3, 2])
+    return net.model(joined, net.Tanh(mask)), net.feeds
+
+
 def transformer_block(width=48):
     """As an opset 11 exporter spells it, with symbolic batch and length."""
     net = Net(11)

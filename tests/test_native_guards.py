@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import conv_net, normal, parse, run, stock, transformer_block
+from helpers import conv_net, decoder_net, normal, parse, run, stock, transformer_block
 
 import ge_emu
 from ge_emu.schema.standard import ORT_ERRORS
@@ -48,7 +48,7 @@ def test_integer_division_by_zero_is_an_error(op_type, backend):
         run(model, {"a": np.array([1, 2]), "b": np.array([1, 0])}, backend)
 
 
-@pytest.mark.parametrize("build", [conv_net, transformer_block])
+@pytest.mark.parametrize("build", [conv_net, decoder_net, transformer_block])
 def test_a_damaged_executable_model_fails_or_runs_but_never_crashes(build):
     model, feeds = build()
     original, rng, refused = (

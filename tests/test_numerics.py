@@ -12,6 +12,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     conv_net,
+    decoder_net,
     half,
     normal,
     parse,
@@ -183,6 +184,47 @@ def test_winograd_does_not_smear_an_outlier(outlier, instruction_set):
     np.testing.assert_allclose(got[..., ~unread], exact[..., ~unread], rtol=2**-10, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "attrs"),
+    [
+        (1, {}),
+        (1, {"strides": [2, 3], "pads": [1, 0, 0, 2]}),
+        (3, {"pads": [1] * 4}),
+        (2, {"strides": [4, 1], "dilations": [2, 3]}),
+    ],
+)
+def test_skipping_zeros_gives_the_exact_sums(kernel, attrs, instruction_set):
+    # Small whole numbers add up exactly in any order, and Winograd would not get them exactly.
+    net, x = Net(17), np.floor(normal(2, 144, 19, 23) - 0.5).clip(0)
+    filters = np.rint(4 * normal(200, 144, kernel, kernel))
+    model = net.model(net.Conv(net.input(x), filters, np.rint(normal(200)), **attrs))
+    assert_same_bits(run(model, net.feeds, soc="ideal"), stock(model, net.feeds))
+
+
+@pytest.mark.parametrize("special", ["weight", "input"])
+def test_skipping_zeros_loses_no_nan(special, instruction_set):
+    net, x, filters = Net(17), np.zeros((1, 16, 4, 4), np.float32), np.ones((128, 16, 1, 1), "f")
+    expected = np.zeros((1, 128, 4, 4), np.float32)
+    if special == "weight":
+        filters[7, 3], expected[0, 7] = np.inf, np.nan
+    else:
+        x[0, 5, 1, 2] = expected[0, :, 1, 2] = np.nan
+    (got,) = run(net.model(net.Conv(net.input(x), filters)), net.feeds, soc="ideal").values()
+    np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("widths", [(24, 24), (1, 1, 1), (5, 40, 16, 3), (16, 33)])
+def test_channels_that_fill_no_block_are_joined_without_leaving_it(widths, instruction_set):
+    net = Net(17)
+    x = net.input(np.rint(4 * normal(2, 16, 17, 19)))
+    parts = [net.Conv(x, np.rint(normal(n, 16, 1, 1, seed=i))) for i, n in enumerate(widths)]
+    model = net.model(net.Concat(*parts, axis=1))
+    compiled = ge_emu.compile(model, soc="ideal")
+    assert_same_bits(ge_emu.Session(compiled).run(net.feeds), stock(model, net.feeds))
+    kernels = [node.op_type for node in compiled.to_onnx("executable").graph.node]
+    assert kernels.count("HostTransData") == 2
+
+
 def test_the_padding_of_a_channel_block_reaches_no_output(instruction_set):
     net = Net(17)  # the padding lanes hold 0 / 0 after the Div
     y = net.Conv(net.input(normal(1, 3, 12, 12)), normal(17, 3, 1, 1))
@@ -191,7 +233,7 @@ def test_the_padding_of_a_channel_block_reaches_no_output(instruction_set):
     assert_close(run(model, net.feeds, soc="ideal"), stock(model, net.feeds))
 
 
-@pytest.mark.parametrize("build", [conv_net, transformer_block])
+@pytest.mark.parametrize("build", [conv_net, decoder_net, transformer_block])
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B3", "ideal"])
 def test_kernel_fusion_formats_and_threads_change_no_bits(build, soc, instruction_set):
     model, feeds = build()
@@ -209,8 +251,9 @@ def test_kernel_fusion_formats_and_threads_change_no_bits(build, soc, instructio
     assert_same_bits(run(model, feeds, soc=soc, fusion_switch=plain), expected)
 
 
-def test_a_sample_gives_the_same_bits_in_any_batch():
-    model, feeds = conv_net()
+@pytest.mark.parametrize("build", [conv_net, decoder_net])
+def test_a_sample_gives_the_same_bits_in_any_batch(build):
+    model, feeds = build()
     together, alone = run(model, feeds), run(model, {"x0": feeds["x0"][1:]})
     assert_same_bits(alone, {name: result[1:] for name, result in together.items()})
 
@@ -224,7 +267,7 @@ def test_one_session_serves_several_threads():
             assert_same_bits(got, session.run(feeds))
 
 
-@pytest.mark.parametrize("build", [conv_net, transformer_block])
+@pytest.mark.parametrize("build", [conv_net, decoder_net, transformer_block])
 def test_the_backends_and_the_portable_form_agree_in_fp16(build):
     model, feeds = build()
     compiled = ge_emu.compile(model)

@@ -1,10 +1,10 @@
 // HostConv: a convolution, a Program and optionally a pool, as one kernel in NC1HWC0.
 // A thin x may be NCHW. Inputs: x, packed filter, bias, then the program's other inputs. Its input
 // 0 is the fp32 sum.
-#include <mutex>
+#include <map>
 #include <optional>
 
-#include "cube/convolution.h"
+#include "cube/choice.h"
 #include "vector/pool.h"
 #include "vector/program.h"
 
@@ -24,16 +24,59 @@ struct Cut {
   Span part(Index index) const { return Span{index * size, (index + 1) * size}.within(total); }
 };
 
-Span aligned(Span span, Index unit, Index limit) {
-  span = span.within(limit);
-  return Span{span.begin / unit * unit, ceil_div(span.end, unit) * unit}.within(limit);
-}
+// A kernel's outputs, cut into rectangles that suit its algorithm. `last` is the pool's window.
+class Regions {
+ public:
+  Regions(const Window& last, const Algorithm& algorithm)
+      : last_(last),
+        unit_(algorithm.alignment()),
+        columns_(cut(last.columns, std::max<Index>(algorithm.preferred_area() / least_rows(), 64))),
+        rows_(cut(last.rows, std::max(least_rows(), algorithm.preferred_area() /
+                                                        (columns_.size * last.columns.stride)))) {}
+
+  Index count() const { return rows_.parts * columns_.parts; }
+  Rect outputs(Index index) const {
+    return {rows_.part(index / columns_.parts), columns_.part(index % columns_.parts)};
+  }
+  // The convolution's sums that those outputs need.
+  Rect sums(Index index) const {
+    const Rect read = last_.reads(outputs(index));
+    return {aligned(read.rows, last_.rows.input), aligned(read.columns, last_.columns.input)};
+  }
+
+ private:
+  // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
+  Index least_rows() const {
+    const Index overlap = last_.rows.extent() - last_.rows.stride;
+    return std::max({unit_, last_.rows.stride, 8 * overlap * unit_});
+  }
+  Cut cut(const WindowAxis& axis, Index sums) const {
+    return {axis.output, sums / axis.stride, ceil_div(unit_, axis.stride)};
+  }
+  Span aligned(Span span, Index limit) const {
+    span = span.within(limit);
+    return Span{span.begin / unit_ * unit_, ceil_div(span.end, unit_) * unit_}.within(limit);
+  }
+
+  const Window& last_;
+  Index unit_;
+  Cut columns_, rows_;
+};
 
 // A rectangle of a plane that holds `all`.
 void announce(const float* plane, const Rect& all, const Rect& rect, Upcoming& upcoming) {
   const Index band = rect.columns.size() == all.columns.size() ? rect.rows.size() : 1;
   for (Index y = rect.rows.begin; y < rect.rows.end; y += band)
-    upcoming.add(plane + all.offset(y, rect.columns.begin), band * rect.columns.size() * kC0);
+    upcoming.add(
+        {plane + all.offset(y, rect.columns.begin), kLineBytes, band * rect.columns.size()});
+}
+
+void announce_input(const Convolution& c, Index sample, Span blocks, const Rect& sums,
+                    Upcoming& upcoming) {
+  const Rect read = c.window.reads(sums);
+  const Rect inside{read.rows.within(c.x.height), read.columns.within(c.x.width)};
+  for (Index block = blocks.begin; block < blocks.end && !c.x.is_plain; ++block)
+    announce(c.x.plane(sample, block), c.window.input(), inside, upcoming);
 }
 
 // The program's inputs besides the sum: whole tensors, or one value for each channel.
@@ -116,67 +159,60 @@ class HostConv final : public Kernel {
               : Window{{1, 1, 1, 0, 0, height, height}, {1, 1, 1, 0, 0, width, width}};
     const Rect all = last.output();
     float* const y = context.output({x.batch, blocks, all.rows.end, all.columns.end, kC0});
-    if (x.batch == 0) return;
 
-    const auto algorithm = choose_algorithm(convolution);
-    const Index unit = algorithm->alignment();
-    // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
-    const Index overlap = std::max<Index>(last.rows.extent() - last.rows.stride, 0);
-    const Index least_rows = std::max({unit, last.rows.stride, 8 * overlap * unit});
-    const Index area = algorithm->preferred_area();
-    const Cut columns(all.columns.end, std::max<Index>(area / least_rows, 64) / last.columns.stride,
-                      ceil_div(unit, last.columns.stride));
-    const Cut rows(
-        all.rows.end,
-        std::max(least_rows, area / (columns.size * last.columns.stride)) / last.rows.stride,
-        ceil_div(unit, last.rows.stride));
-    const Index regions = rows.parts * columns.parts, panels = ceil_div(blocks, kTaskBlocks);
-
-    context.parallel_for(x.batch * regions * panels, [&](Index task) {
-      static thread_local Buffer buffer;
-      const Index region = task / panels, first = task % panels * kTaskBlocks;
-      const Rect outputs{rows.part(region % regions / columns.parts),
-                         columns.part(region % columns.parts)};
-      const Rect read = last.reads(outputs);
-      Upcoming upcoming;
-      const Work work{region / regions,
-                      {aligned(read.rows, unit, height), aligned(read.columns, unit, width)},
-                      Span{first, first + kTaskBlocks}.within(blocks),
-                      region,
-                      &upcoming};
-      for (Index block = first; block < work.blocks.end; ++block) {
-        epilogue.announce(work.sample, block, work.rect, upcoming);
-        announce(y + (work.sample * blocks + block) * all.area() * kC0, all, outputs, upcoming);
-      }
-      float* sums = buffer.reserve(work.blocks.size() * work.rect.area() * kC0);
-      if (work.rect.area() > 0) algorithm->compute(work, sums);
-      for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
-        float* const plane = y + (work.sample * blocks + block) * all.area() * kC0;
-        epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane,
-                     pool_ ? work.rect : all);
-        if (pool_) pool_->run(last, sums, work.rect, outputs, plane);
-      }
-    });
+    std::map<Method, std::vector<Index>> samples;
+    for (Index sample = 0; sample < x.batch; ++sample)
+      samples[choice_.choose(convolution, sample)].push_back(sample);
+    for (const auto& [method, chosen] : samples)
+      compute(context, *choice_.make(method, convolution), chosen, convolution, epilogue, last, y);
   }
 
  private:
-  std::unique_ptr<Algorithm> choose_algorithm(const Convolution& convolution) const {
-    if (groups_ == channels_ && groups_ == filters_) return make_depthwise(convolution);
-    if (suits_winograd(convolution)) {
-      // The filter is a constant, and only some image sizes need its larger, transformed form.
-      const std::lock_guard<std::mutex> lock(winograd_mutex_);
-      if (!winograd_) winograd_.emplace(convolution);
-      if (winograd_->finite) return make_winograd(convolution, *winograd_);
-    }
-    return make_direct(convolution);
+  void compute(Context& context, const Algorithm& algorithm, const std::vector<Index>& samples,
+               const Convolution& c, const Epilogue& epilogue, const Window& last, float* y) const {
+    const Regions regions(last, algorithm);
+    const Rect all = last.output();
+    const Index blocks = c.filter_blocks(), width = algorithm.task_blocks();
+    const Index panels = ceil_div(blocks, width);
+
+    context.parallel_for(samples.size() * regions.count() * panels, [&](Index task) {
+      static thread_local Buffer buffer;
+      const Index region = task / panels, place = region % regions.count();
+      const Index first = task % panels * width;
+      const Rect outputs = regions.outputs(place);
+      Upcoming upcoming;
+      const Work work{samples[region / regions.count()], regions.sums(place),
+                      Span{first, first + width}.within(blocks), region, &upcoming};
+      const auto plane = [&](Index block) {
+        return y + (work.sample * blocks + block) * all.area() * kC0;
+      };
+      for (Index block = first; block < work.blocks.end; ++block) {
+        epilogue.announce(work.sample, block, work.rect, upcoming);
+        announce(plane(block), all, outputs, upcoming);
+      }
+      if (c.is_depthwise() && work.blocks.end < blocks)
+        announce_input(c, work.sample,
+                       Span{work.blocks.end, work.blocks.end + width}.within(blocks), work.rect,
+                       upcoming);
+      else if (work.blocks.end == blocks && place + 1 < regions.count())
+        announce_input(c, work.sample,
+                       Span{0, c.is_depthwise() ? width : c.x.blocks}.within(c.x.blocks),
+                       regions.sums(place + 1), upcoming);
+      float* sums = buffer.reserve(work.blocks.size() * work.rect.area() * kC0);
+      if (work.rect.area() > 0) algorithm.compute(work, sums);
+      for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
+        epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane(block),
+                     pool_ ? work.rect : all);
+        if (pool_) pool_->run(last, sums, work.rect, outputs, plane(block));
+      }
+    });
   }
 
   WindowSpec spec_;
   Program program_;
   Index channels_, filters_, groups_;
   std::optional<Pool> pool_;
-  mutable std::mutex winograd_mutex_;
-  mutable std::optional<WinogradFilters> winograd_;
+  AlgorithmChoice choice_;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ struct Convolution {
   const float* bias;
   Index channels, filters, groups;
 
+  bool is_depthwise() const { return groups == channels && groups == filters; }
   Index filter_blocks() const { return ceil_div(filters, kC0); }
 };
 
@@ -31,6 +32,7 @@ class Algorithm {
   virtual ~Algorithm() = default;
   // How many output pixels a task should cover.
   virtual Index preferred_area() const = 0;
+  virtual Index task_blocks() const { return kTaskBlocks; }
   // Rectangles start on multiples of this, and end on one or at the edge.
   virtual Index alignment() const { return 1; }
   // Writes sums as [blocks][rows][columns][kC0].
@@ -43,11 +45,17 @@ std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution);
 // The direct sums of a small rectangle, with no set-up beforehand.
 void compute_patch(const Convolution& convolution, const Work& work, float* sums);
 
+bool suits_sparse(const Convolution& convolution);
+// The share of a sample's inputs that are not zero, from a fixed few of them.
+float density(const Convolution& convolution, Index sample);
+std::unique_ptr<Algorithm> make_sparse(const Convolution& convolution);
+
+constexpr float kLargestSafe = 1e30f;  // for Winograd's inputs and weights
+
 // Filters transformed for Winograd F(4x4, 3x3).
 struct WinogradFilters {
   explicit WinogradFilters(const Convolution& convolution);
   Buffer values;
-  bool finite = true;
 };
 
 bool suits_winograd(const Convolution& convolution);

@@ -127,6 +127,9 @@ class Depthwise final : public Algorithm {
   explicit Depthwise(const Convolution& c) : c_(c) {}
 
   Index preferred_area() const override { return 1024; }
+  Index task_blocks() const override {
+    return std::clamp<Index>(1024 / c_.window.output().area(), 1, 8);
+  }
 
   void compute(const Work& work, float* sums) const override {
     static thread_local Buffer input_buffer, filter_buffer;
@@ -148,10 +151,13 @@ class Depthwise final : public Algorithm {
       for (Index y = 0; y < work.rect.rows.size(); ++y, sums += width * kC0) {
         const float* const row = input + y * c_.window.rows.stride * row_size;
         Index x = 0;
-        for (; slide && x + 8 <= width; x += 8)
-          slide(row + x * step, c_.window.rows, row_size, filter, bias, sums + x * kC0);
-        for (; x + 8 <= width; x += 8)
-          pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
+        for (; x + 8 <= width; x += 8) {
+          work.upcoming->fetch<16>();
+          if (slide)
+            slide(row + x * step, c_.window.rows, row_size, filter, bias, sums + x * kC0);
+          else
+            pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
+        }
         for (; x + 3 <= width; x += 3)
           pixels<3>(row + x * step, row_size, filter, bias, sums + x * kC0);
         for (; x < width; ++x) pixels<1>(row + x * step, row_size, filter, bias, sums + x * kC0);

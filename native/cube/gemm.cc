@@ -14,8 +14,7 @@ struct Tile {
   const float* initial;  // null: go on from what `output` holds
   float* output;
   Index block_stride;
-  std::uintptr_t prefetch;
-  Index prefetch_step;
+  Lines wanted;
 };
 
 template <int RowCount, int Blocks>
@@ -36,8 +35,7 @@ void multiply(const Tile& tile) {
   const float* rows[RowCount];
   GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
   const float* panel = tile.panel;
-  std::uintptr_t prefetch = tile.prefetch;
-  const Index step = tile.prefetch_step;
+  Lines wanted = tile.wanted;
   for (const Depth::Run& run : tile.chunk->runs) {
     Index term = run.offset;
     const Index end = term + run.length;
@@ -51,8 +49,7 @@ void multiply(const Tile& tile) {
         const Vec x = splat(rows[r][term]);
         GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) sums[r][v] += x * weights[v];
       }
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
-      prefetch += step;
+      wanted.fetch_next();
       panel += kVecs * kLanes;
     } while (++term < end);
   }
@@ -75,14 +72,12 @@ constexpr auto kMultiply =
     tile_functions(std::make_index_sequence<kNarrowTileRows * kPanelBlocks>{});
 
 template <class Element>
-Panel unpack(const Element* source, Index block_stride, Index blocks, Index depth, float* panel) {
+void unpack(const Element* source, Index block_stride, Index blocks, Index depth, float* panel) {
   for (Index block = 0; block < blocks; ++block)
     for (Index term = 0; term < depth; ++term)
       GE_UNROLLED_FOR (Index lane = 0; lane < kC0; lane += kLanes)
         store(panel + (term * blocks + block) * kC0 + lane,
               load(source + block * block_stride + term * kC0 + lane));
-  constexpr Index kSize = sizeof(Element);
-  return {panel, source + depth * kC0, blocks, block_stride * kSize, kC0 * kSize};
 }
 
 }  // namespace
@@ -110,7 +105,7 @@ void Depth::append_channels(Index offset, Index first, Index count, Index block_
 }
 
 PackedWeights::PackedWeights(const Tensor& tensor, Index blocks, Index depth)
-    : data_(tensor.data), depth_(depth), half_(tensor.type == kFloat16) {
+    : data_(tensor.data), blocks_(blocks), depth_(depth), half_(tensor.type == kFloat16) {
   require(half_ || tensor.type == kFloat32, "weights must be float16 or float32");
   require_shape(tensor.shape, {blocks, depth, kC0}, "the packed weight");
 }
@@ -119,8 +114,25 @@ Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index d
                            float* scratch) const {
   const Index offset = (first_block * depth_ + start) * kC0;
   if (half_)
-    return unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
-  return unpack(static_cast<const float*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+    unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+  else
+    unpack(static_cast<const float*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+  // After the last chunk of these blocks comes the first chunk of the next, or of the first again.
+  const Index next = start + depth < depth_ ? offset + depth * kC0
+                                            : (first_block + blocks) % blocks_ * depth_ * kC0;
+  const Index size = half_ ? sizeof(Half) : sizeof(float);
+  return {scratch, static_cast<const char*>(data_) + next * size, blocks, depth_ * kC0 * size,
+          kC0 * size};
+}
+
+bool PackedWeights::all_below(float magnitude) const {
+  Ints beyond{};
+  for (Index term = 0; term < blocks_ * depth_; ++term)
+    for (Index lane = 0; lane < kC0; lane += kLanes)
+      beyond |= ~(abs(at(0, term, lane)) < magnitude);
+  for (int lane = 0; lane < kLanes; ++lane)
+    if (beyond[lane]) return false;
+  return true;
 }
 
 void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
@@ -138,17 +150,14 @@ void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index fi
       const Panel panel = weights.panel(block, width, chunk.start, chunk.depth, scratch);
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = short_height + (tile < tall_tiles);
-        auto prefetch = reinterpret_cast<std::uintptr_t>(panel.data);
-        Index step = 0;
-        if (tile < panel.streams) {
-          prefetch = reinterpret_cast<std::uintptr_t>(panel.next) + tile * panel.stream_stride;
-          step = panel.step;
-        } else if (const float* wanted = upcoming ? upcoming->take(chunk.depth) : nullptr) {
-          prefetch = reinterpret_cast<std::uintptr_t>(wanted), step = kC0 * sizeof(float);
-        }
+        Lines wanted{panel.next, panel.step, chunk.depth};
+        if (tile < panel.streams)
+          wanted.first += tile * panel.stream_stride;
+        else if (!upcoming || !(wanted = upcoming->take(chunk.depth)).count)
+          wanted = {panel.data, 0, 0};
         kMultiply[(width - 1) * kNarrowTileRows + height - 1](
             {rows.base, rows.offsets + row, &chunk, panel.data, initial,
-             output + (done * rows.count + row) * kC0, rows.count * kC0, prefetch, step});
+             output + (done * rows.count + row) * kC0, rows.count * kC0, wanted});
         row += height;
       }
       initial = nullptr;

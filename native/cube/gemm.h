@@ -2,7 +2,7 @@
 // in ascending depth, however the work is cut up.
 #pragma once
 
-#include "simd.h"
+#include "upcoming.h"
 
 namespace ge {
 
@@ -52,6 +52,7 @@ class PackedWeights final : public Weights {
   PackedWeights(const Tensor& tensor, Index blocks, Index depth);
   Panel panel(Index first_block, Index blocks, Index start, Index depth,
               float* scratch) const override;
+  bool all_below(float magnitude) const;
   Vec at(Index block, Index term, Index lane) const {
     const Index offset = (block * depth_ + term) * kC0 + lane;
     return half_ ? load(static_cast<const Half*>(data_) + offset)
@@ -60,32 +61,8 @@ class PackedWeights final : public Weights {
 
  private:
   const void* data_;
-  Index depth_;
+  Index blocks_, depth_;
   bool half_;
-};
-
-// Memory that the caller will touch next. The product fetches it while it multiplies.
-class Upcoming {
- public:
-  void add(const float* first, Index count) {
-    if (size_ < kMost) stretches_[size_++] = {first, count};
-  }
-  // Where the next `lines` cache lines start, or null.
-  const float* take(Index lines) {
-    if (next_ == size_) return nullptr;
-    const auto [first, count] = stretches_[next_];
-    const float* const start = first + done_;
-    if ((done_ += lines * kC0) >= count) ++next_, done_ = 0;
-    return start;
-  }
-
- private:
-  static constexpr Index kMost = 64;
-  struct Stretch {
-    const float* first;
-    Index count;
-  } stretches_[kMost];
-  Index size_ = 0, next_ = 0, done_ = 0;
 };
 
 struct Rows {

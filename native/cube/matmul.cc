@@ -128,9 +128,13 @@ class HostMatMul final : public Kernel {
                   width = std::min(kTaskBlocks, blocks - first);
       float* const sums = buffer.reserve(width * count * kC0);
       if (left.shared.is_stale(call, part)) left.pack(a, a_matrix(matrix), top, count);
+      float* const corner = y + (matrix * a.rows + top) * columns + first * kC0;
+      Upcoming upcoming;
+      for (Index block = 0; block < width; ++block)
+        upcoming.add({corner + block * kC0, columns * Index{sizeof(float)}, count});
       const auto multiply = [&](const Weights& weights) {
         gemm({left.values.data(), left.offsets.data(), count}, left.depth, weights, first, width,
-             bias.data(), sums);
+             bias.data(), sums, &upcoming);
       };
       b ? multiply(MatrixWeights(*b, b_matrix(matrix))) : multiply(*packed);
       const Operand input{sums, false};
@@ -139,7 +143,7 @@ class HostMatMul final : public Kernel {
         for (Index block = 0; block < width; ++block) {
           const Index column = (first + block) * kC0;
           const float* const source = sums + (block * count + row) * kC0;
-          float* const target = y + (matrix * a.rows + top + row) * columns + column;
+          float* const target = corner + row * columns + block * kC0;
           GE_UNROLLED_FOR (Index i = 0; i < kC0; i += kLanes)
             store_some(target + i, columns - column - i, load(source + i));
         }

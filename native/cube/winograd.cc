@@ -11,7 +11,6 @@ constexpr Index kOut = 4, kIn = 6, kPoints = kIn * kIn;
 // Winograd spreads each input's rounding error over the whole tile. A tile goes to the direct
 // kernel if it holds a value this many times the largest that one of its outputs reads.
 constexpr float kOutlierRatio = 32.0f;
-constexpr float kLargestSafe = 1e30f;
 
 GE_INLINE void transform_input(const Vec (&d)[kIn], Vec (&v)[kIn]) {
   const Vec even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];
@@ -65,8 +64,7 @@ struct PointWeights final : Weights {
       : values(values), point(point), channels(channels) {}
   Panel panel(Index first_block, Index blocks, Index start, Index depth, float*) const override {
     const float* const data = values + panel_offset(first_block, blocks, point, start, channels);
-    constexpr Index kLine = kC0 * sizeof(float);
-    return {data, data + depth * blocks * kC0, blocks, depth * kLine, kLine};
+    return {data, data + depth * blocks * kC0, blocks, depth * kLineBytes, kLineBytes};
   }
   const float* values;
   Index point, channels;
@@ -230,7 +228,6 @@ class Winograd final : public Algorithm {
 
 WinogradFilters::WinogradFilters(const Convolution& c) {
   float* const data = values.reserve(c.filter_blocks() * kPoints * c.channels * kC0);
-  Ints unsafe{};
   for (Index first = 0; first < c.filter_blocks(); first += kPanelBlocks) {
     const Index blocks = std::min<Index>(kPanelBlocks, c.filter_blocks() - first);
     for (Index channel = 0; channel < c.channels; ++channel) {
@@ -241,17 +238,14 @@ WinogradFilters::WinogradFilters(const Convolution& c) {
                                   filter % kC0);
             },
             [&](Index i, Index j, Vec u) {
-              unsafe |= ~(abs(u) < kLargestSafe);
               store(data + panel_offset(first, blocks, i * kIn + j, channel, c.channels) + filter,
                     u);
             });
       }
     }
   }
-  for (int lane = 0; lane < kLanes; ++lane) finite = finite && !unsafe[lane];
 }
 
-// Decided from one sample's shape alone, so a result does not change with the batch size.
 bool suits_winograd(const Convolution& c) {
   for (const WindowAxis& axis : {c.window.rows, c.window.columns})
     if (axis.kernel != 3 || axis.stride != 1 || axis.dilation != 1 || axis.output < 3) return false;

@@ -175,11 +175,10 @@ struct HostOp : ort::CustomOp {
 
 ort::Domain* make_domain() {
   static const HostOp ops[] = {
-      {"HostConv"},         {"HostMatMul"},           {"HostVector"},
-      {"HostPool"},         {"HostReduce"},           {"HostSoftmax"},
-      {"HostLayerNorm"},    {"HostTransData"},        {"HostSequenceWindows"},
-      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true},
-      {"HostPython", true}};
+      {"HostConv"},         {"HostUpConv"},           {"HostConcat"},     {"HostResizeNearest"},
+      {"HostMatMul"},       {"HostVector"},           {"HostPool"},       {"HostReduce"},
+      {"HostSoftmax"},      {"HostLayerNorm"},        {"HostTransData"},  {"HostSequenceWindows"},
+      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true}, {"HostPython", true}};
   ort::Domain* domain;
   check(ort::CreateCustomOpDomain("ge_emu", &domain));
   for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));

@@ -5,7 +5,7 @@
 namespace ge {
 namespace {
 
-constexpr Index kTaskSize = 32 * Program::kTile;
+constexpr Index kTaskSize = 16 * Program::kTile;
 
 // Elements [start, start + count) of a broadcast input, in place if possible, else in `tile`.
 Operand fetch(const float* data, const BroadcastMap& map, Index start, Index count, float* tile) {

@@ -20,8 +20,7 @@ GE_INLINE Vec small_expm1(Vec r) {
 
 // For x from -104 to 89.
 GE_INLINE Vec exp_in_range(Vec x) {
-  constexpr float kToInteger = 0x1.8p23f;
-  const Vec n = (x * 1.44269504f + kToInteger) - kToInteger;
+  const Vec n = nearest_whole(x * 1.44269504f);
   // ln 2 in two parts, the first short enough that n times it is exact.
   const Vec r = (x - n * 0.693145752f) - n * 1.42860677e-6f;
   return times_power_of_two(small_expm1(r) + 1.0f, n);
@@ -33,10 +32,13 @@ GE_INLINE Vec exp(Vec x) {
   return vanishes ? Vec{} : exp_in_range(vanishes ? Vec{} : at_most(x, splat(89.0f)));
 }
 
-// x * sigmoid(x * (cubic * x^2 + linear))
+// x / (1 + 2^(x * (cubic * x^2 + linear))). The polynomial is a minimax fit of 2^r for |r| <= 1/2.
 GE_INLINE Vec gelu(Vec x, Vec cubic, Vec linear) {
-  const Vec power = -x * (x * x * cubic + linear);
-  return x / (1.0f + exp_in_range(at_most(at_least(power, splat(-80.0f)), splat(89.0f))));
+  const Vec power = at_most(at_least(x * (x * x * cubic + linear), splat(-100.0f)), splat(128.0f));
+  const Vec n = nearest_whole(power), r = power - n;
+  const Vec mantissa = polynomial(r, 1.32647271e-03f, 9.67151265e-03f, 5.55073374e-02f,
+                                  2.40222421e-01f, 6.93146978e-01f, 1.0f);
+  return x / (1.0f + times_power_of_two(mantissa, n));
 }
 
 GE_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1.0f; }

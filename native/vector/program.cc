@@ -13,8 +13,15 @@ GE_INLINE void apply(const Operand* operands, Rounding rounding, Index count, fl
   const float* const data[] = {operands[I].data...};
   const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
   with_rounding(rounding, [&](auto round) {
-    for (Index i = 0; i < count; i += kLanes)
-      store(output + i, round(Function(load(data[I] + (i & mask[I]))...)));
+    const auto at = [&](Index i) { return round(Function(load(data[I] + (i & mask[I]))...)); };
+    Index i = 0;
+    // Four at a time, so that one's wait for a result is filled with the others' work.
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      Vec results[4];
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) results[v] = at(i + v * kLanes);
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(output + i + v * kLanes, results[v]);
+    }
+    for (; i < count; i += kLanes) store(output + i, at(i));
   });
 }
 

@@ -14,7 +14,7 @@ struct Operand {
 
 class Program {
  public:
-  static constexpr Index kTile = 512;
+  static constexpr Index kTile = 1024;
   static constexpr int kMaxInputs = 64;
 
   // One instruction a line: opcode, rounding, operands. An operand is `iN` (input N), `rN` (the

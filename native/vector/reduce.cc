@@ -1,5 +1,6 @@
 // Kernels that sum along axes: HostReduce, HostSoftmax and HostLayerNorm. One task owns each sum,
 // so its order never depends on the number of threads.
+#include "upcoming.h"
 #include "vector/functions.h"
 #include "vector/rounding.h"
 
@@ -135,7 +136,10 @@ class HostSoftmax final : public Kernel {
           });
         }
         float* const band = output + first * size;
-        for_each_vec((last - first) * size, [&](Index i, Index count) {
+        const Index band_size = (last - first) * size;
+        Lines next_x{data + last * size, sizeof(Vec), 0}, next_y{band + band_size, sizeof(Vec), 0};
+        for_each_vec(band_size, [&](Index i, Index count) {
+          next_x.fetch_next(), next_y.fetch_next();
           store_some(band + i, count, exp(load_some(band + i, count)));
         });
         float scales[kMostRows];

@@ -17,10 +17,6 @@ inline Rounding parse_rounding(const std::string& name) {
   throw std::invalid_argument("unknown rounding '" + name + "'");
 }
 
-GE_INLINE Vec saturate(Vec x, float largest) {
-  return x == x ? at_most(at_least(x, splat(-largest)), splat(largest)) : Vec{};
-}
-
 // Calls body(round), so that a loop is compiled once for each rounding, with no branch inside.
 template <class Body>
 GE_INLINE void with_rounding(Rounding rounding, Body body) {

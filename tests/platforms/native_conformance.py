@@ -1,4 +1,4 @@
-"""The conformance cases of every op that has a native kernel, and two nets that fuse them.
+"""The conformance cases of every op that has a native kernel, and three nets that fuse them.
 
     python tests/platforms/native_conformance.py CASES
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from helpers import assert_close, conv_net, run, transformer_block
+from helpers import assert_close, conv_net, decoder_net, run, transformer_block
 
 from ge_emu import conformance
 from ge_emu.runtime.library import instruction_sets
@@ -36,6 +36,6 @@ if __name__ == "__main__":
     for os.environ["GE_EMU_ISA"] in instruction_sets():
         for name in names:
             conformance.assert_conforms(name, cases=int(sys.argv[1]))
-        for model, feeds in (conv_net(), transformer_block()):
+        for model, feeds in (conv_net(), decoder_net(), transformer_block()):
             assert_close(run(model, feeds, threads=2), run(model, feeds, "reference"), 5e-3)
-        print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and 2 nets pass", flush=True)
+        print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and 3 nets pass", flush=True)

@@ -1,0 +1,49 @@
+// Which algorithm computes a sample. The choice depends on that sample and the filter alone, so no
+// result changes with the batch, the number of threads or what is fused.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "cube/convolution.h"
+
+namespace ge {
+
+enum class Method { kDirect, kDepthwise, kSparse, kWinograd };
+
+// Keeps what it derives from the filter, which must be a constant.
+class AlgorithmChoice {
+ public:
+  Method choose(const Convolution& c, Index sample) const {
+    if (c.is_depthwise()) return Method::kDepthwise;
+    const bool winograd = suits_winograd(c), sparse = suits_sparse(c);
+    if (!(winograd || sparse) || !has_tame_weights(c)) return Method::kDirect;
+    // Where the times cross. On a small map Winograd waits for its larger filter to arrive.
+    const float densest = !winograd ? 0.48f : c.window.output().area() <= 256 ? 0.3f : 0.12f;
+    if (sparse && density(c, sample) < densest) return Method::kSparse;
+    return winograd ? Method::kWinograd : Method::kDirect;
+  }
+
+  std::unique_ptr<Algorithm> make(Method method, const Convolution& c) const {
+    if (method == Method::kDirect) return make_direct(c);
+    if (method == Method::kDepthwise) return make_depthwise(c);
+    if (method == Method::kSparse) return make_sparse(c);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!winograd_) winograd_.emplace(c);
+    return make_winograd(c, *winograd_);
+  }
+
+ private:
+  // 0 * Inf cannot be skipped, and Winograd's transforms need room to grow.
+  bool has_tame_weights(const Convolution& c) const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!tame_) tame_ = c.weights.all_below(kLargestSafe);
+    return *tame_;
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::optional<bool> tame_;
+  mutable std::optional<WinogradFilters> winograd_;
+};
+
+}  // namespace ge

@@ -1,0 +1,57 @@
+// HostResizeNearest: NCHW or NC1HWC0 to the height and width in its second input.
+#include "simd.h"
+
+namespace ge {
+namespace {
+
+class HostResizeNearest final : public Kernel {
+ public:
+  explicit HostResizeNearest(const Attributes& attributes)
+      : align_corners_(attributes.integer("align_corners")),
+        half_pixel_centers_(attributes.integer("half_pixel_centers")) {}
+
+  void run(Context& context) const override {
+    const Tensor input = context.input(0), size = context.input(1);
+    Shape shape = input.shape;
+    require(shape.size() == 4 || (shape.size() == 5 && shape[4] == kC0),
+            "expected an NCHW or NC1HWC0 tensor");
+    require_shape(size.shape, {2}, "the size");
+    const Index height = shape[2], width = shape[3], lanes = shape.size() == 5 ? kC0 : 1;
+    shape[2] = size.indices()[0], shape[3] = size.indices()[1];
+    require(shape[2] >= 0 && shape[3] >= 0, "the size is negative");
+    const float* const x = input.floats();
+    float* const y = context.output(shape);
+    if (product(shape.begin(), shape.end()) == 0) return;
+    require(height > 0 && width > 0, "an empty image cannot be enlarged");
+    const std::vector<Index> rows = sources(height, shape[2]), columns = sources(width, shape[3]);
+
+    context.parallel_for(shape[0] * shape[1], [&](Index plane) {
+      float* target = y + plane * shape[2] * shape[3] * lanes;
+      for (Index row : rows) {
+        const float* const source = x + (plane * height + row) * width * lanes;
+        if (lanes == 1)
+          for (Index column : columns) *target++ = source[column];
+        else
+          for (Index column : columns) target = std::copy_n(source + column * kC0, kC0, target);
+      }
+    });
+  }
+
+ private:
+  // In integers, so that no tie depends on rounding.
+  std::vector<Index> sources(Index length, Index count) const {
+    std::vector<Index> places(count);
+    if (align_corners_) count = std::max<Index>(count - 1, 1), --length;
+    const Index shift = align_corners_ ? count : half_pixel_centers_ ? length : 0;
+    for (Index i = 0; i < Index(places.size()); ++i)
+      places[i] = (2 * i * length + shift) / (2 * count);
+    return places;
+  }
+
+  bool align_corners_, half_pixel_centers_;
+};
+
+}  // namespace
+}  // namespace ge
+
+GE_EXPORT_KERNEL(HostResizeNearest)
