@@ -96,14 +96,11 @@ class Convolution(Windowed, abstract=True):
     def as_onnx(
         self, g: Emitter, op_type: str, x: Tensor, filter: Tensor, bias: Any, **attrs: Any
     ) -> Any:
-        inputs = [
-            self.transposed(g, x, self.to_first(self.axes)),
-            self.transposed(g, filter, self.filter_order),
-        ]
-        attrs |= self.window(filter).onnx_attributes() | {"group": self.groups}
-        return self.transposed(
-            g, g.node(op_type, [*inputs, bias], attrs), self.from_first(self.axes)
-        )
+        first = self.transposed(g, x, self.to_first(self.axes))
+        padded, window = self.window(filter).padded(g, first, 0.0)
+        inputs = [padded, self.transposed(g, filter, self.filter_order), bias]
+        y = g.node(op_type, inputs, attrs | window.onnx_attributes() | {"group": self.groups})
+        return self.transposed(g, y, self.from_first(self.axes))
 
     def error_scale(self, *inputs: Array | None) -> Array:
         return self.reference(*(None if x is None else np.abs(x) for x in inputs))
@@ -163,9 +160,7 @@ class Conv(Convolution, abstract=True):
             "pads": draw.integers(2 * rank, 0, draw.choice(0, 2)),
             "dilations": [1, 1, *dilations],
             "groups": groups,
-            "auto_pad": draw.choice("NOTSET", "NOTSET", *SAME_MODES)
-            if max(dilations) == 1
-            else None,
+            "auto_pad": draw.choice("NOTSET", "NOTSET", *SAME_MODES),
         }
         return cls.in_drawn_format(draw, case)
 

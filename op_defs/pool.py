@@ -103,11 +103,20 @@ class Pool(Windowed, abstract=True):
         )
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        attrs = self.window(x).onnx_attributes()
-        if self.kind != "max":
-            attrs["count_include_pad"] = self.kind == "padded_mean"
-        first = self.transposed(g, x, self.to_first(self.axes))
-        y = g.node("MaxPool" if self.kind == "max" else "AveragePool", [first], attrs)
+        first, stated = self.transposed(g, x, self.to_first(self.axes)), self.window(x)
+
+        def pooled(values: Any) -> Any:
+            padded, window = stated.padded(g, values, -np.inf if self.kind == "max" else 0.0)
+            if self.kind == "max":
+                return g.MaxPool(padded, **window.onnx_attributes())
+            counts_padding = self.kind == "padded_mean"
+            return g.AveragePool(
+                padded, count_include_pad=counts_padding, **window.onnx_attributes()
+            )
+
+        y = pooled(first)
+        if self.kind == "mean" and stated.trips_onnxruntime():  # the Pad's zeros were counted
+            y = g.Div(y, pooled(g.Expand(1.0, g.Shape(first))))
         return self.transposed(g, y, self.from_first(self.axes))
 
     def blocked_inputs(self, x: Tensor) -> list[Tensor]:
@@ -142,10 +151,10 @@ class Pool(Windowed, abstract=True):
             # onnxruntime's own pools do not agree with each other about NaN.
             "x": draw.tensor(shape, special=rank == 2 and draw.dtype in CARRIED),
             "ksize": [1, 1, *kernel],
-            "strides": [1, 1, *(draw.integer(1, 3 if explicit else size) for size in kernel)],
+            "strides": [1, 1, *draw.integers(rank, 1, 3)],
             "padding_mode": mode,
             "pads": [draw.integer(0, size - 1) for size in kernel for _ in range(2)],
-            "dilations": [1, 1, *draw.integers(rank, 1, draw.choice(1, 2) if explicit else 1)],
+            "dilations": [1, 1, *draw.integers(rank, 1, draw.choice(1, 2))],
             "global_pooling": draw.rng.random() < 0.1,
             "ceil_mode": explicit and draw.flag(),
         }

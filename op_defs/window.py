@@ -1,7 +1,7 @@
 """The geometry of sliding windows, for convolutions and pools of two or three spatial axes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -88,6 +88,23 @@ class Window:
         if self.auto_pad in SAME_MODES:
             return attrs | {"auto_pad": self.auto_pad}
         return attrs | {"pads": [pair[side] for side in (0, 1) for pair in self.pads]}
+
+    def trips_onnxruntime(self, spare: int = 0) -> bool:
+        """Its SAME padding refuses dilation, and goes negative if a stride outruns the window."""
+        outruns = any(stride > size + spare for stride, size in zip(self.strides, self.kernel))
+        return self.auto_pad in SAME_MODES and (outruns or max(self.dilations) > 1)
+
+    def padded(self, g: Emitter, x: Any, filler: float) -> tuple[Any, "Window"]:
+        """A channels-first x, and the window to state for it in standard ONNX."""
+        if not self.trips_onnxruntime():
+            return x, self
+        # The last window starts this far before the last element.
+        left_over = g.Mod(g.Sub(g.sizes(x, 2), 1), self.strides)
+        total = g.Max(g.Sub([extent - 1 for extent in self.extents], left_over), 0)
+        less = g.Div(total, 2)
+        begin, end = (less, g.Sub(total, less))[:: 1 if self.auto_pad == "SAME_UPPER" else -1]
+        unpadded = replace(self, pads=[(0, 0)] * len(self.kernel), auto_pad="NOTSET")
+        return g.Pad(x, g.join([0, 0], begin, [0, 0], end), filler), unpadded
 
     def kernel_attributes(self, prefix: str = "") -> dict[str, Any]:
         attrs = vars(self) | {"pads": [amount for pair in self.pads for amount in pair]}

@@ -279,3 +279,12 @@ def test_a_scalar_that_should_be_zero_must_be():
         {"c": 4096.0},
     )
     assert not result.passed and "relative_distance inf" in result.verdict
+
+
+@pytest.mark.parametrize("attrs", ["strides=[4, 4]", "dilations=[2, 2]"])
+def test_same_padding_that_onnxruntime_gets_wrong_fails_no_model(attrs):
+    text = (
+        f'(float[1,1,12,12] x) => (float[] y) {{ y = Conv<auto_pad="SAME_UPPER", {attrs}>(x, w) }}'
+    )
+    model = parse(text, w=normal(2, 1, 2, 2))
+    assert ge_emu.compare(model, {"x": normal(1, 1, 12, 12)}).passed

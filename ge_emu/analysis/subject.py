@@ -12,6 +12,8 @@ from ge_emu.compiler.options import Options
 from ge_emu.compiler.stages import compile_source, fuse, read_source, warn
 from ge_emu.errors import GeError
 from ge_emu.frontend.onnx_file import Source
+from ge_emu.op_defs.conv import Conv
+from ge_emu.op_defs.pool import Pool
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
 from ge_emu.passes.precision import Precision
@@ -19,10 +21,11 @@ from ge_emu.runtime.feeds import Admission, Feeds
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
 from ge_emu.runtime.session import check_threads
 from ge_emu.schema import graphs, standard
+from ge_emu.schema.bound import Bound
 from ge_emu.schema.chips import CHIPS
 from ge_emu.schema.dtypes import BFLOAT16, FLOAT16, HALVES, DType, is_among
 from ge_emu.schema.op import REGISTRY, Role
-from ge_emu.schema.tensor import dtype_of
+from ge_emu.schema.tensor import dtype_of, holds
 from ge_emu.schema.writer import set_attributes
 
 
@@ -44,6 +47,18 @@ def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
         # A source Cast takes its input as it comes, so keeping it changes nothing.
         and not (node.op_type == "Cast" and node.name == graphs.source_name(node))
     }
+
+
+def _has_odd_padding(graph: ir.Graph) -> bool:
+    """Whether it has SAME padding that onnxruntime refuses or misplaces."""
+
+    def is_odd(node: Bound) -> bool:
+        if isinstance(node.op, Conv):
+            # One pixel of negative padding goes at the end, where nothing reads it.
+            return node.op.window(node.inputs[1]).trips_onnxruntime(spare=1)
+        return isinstance(node.op, Pool) and node.op.window(node.inputs[0]).trips_onnxruntime()
+
+    return any(holds(lambda: is_odd(Bound(n))) for n in graphs.all_nodes(graph) if graphs.is_ge(n))
 
 
 def _with_exact_sigmoids(model: ir.Model) -> ir.Model:
@@ -140,14 +155,14 @@ class Subject:
         typed = [*graph.inputs, *(value for node in self.fused.graph for value in node.outputs)]
         has_bfloat = any(is_among(dtype_of(value), (BFLOAT16,)) for value in typed)
         narrowed = {v.name or "": dtype_of(v) for v in graph.inputs if v.name in self.input_dtypes}
-        if not (has_bfloat or self._settings.boundary.aipp):
+        if not (has_bfloat or self._settings.boundary.aipp or _has_odd_padding(self.fused.graph)):
             try:
                 return Reference(
                     OrtModel(_with_exact_sigmoids(model.clone()), self.threads), narrowed
                 )
             except GeError:
                 pass
-        # onnxruntime cannot run it: it has users' ops, a newer opset, bfloat16 or AIPP.
+        # onnxruntime cannot run it: users' ops, a newer opset, bfloat16, AIPP or such padding.
         self.reference_name = "the source model on ideal"
         ideal = replace(
             self._settings, chip=CHIPS["ideal"], precision=Precision(), switches={}, findings=[]
