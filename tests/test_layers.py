@@ -1,5 +1,6 @@
 import math
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from helpers import normal, run, stock
 
 import ge_emu
 from ge_emu.builder import (
+    LayerHelper,
+    ParamAttr,
     Program,
     Ragged,
     data,
@@ -289,3 +292,93 @@ def test_compare_and_tune_take_a_program(program):
     assert ge_emu.tune(program, feeds).keep_dtype == ["square", "power", "divide_0"]
     got = stock(ge_emu.compile(program).to_onnx("portable"), feeds, optimise=True)
     assert next(iter(got.values())) == np.float16(65504 / 1000)
+
+
+@pytest.mark.parametrize("size", [8, None])
+@pytest.mark.parametrize(
+    ("build", "row"),
+    [
+        (lambda x: layers.conv2d(x, 1, 1, 4, "SAME", param_attr=ONES), [0, 4]),
+        (lambda x: layers.conv2d(x, 1, (1, 2), 3, "SAME", 3, param_attr=ONES), [2, 7, 5]),
+        (lambda x: layers.max_pool2d(x, 1, 2, "SAME"), [0, 2, 4, 6]),
+        (lambda x: layers.avg_pool2d(x, (1, 3), (2, 3), "SAME"), [1, 4, 6.5]),
+    ],
+)
+def test_same_padding_that_onnxruntime_lacks_is_exported(build, row, size, program):
+    program.set_outputs(y=build(data("x", [1, 1, size, size])))
+    feeds = {"x": np.arange(64, dtype=np.float32).reshape(1, 1, 8, 8)}
+    np.testing.assert_allclose(stock(program.to_onnx("portable"), feeds)["y"][0, 0, 0], row, 1e-6)
+
+
+def test_a_program_compiles_from_several_threads(program):
+    x = data("x", [2])
+    for _ in range(300):
+        x = layers.relu(x)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: len(program.to_onnx().graph.output), range(40))) == {1}
+
+
+def test_arithmetic_follows_paddle():
+    quotient = layers.divide(np.array([1, 3, -3]), 2)
+    np.testing.assert_array_equal(quotient, np.float32([0.5, 1.5, -1.5]), strict=True)
+    assert (data("x", [2]) * np.sqrt(2)).dtype == np.float32
+    capped = layers.softplus(np.float32([0.5, 2, 5]), threshold=1)
+    np.testing.assert_allclose(capped, [math.log1p(math.exp(0.5)), 2, 5], 1e-6)
+
+
+def test_a_layer_on_an_array_shares_the_programs_weights():
+    layers.fc(data("x", [1, 2]), 2, weight_attr=ParamAttr("w", ONES))
+    assert layers.fc(np.float32([[1, 2]]), 2, weight_attr="w").tolist() == [[3, 3]]
+
+
+def test_the_sum_of_two_ragged_inputs_is_ragged():
+    x, y = (data(name, [None, 1], lod_level=1) for name in "ab")
+    rows, offsets = np.float32([[1], [2], [4]]), np.array([0, 2, 3])
+    feeds = {"a": rows, "b": rows, "a.offsets": offsets, "b.offsets": offsets}
+    assert result(layers.sequence_pool(x + y, "sum"), **feeds).tolist() == [[6], [8]]
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: layers.fc(x, 2, activation="rleu"),
+        lambda x: layers.fc(x, 2, "relu"),
+        lambda x: layers.fc(x, 2.5),
+        lambda x: layers.fc(x, None),
+        lambda x: layers.fc(x, 2, weight_attr=ParamAttr(ONES)),
+        lambda x: layers.fc(x, 2, weight_attr=initializer.Normal(seed=-1)),
+        lambda x: layers.reshape(x, [None, 3]),
+        lambda x: layers.reshape(x, [2.9, 3]),
+        lambda x: layers.transpose(x, 1),
+        lambda x: layers.mean(x, 0.5),
+        lambda x: layers.embedding(np.array([1]), 5),
+        lambda x: layers.conv2d(np.ones((1, 1, 3, 3), "f"), None, 1),
+        lambda x: layers.sequence_pool(Ragged(np.ones((3, 1), "f"), [0.0, 1.0, 3.0]), "sum"),
+        lambda x: layers.add(np.int8([1]), 300),
+        lambda x: data("z", 3),
+        lambda x: data([None, 3], "z"),
+    ],
+)
+def test_a_mistake_is_a_clear_error_and_leaves_nothing_behind(mistake, program):
+    x = data("x", [2, 3])
+    layers.relu(x)
+    before = program.to_onnx()
+    with pytest.raises(ge_emu.GeError):
+        mistake(x)
+    assert program.to_onnx() == before and not program.parameters
+
+
+def test_two_outputs_of_one_name_are_refused(program):
+    x = data("x", [2])
+    first = layers.relu(x)
+    with unique_name.guard():
+        second = layers.relu(-x)
+    assert len(program.to_onnx().graph.output) == 2
+    with pytest.raises(ge_emu.GeError, match="2 outputs are named"):
+        program.set_outputs(first, second)
+
+
+def test_a_weight_that_its_integer_parameter_cannot_hold_is_refused(program):
+    LayerHelper("table").create_parameter(ParamAttr("t", ONES), [1], "int8")
+    with pytest.raises(ge_emu.GeError, match="t is int64"):
+        program.load_weights({"t": np.array([300])})

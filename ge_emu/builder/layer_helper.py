@@ -1,6 +1,7 @@
 """What layers are written with, ours and users'."""
 
 import copy
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,21 @@ from ge_emu.builder.activation_ops import ACTIVATIONS
 from ge_emu.builder.initializer import Initializer
 from ge_emu.builder.param_attr import ParamAttr, to_attr
 from ge_emu.builder.program import Program, Ragged, Variable, default_main_program, frozen
-from ge_emu.errors import GeError, GeTypeError, GeValueError, unknown_name
-from ge_emu.schema import graphs
+from ge_emu.errors import GeError, GeTypeError, GeValueError, check_whole, unknown_name
+from ge_emu.schema import dims, graphs
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INT64, DType, parse_dtype
 from ge_emu.schema.op import find_op, flatten
+from ge_emu.schema.program import Elementwise
 from ge_emu.schema.tensor import holds
 from ge_emu.schema.writer import Writer
+
+
+def _keeps_rows(node: Bound, given: Variable, result: Variable) -> bool:
+    before, after = given._tensor.shape, result._tensor.shape
+    # Two open numbers of rows broadcast to an unknown one.
+    is_open = isinstance(node.op, Elementwise) and not dims.is_static(*before[:1])
+    return before[:1] == after[:1] or (is_open and len(before) == len(after))
 
 
 class LayerHelper:
@@ -40,11 +49,17 @@ class LayerHelper:
     def bias_attr(self) -> Any:
         return to_attr(self.kwargs.get("bias_attr"))
 
-    def is_instance(self, param_name: str, cls: type) -> None:
+    def is_instance(self, param_name: str, cls: type | tuple[type, ...]) -> None:
         if not isinstance(given := self.kwargs.get(param_name), cls):
+            wanted = " or ".join(c.__name__ for c in (cls if isinstance(cls, tuple) else [cls]))
             raise GeTypeError(
-                f"{self.name}: {param_name} must be a {cls.__name__}, not {type(given).__name__}"
+                f"{self.name}: {param_name} must be a {wanted}, not {type(given).__name__}"
             )
+
+    def _ints(self, what: str, given: Any) -> list[int]:
+        if not np.iterable(given) or not all(isinstance(n, numbers.Integral) for n in given):
+            raise GeTypeError(f"{self.name}: {what} takes whole numbers, not {given!r}")
+        return list(map(int, given))
 
     def to_variable(self, value: Any) -> Variable:
         """An array becomes a constant."""
@@ -55,7 +70,7 @@ class LayerHelper:
         if isinstance(value, Ragged):
             variable = self.to_variable(np.asarray(value.values))
             variable.offsets = self.to_variable(
-                np.asarray(value.offsets).astype(INT64, casting="same_kind")
+                np.array(self._ints("offsets", value.offsets), INT64)
             )
             return variable
         if not isinstance(value, np.ndarray | np.generic) or value.dtype not in ALL_TYPES:
@@ -123,7 +138,8 @@ class LayerHelper:
         if not isinstance(attr, ParamAttr):
             raise GeTypeError(f"{self.name}: one parameter takes one ParamAttr, not a list")
         name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
-        sizes, element = tuple(map(int, shape)), parse_dtype("float32" if dtype is None else dtype)
+        sizes = tuple(self._ints(f"the shape of {name}", shape))
+        element = parse_dtype("float32" if dtype is None else dtype)
         if min(sizes, default=0) < 0:
             raise self.error(f"{name} would have shape {list(sizes)}: those sizes must be fixed")
         if shared := program._parameters.get(name):
@@ -132,12 +148,15 @@ class LayerHelper:
                     f"it needs {element} {list(sizes)}, but there is already {shared!r}"
                 )
             return shared
+        if attr.name and program._lender and (lent := program._lender._parameters.get(name)):
+            attr = ParamAttr(name, initializer.Assign(lent._tensor.value))
         start = attr.initializer or initializer.global_initializer(is_bias) or default_initializer
         if start is None and not is_bias and element not in FLOATS:
             raise GeTypeError(f"{self.name}: {name} is {element}, so it needs an initializer")
         start = start or (initializer.Constant() if is_bias else initializer.Xavier())
-        rng = np.random.default_rng(start.seed or [program.random_seed, len(program._parameters)])
         try:
+            seed = check_whole("the seed", start.seed or program.random_seed, 0)
+            rng = np.random.default_rng(seed if start.seed else [seed, len(program._parameters)])
             values = frozen(start.values(sizes, rng), element)
         except ValueError as error:
             raise self.error(f"cannot initialize {name}: {error}") from None
@@ -190,10 +209,7 @@ class LayerHelper:
                 or self.create_variable_for_type_inference()
             )
             result._value, value.name = value, result.name
-            # What keeps a ragged batch's rows keeps its offsets.
-            same_rows = (
-                v for v in ragged if holds(lambda: v._tensor.shape[:1] == result._tensor.shape[:1])
-            )
+            same_rows = (v for v in ragged if holds(lambda: _keeps_rows(bound, v, result)))
             result.offsets = next((v.offsets for v in same_rows), None)
             results.append(result)
         return results if len(signature.outputs) > 1 or signature.outputs[0].many else results[0]

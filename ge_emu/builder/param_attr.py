@@ -20,6 +20,8 @@ class ParamAttr:
     need_clip: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None):
+            raise GeTypeError(f"a ParamAttr's first argument is a name, not {self.name!r}")
         if self.name == "":
             raise GeValueError("a parameter's name cannot be empty")
         if not isinstance(self.initializer, Initializer | None):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ge_emu.files import PathLike
 from ge_emu.frontend.onnx_file import Built
 from ge_emu.op_defs import sparse_embedding
 from ge_emu.schema import graphs, standard
-from ge_emu.schema.dtypes import FLOATS, INT64, DType, onnx_type, parse_dtype, store
+from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INT64, DType, onnx_type, parse_dtype, store
 from ge_emu.schema.op import DOMAIN
 from ge_emu.schema.tensor import Tensor
 from ge_emu.schema.writer import Writer
@@ -91,6 +92,8 @@ class Program(Built):
         self._tables: dict[str, EmbeddingTable] = {}
         self._outputs: dict[str, Variable] = {}
         self._node_names: set[str] = set()
+        # For a layer that computes at once: whose parameters it can name.
+        self._lender: Program | None = None
 
     def _node_name(self, layer: str, op_type: str) -> str:
         """A layer's first node has the layer's name."""
@@ -99,6 +102,23 @@ class Program(Built):
         name = next(name for name in names if name not in self._node_names)
         self._node_names.add(name)
         return name
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A layer that fails leaves no node or parameter behind."""
+        graph = self._graph
+        nodes, parameters, constants = len(graph), len(self._parameters), len(graph.initializers)
+        try:
+            yield
+        except Exception:
+            while len(graph) > nodes:
+                self._node_names.discard(graph[-1].name or "")
+                graphs.remove(graph[-1])
+            for name in list(self._parameters)[parameters:]:
+                del self._parameters[name]
+            for name in list(graph.initializers)[constants:]:
+                del graph.initializers[name]
+            raise
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
@@ -129,7 +149,11 @@ class Program(Built):
         for variable in (*variables, *named.values()):
             if not isinstance(variable, Variable) or variable.program is not self:
                 raise GeValueError(f"the output {variable!r} is no Variable of this Program")
-        self._outputs = {variable.name: variable for variable in variables} | named
+        outputs = [*((variable.name, variable) for variable in variables), *named.items()]
+        for name, count in Counter(name for name, _ in dict.fromkeys(outputs)).items():
+            if count > 1:
+                raise GeValueError(f"{count} outputs are named {name!r}: give them as keywords")
+        self._outputs = dict(outputs)
 
     def load_weights(self, source: PathLike | Mapping[str, Any], strict: bool = True) -> None:
         """From .npz, .safetensors or a dict. Unless `strict`, the names need not all match."""
@@ -140,9 +164,7 @@ class Program(Built):
         for name, array in given.items():
             if name not in own:
                 faults += [f"{name} is no parameter"] * strict
-            elif array.shape != own[name].shape or (array.dtype in FLOATS) != (
-                own[name].dtype in FLOATS
-            ):
+            elif array.shape != own[name].shape or not _fits(array, own[name].dtype):
                 faults.append(f"{name} is {array.dtype} {list(array.shape)}, for {own[name]!r}")
         if faults:
             raise GeValueError(f"the weights do not fit, so none were loaded: {listing(faults)}")
@@ -160,16 +182,14 @@ class Program(Built):
         return ge_emu.compile(self, soc="ideal").to_onnx(form)
 
     def _as_model(self) -> ir.Model:
-        leaves = {v.name or "": v for node in self._graph for v in node.outputs if not v.uses()}
-        outputs = {name: v._tensor.source for name, v in self._outputs.items()} or leaves
+        leaves = [(v.name, v) for node in self._graph for v in node.outputs if not v.uses()]
+        outputs = [(name, v._tensor.source) for name, v in self._outputs.items()] or leaves
         if not outputs:
             raise GeValueError("the Program is empty: add layers inside its program_guard")
-        self._graph.outputs[:] = outputs.values()
         graph = self._graph.clone()
-        self._graph.outputs.clear()
-        results = list(graph.outputs)
-        graph.outputs.clear()
-        for name, value in zip(outputs, results):
+        copies = dict(zip(_values(self._graph), _values(graph)))
+        for name, original in outputs:
+            value = copies[original]
             if value.name != name:
                 if any(given.name == name for given in graph.inputs):
                     raise GeValueError(f"the output {name!r} has the name of an input")
@@ -178,6 +198,16 @@ class Program(Built):
             graph.outputs.append(value)
         graphs.make_names_unique(graph)
         return ir.Model(graph, ir_version=standard.IR_VERSION, producer_name="ge-emu")
+
+
+def _fits(array: np.ndarray, dtype: DType) -> bool:
+    if array.dtype in FLOATS or dtype in FLOATS:
+        return array.dtype in FLOATS and dtype in FLOATS
+    return array.dtype in ALL_TYPES and np.array_equal(array.astype(dtype), array)
+
+
+def _values(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
 
 
 def frozen(values: Any, dtype: DType) -> np.ndarray:
@@ -218,9 +248,11 @@ def data(
     With `lod_level=1` it is a ragged batch, and the model also takes `<name>.offsets`.
     """
     program = default_main_program()
+    if not isinstance(name, str) or isinstance(shape, str) or not np.iterable(shape):
+        raise GeTypeError(f"data takes a name and a list of sizes, not {name!r} and {shape!r}")
     if not name or any(value.name == name for value in program._graph.inputs):
         raise GeValueError(f"data: the name {name!r} is empty, or taken")
-    if lod_level not in (0, 1) or (lod_level and not shape):
+    if lod_level not in (0, 1) or (lod_level and len(shape) == 0):
         raise GeValueError(f"data {name!r}: lod_level is 0, or 1 for a tensor with an axis of rows")
     sizes = [f"{name}[{axis}]" if size in (None, -1) else size for axis, size in enumerate(shape)]
     if not all(

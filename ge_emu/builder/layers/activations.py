@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ge_emu.builder.activation_ops import ACTIVATIONS
 from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
@@ -61,10 +63,16 @@ def leaky_relu(x: Any, negative_slope: float = 0.01, name: str | None = None) ->
 
 @layer
 def softplus(x: Any, beta: float = 1, threshold: float = 20, name: str | None = None) -> Variable:
-    """Paddle gives x past `threshold`, to avoid an overflow that this op does not have."""
-    if beta == 1:
-        return _activate("softplus", x, name)
-    return _activate("softplus", LayerHelper("softplus").to_variable(x) * beta, name) / beta
+    """log(1 + exp(beta * x)) / beta, or x itself where beta * x is past `threshold`."""
+    helper = LayerHelper("softplus", x=x, name=name)
+    x = helper.input("x")
+    scaled = x if beta == 1 else x * beta
+    y = ACTIVATIONS["softplus"](helper, scaled)
+    y = y if beta == 1 else y / beta
+    if threshold >= 20:  # from there on the two differ by less than float32 resolves
+        return y
+    is_past = helper.append_op("Greater", {"x1": scaled, "x2": np.array(threshold, x.dtype)})
+    return helper.append_op("SelectV2", {"condition": is_past, "then": x, "else": y})
 
 
 @layer

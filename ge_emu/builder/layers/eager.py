@@ -8,7 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.builder import unique_name
-from ge_emu.builder.program import Program, Ragged, Variable, program_guard
+from ge_emu.builder.program import (
+    Program,
+    Ragged,
+    Variable,
+    default_main_program,
+    program_guard,
+)
 from ge_emu.errors import GeError, GeValueError
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.tensor import Tensor
@@ -28,8 +34,11 @@ def layer(build: Callable[P, Variable]) -> Callable[P, Any]:
     @functools.wraps(build)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         if _has_variable([*args, *kwargs.values()]):
-            return build(*args, **kwargs)
-        with program_guard(Program()) as program, unique_name.guard():
+            with default_main_program()._all_or_nothing():
+                return build(*args, **kwargs)
+        program = Program()
+        program._lender = default_main_program()
+        with program_guard(program), unique_name.guard():
             result = build(*args, **kwargs)
         arrays: dict[ir.Value | None, Any] = {None: None}
         arrays |= {value: Tensor(value).value for value in program._graph.initializers.values()}

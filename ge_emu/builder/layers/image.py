@@ -72,11 +72,9 @@ def conv2d(
     )
 
     def build(x: Variable) -> Variable:
-        channels, count, kernel = (
-            x.shape[1],
-            1 if groups is None else groups,
-            _pair(helper, "filter_size", filter_size),
-        )
+        channels, count = x.shape[1], 1 if groups is None else groups
+        helper._ints("num_filters and groups", [num_filters, count])
+        kernel = _pair(helper, "filter_size", filter_size)
         if min(channels, count, num_filters) < 1 or channels % count or num_filters % count:
             raise helper.error(f"{count} groups do not divide both {x!r} and {num_filters} filters")
         spread = Normal(0, math.sqrt(2 / (math.prod(kernel) * channels)))

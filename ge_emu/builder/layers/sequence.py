@@ -38,6 +38,7 @@ def sequence_conv(
         "sequence_conv", input=input, param_attr=param_attr, bias_attr=bias_attr, act=act, name=name
     )
     x = _ragged(helper)
+    helper._ints("filter_size", [filter_size])
     if filter_stride != 1 or len(x.shape) != 2:
         raise helper.error(
             f"it takes [rows, features] and a stride of 1, not {x!r} and {filter_stride}"

@@ -10,7 +10,7 @@ from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.program import Variable
 from ge_emu.embedding.entries import Entry
 from ge_emu.embedding.table import EmbeddingTable
-from ge_emu.errors import GeError, GeTypeError, unknown_name
+from ge_emu.errors import GeError, GeTypeError, check_whole, unknown_name
 from ge_emu.op_defs.sparse_embedding import TABLE
 from ge_emu.schema.dtypes import FLOAT32, parse_dtype
 
@@ -40,7 +40,7 @@ def sparse_embedding(
         raise helper.error(unknown_name("table_class", table_class, _TABLE_CLASSES))
     if size is None and table is not None:
         size = (0, table.dim)
-    if size is None or len(size) != 2:
+    if size is None or len(helper._ints("size", size)) != 2:
         raise helper.error(f"size must be two numbers, [ids, width], not {size}")
     if padding_idx is not None and padding_idx < 0:
         padding_idx += size[0]
@@ -52,7 +52,9 @@ def sparse_embedding(
         start = attr.initializer or global_initializer(False) or Xavier()
         if isinstance(start, Xavier):
             start = replace(start, fan_in=start.fan_in or size[0])
-        seed = (helper.main_program.random_seed * 1000003 + len(tables)) % 2**63
+        seed = (
+            check_whole("the seed", helper.main_program.random_seed, 0) * 1000003 + len(tables)
+        ) % 2**63
         try:
             table = EmbeddingTable(
                 size[1], entry, initializer=start, padding_idx=padding_idx, seed=seed

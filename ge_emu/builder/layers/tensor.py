@@ -1,5 +1,6 @@
 """Arithmetic, and layers that rearrange a tensor."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,20 +9,32 @@ import numpy as np
 from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.program import Variable
-from ge_emu.schema.dtypes import FLOATS, INT64
+from ge_emu.schema.dtypes import FLOAT32, INT64, INTEGERS
 
 
 def _binary(layer_type: str, op_type: str) -> Callable[..., Any]:
     def binary(x: Any, y: Any, name: str | None = None) -> Variable:
-        """The inputs broadcast. A Python number takes the other's dtype."""
+        """The inputs broadcast. A number takes the other's dtype. Integers divide in float32."""
         helper = LayerHelper(layer_type, name=name)
-        tensor = helper.to_variable(y if type(x) in (int, float) else x)
+        x, y = (v if isinstance(v, numbers.Real) else helper.to_variable(v) for v in (x, y))
+        if not any(isinstance(v, Variable) for v in (x, y)):
+            x = helper.to_variable(x)
+        if op_type == "RealDiv":
+            x, y = (
+                helper.append_op("Cast", {"x": v}, attrs={"dst_type": FLOAT32})
+                if isinstance(v, Variable) and v.dtype in INTEGERS
+                else v
+                for v in (x, y)
+            )
+        tensor = x if isinstance(x, Variable) else y
 
         def operand(given: Any) -> Any:
-            if type(given) not in (int, float):
+            if isinstance(given, Variable):
                 return given
-            if tensor.dtype not in FLOATS and given % 1:
-                raise helper.error(f"{given} is no {tensor.dtype}: cast {tensor!r} first")
+            if tensor.dtype in INTEGERS:
+                limits = np.iinfo(tensor.dtype)
+                if given % 1 or not limits.min <= given <= limits.max:
+                    raise helper.error(f"{given} is no {tensor.dtype}: cast {tensor!r} first")
             return np.array(given, tensor.dtype)
 
         return helper.append_op(op_type, {"x1": operand(x), "x2": operand(y)})
@@ -48,9 +61,11 @@ def matmul(
 def mean(
     x: Any, axis: int | Sequence[int] | None = None, keepdim: bool = False, name: str | None = None
 ) -> Variable:
-    inputs = {"x": x, "axes": np.array(() if axis is None else axis, INT64).ravel()}
+    helper = LayerHelper("mean", name=name)
+    axes = helper._ints("axis", () if axis is None else np.ravel(axis))
+    inputs = {"x": x, "axes": np.array(axes, INT64)}
     attrs = {"keep_dims": keepdim, "noop_with_empty_axes": False}
-    return LayerHelper("mean", name=name).append_op("ReduceMean", inputs, attrs=attrs)
+    return helper.append_op("ReduceMean", inputs, attrs=attrs)
 
 
 @layer
@@ -59,18 +74,18 @@ def cast(x: Any, dtype: Any) -> Variable:
 
 
 @layer
-def reshape(x: Any, shape: Sequence[int], name: str | None = None) -> Variable:
+def reshape(x: Any, shape: Sequence[int] | Variable, name: str | None = None) -> Variable:
     """-1 takes what is left, and 0 copies the input's size."""
-    return LayerHelper("reshape", name=name).append_op(
-        "Reshape", {"x": x, "shape": np.array(shape, INT64)}
-    )
+    helper = LayerHelper("reshape", name=name)
+    sizes = shape if isinstance(shape, Variable) else np.array(helper._ints("shape", shape), INT64)
+    return helper.append_op("Reshape", {"x": x, "shape": sizes})
 
 
 @layer
 def transpose(x: Any, perm: Sequence[int], name: str | None = None) -> Variable:
-    return LayerHelper("transpose", name=name).append_op(
-        "Transpose", {"x": x, "perm": np.array(perm, INT64)}
-    )
+    helper = LayerHelper("transpose", name=name)
+    order = np.array(helper._ints("perm", perm), INT64)
+    return helper.append_op("Transpose", {"x": x, "perm": order})
 
 
 @layer
