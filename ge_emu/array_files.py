@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, check_version
 from ge_emu.files import PathLike, reading, writing
 
 
@@ -52,8 +52,7 @@ def read_versioned(
         raise GeError(f"{path} is no {kind} of ge-emu")
     try:
         header = json.loads(str(arrays.pop("header")))
-        if (found := header["version"]) != version:
-            raise GeError(f"{path} has format version {found}, not {version}: upgrade ge-emu")
+        check_version(path, header["version"], version)
         yield header, arrays
     except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise GeError(f"{path} is damaged: {error!r}") from error

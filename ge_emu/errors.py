@@ -41,6 +41,14 @@ def check_whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> in
     return int(value)
 
 
+def check_version(name: object, found: object, known: int) -> None:
+    """For the formats that ge-emu saves."""
+    if str(found) != str(known):
+        is_newer = str(found).isdecimal() and float(str(found)) > known
+        advice = "upgrade ge-emu" if is_newer else "it is damaged"
+        raise GeError(f"{name} has format version {found}, not {known}: {advice}")
+
+
 def punctuation_hint(text: str) -> str:
     """For an error's end: an input method for Chinese types look-alikes of ASCII."""
     wide = next((letter for letter in text if "\uff01" <= letter <= "\uff5e"), None)

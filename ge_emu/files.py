@@ -4,8 +4,10 @@ import contextlib
 import csv
 import io
 import json
+import math
 import os
 import secrets
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -29,6 +31,10 @@ def protecting_inputs() -> Iterator[None]:
         _inputs.reset(token)
 
 
+def is_same_file(first: PathLike | None, second: PathLike | None) -> bool:
+    return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
+
+
 def allow_update(path: PathLike) -> None:
     _inputs.get(set()).discard(os.path.realpath(path))
 
@@ -47,11 +53,11 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is complete."""
     if os.path.realpath(path) in _inputs.get(set()):
         raise GeError(f"{path} is an input of this command, and would be overwritten")
-    target = Path(path)
+    given, target = Path(path), Path(os.path.realpath(path))
     draft = target.parent / f".ge-emu-{secrets.token_hex(6)}.tmp"
     try:
-        if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-            with target.open("wb") as file:
+        if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
+            with given.open("wb") as file:
                 yield file
             return
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +66,8 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -85,6 +93,15 @@ def csv_text(rows: Iterable[Sequence[object]], text_columns: Collection[int]) ->
         for row in rows
     )
     return text.getvalue()
+
+
+def for_json(item: Any) -> Any:
+    """JSON has no Inf or NaN: those become None."""
+    if isinstance(item, dict):
+        return {key: for_json(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(for_json, item))
+    return None if isinstance(item, float) and not math.isfinite(item) else item
 
 
 def read_text(path: PathLike) -> str:

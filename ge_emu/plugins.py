@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import sys
 from importlib import metadata
 
 from ge_emu.errors import GeError
@@ -22,10 +23,12 @@ def load_entry_points() -> None:
 
 
 def load_file(path: PathLike) -> dict[str, object]:
-    """Run a Python file, and give what it defines."""
+    """Run a Python file, and give what it defines. It can import the modules beside it."""
     with reading(path) as file:
         file.open("rb").close()
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
     try:
         return runpy.run_path(str(path), run_name="ge_emu_plugin")
     except Exception as error:
-        raise GeError(f"plugin {path} failed: {type(error).__name__}: {error}") from error
+        raise GeError(f"{path} failed: {type(error).__name__}: {error}") from error

@@ -95,7 +95,7 @@ def test_compile_prints_json(cli):
         ("compile net.onnx --input-shape c:1,2", "unknown input in input_shape 'c'"),
         ("compile net.onnx --input-shape a\uff1a1,2", "full-width"),
         ("compile net.onnx --keep-dtype gone.cfg", "cannot read gone.cfg"),
-        ("compile net.onnx --plugin a.npy", "plugin a.npy failed"),
+        ("compile net.onnx --plugin a.npy", "a.npy failed"),
         ("run net.onnx -i a.npy", "no value is given for the input 'b'"),
         ("run net.onnx -i c=a.npy", "unknown input 'c'; the choices are: a, b"),
         ("run net.onnx -i b.npy -i b.npy", "input 'a' must be float32, but is int64"),
@@ -149,3 +149,43 @@ def test_ops_are_listed_and_described(cli):
 def test_help_loads_none_of_the_engine():
     program = "import sys, ge_emu.cli; print({'numpy', 'onnx', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_the_demo_overwrites_only_its_own_files(cli):
+    code, _, err = cli("demo", "-o", ".")
+    assert code == 2 and "would overwrite net.onnx" in err and onnx.load("net.onnx") == MODEL
+    assert [cli("demo")[0] for _ in range(2)] == [0, 0]
+
+
+def test_an_output_keeps_its_link_and_its_mode(cli):
+    Path("kept.npy").touch(0o600)
+    Path("link.NPY").symlink_to("kept.npy")
+    assert cli("run", "net.onnx", "-i", "both.npz", "-o", "link.NPY")[0] == 0
+    assert np.load("kept.npy")[0].tolist() == [3, 6]
+    assert Path("link.NPY").is_symlink() and Path("kept.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_two_outputs_cannot_share_a_file(cli):
+    code, _, err = cli("compile", "net.onnx", "-o", "same", "--op-summary", "./same")
+    assert code == 2 and "different files" in err and not Path("same").exists()
+
+
+def test_a_model_file_imports_the_module_beside_it(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("nets").mkdir()
+    Path("nets/own_widths.py").write_text("WIDTH = 7")
+    Path("nets/net.py").write_text(
+        "from own_widths import WIDTH\n"
+        "from ge_emu.builder import Program, data, layers, program_guard\n"
+        "with program_guard(Program()) as net: layers.fc(data('x', [1, 2]), WIDTH)\n"
+    )
+    assert cli("export", "nets/net.py:net", "-o", "out.onnx")[0] == 0
+    assert onnx.load("out.onnx").graph.output[0].type.tensor_type.shape.dim[1].dim_value == 7
+
+
+def test_cases_that_check_nothing_do_not_pass(cli):
+    Path("none.json").write_text("[]")
+    meta = np.array(json.dumps({"op": "Relu"}))
+    np.savez("misnamed.npz", meta=meta, **{"in.x": A, "Out.y": -A})
+    assert "array of cases" in cli("conform", "none.json")[2]
+    assert "'Out.y' must be named" in cli("conform", "misnamed.npz")[2]

@@ -3,7 +3,7 @@ import shlex
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_close, conv_net, normal, parse, run, stock
+from helpers import SQUARE_ROOT, assert_close, conv_net, normal, parse, run, stock
 
 import ge_emu
 
@@ -108,3 +108,10 @@ def test_names_that_a_keep_file_could_get_wrong(cli):
     assert "atc may not know Sqrt_1" in cli("tune", "net.onnx", "-i", "x.npz")[1]
     for command in ("compare", "tune"):
         assert cli(command, "net.onnx", "-i", "x.npz", "--keep-dtype", "net.keep_dtype.cfg")[0] == 0
+
+
+def test_a_list_that_was_read_as_lines_is_enough_as_it_is():
+    model, feeds = parse(SQUARE_ROOT), {"x": np.float32([300])}
+    tuning = ge_emu.tune(model, feeds, keep_dtype=["square\r\n", "\n", "y\n"])
+    assert tuning.to_dict()["keep_dtype"] == ["square", "y"]
+    assert "list that was given" in tuning.verdict

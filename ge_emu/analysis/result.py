@@ -6,7 +6,7 @@ from typing import Any
 
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
 from ge_emu.errors import counted
-from ge_emu.files import csv_text
+from ge_emu.files import csv_text, for_json
 
 TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
 RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
@@ -79,9 +79,8 @@ class Comparison:
     thresholds: Thresholds
     rows: list[Row]
     overflows: list[RangeEvent]
-    underflows: list[
-        RangeEvent
-    ]  # the harmful ones, sought only where no overflow explains a failure
+    # The harmful ones, sought only where no overflow explains a failure.
+    underflows: list[RangeEvent]
     failure: str | None  # why the chip's run stopped, as on an index that rounding put out of range
 
     @property
@@ -146,25 +145,9 @@ class Comparison:
         return csv_text([_COLUMNS, *rows], text_columns=(1, 2, 5, 7))
 
 
-def for_json(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: for_json(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return list(map(for_json, item))
-    return None if isinstance(item, float) and not math.isfinite(item) else item
-
-
 _COLUMNS = (
-    *(
-        "Index",
-        "OpType",
-        "NPUDump",
-        "DataType",
-        "Address",
-        "GroundTruth",
-        "DataType",
-        "TensorIndex",
-    ),
+    *("Index", "OpType", "NPUDump", "DataType", "Address", "GroundTruth", "DataType"),
+    "TensorIndex",
     *("Shape", "Overflow", "CosineSimilarity", "MaxAbsoluteError", "AccumulatedRelativeError"),
     *("RelativeEuclideanDistance", "KullbackLeiblerDivergence", "StandardDeviation"),
     *("MeanAbsoluteError", "RootMeanSquareError", "MaxRelativeError", "MeanRelativeError"),

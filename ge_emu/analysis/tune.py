@@ -1,11 +1,10 @@
 """Search for a small set of nodes that, kept in fp32, make the outputs pass."""
 
 import math
-import shlex
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,12 +13,10 @@ from ge_emu.analysis.compare import compare_subject
 from ge_emu.analysis.metrics import Metrics, Thresholds, measure
 from ge_emu.analysis.result import WIDEN, Comparison
 from ge_emu.analysis.subject import Subject
-from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options
-from ge_emu.compiler.shapes import GEAR_OPTIONS
-from ge_emu.compiler.stages import fuse, read_source
+from ge_emu.compiler.stages import compile_source, read_source
 from ge_emu.errors import GeError, counted, listing
-from ge_emu.files import PathLike, write_text
+from ge_emu.files import PathLike, for_json, write_text
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.passes.precision import TYPE_PREFIX
 from ge_emu.runtime.feeds import Feeds
@@ -31,6 +28,7 @@ from ge_emu.schema.chips import CUBE_OPS
 # each threshold's allowance, where it can.
 _MARGIN = 0.2
 _MOST_TRIALS = 250
+_ONE_LINE = re.compile(r"(?![\s\ufeff])[^\r\n\0]*(?<!\s)")  # what a file gives back unchanged
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,13 @@ class Tuning:
     outputs: dict[str, Metrics]  # the worst over the inputs, with the best set found
     trials: int
 
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no Inf or NaN: those are None."""
+        return for_json(asdict(self))
+
     def save(self, path: PathLike) -> None:
         """Write the file for `atc --keep_dtype`."""
-        if broken := [name for name in self.keep_dtype if name != name.strip() or "\n" in name]:
+        if broken := [name for name in self.keep_dtype if not _ONE_LINE.fullmatch(name)]:
             raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
         write_text(path, "".join(f"{name}\n" for name in self.keep_dtype))
 
@@ -175,7 +177,7 @@ class Search:
 
     def _verified(self, names: list[str]) -> Tuning:
         (keep, options), soc = self._with_kept(names), self.subject.compiled.soc
-        fresh = CompiledModel(fuse(*read_source(self.subject.source, options)).finish())
+        fresh = compile_source(*read_source(self.subject.source, options))
         outputs = self._worst(Session(fresh, threads=self.subject.threads).run, False)
         passed = self._usage_of(outputs) < 1
         if not passed:
@@ -184,6 +186,8 @@ class Search:
             )
         elif names:
             verdict = f"The model passes on {soc} with {counted(len(names), 'node')} kept in fp32."
+        elif keep:
+            verdict = f"The model passes on {soc} with the keep_dtype list that was given."
         else:
             verdict = f"The model passes on {soc} as it is: no node needs to be kept in fp32."
         if invented := sorted(self.subject.invented_names() & set(keep)):
@@ -218,35 +222,3 @@ class Search:
             verdict += f" T{WIDEN[1:]}."
         outputs = {row.tensor: row.metrics for row in rest.outputs}
         return Tuning(False, self._with_kept(())[0], verdict, obstacles, outputs, len(self._usage))
-
-
-def atc_command(
-    model: Path, keep_file: Path, options: Options, soc: str, shapes: Mapping[str, Sequence[int]]
-) -> str:
-    flags: dict[str, Any] = {
-        "model": model,
-        "framework": 5,
-        "output": model.with_suffix(""),
-        "soc_version": soc,
-    }
-    if not options.get("insert_op_conf"):  # AIPP's image has another shape than the model's input
-        flags["input_shape"] = ";".join(
-            f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()
-        )
-    is_geared = any(options.get(name) for name in GEAR_OPTIONS)
-    for name, value in options.items():
-        if (
-            name == "input_shape"
-            and "input_shape" in flags
-            and not (is_geared or "~" in str(value))
-        ):
-            continue
-        if value and name not in ("soc", "overflow_mode", "fusion_switch"):
-            flags[name] = 1 if value is True else value
-    flags["is_weight_clip"] = "0" if options.get("weight_clip") is False else None
-    switches = (options.get("fusion_switch") or {}).items()
-    flags["optimization_switch"] = ";".join(
-        f"{n}:{'on' if on else 'off'}" for n, on in switches if not n.startswith("Host")
-    )
-    flags["keep_dtype"] = keep_file
-    return shlex.join(["atc", *(f"--{name}={value}" for name, value in flags.items() if value)])

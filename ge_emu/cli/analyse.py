@@ -12,7 +12,7 @@ from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import counted
-from ge_emu.files import allow_update, write_text
+from ge_emu.files import allow_update, is_same_file, write_text
 
 if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
@@ -108,7 +108,6 @@ def compare(
     as_json: common.Json = False,
 ) -> None:
     """Compare the chip's results with fp32, layer by layer."""
-
     thresholds = common.thresholds(limits)
     comparison = _compare(*_study(model, options, inputs, seed, threads), thresholds)
     if csv:
@@ -135,20 +134,20 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Find the nodes to keep in fp32, and write atc's keep_dtype file."""
-    from ge_emu.analysis.result import for_json
-    from ge_emu.analysis.tune import atc_command
+    from ge_emu.compat.atc.command import atc_command
 
     thresholds = common.thresholds(limits)
     subject, samples = _study(model, options, inputs, seed, threads)
     tuning, written, command = _tune(subject, samples, thresholds), None, None
     if tuning.passed and tuning.keep_dtype:
         written = output or model.with_suffix(".keep_dtype.cfg")
-        if written == options.get("keep_dtype"):  # the new list has all of the old one
+        given: Any = options.get("keep_dtype")
+        if is_same_file(written, given):  # the new list has all of the old one
             allow_update(written)
         tuning.save(written)
         command = atc_command(model, written, options, subject.compiled.soc, _first_shapes(samples))
     if as_json:
-        say_json(for_json(asdict(tuning)) | {"file": written and str(written), "command": command})
+        say_json(tuning.to_dict() | {"file": written and str(written), "command": command})
     else:
         say(tuning.verdict)
         for name, metrics in tuning.outputs.items():

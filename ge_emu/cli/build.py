@@ -12,7 +12,7 @@ from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import GeError, counted
-from ge_emu.files import write_text
+from ge_emu.files import is_same_file, write_text, writing
 
 if TYPE_CHECKING:
     from ge_emu.compiler.chip_view.kernels import Kernel
@@ -73,6 +73,8 @@ def compile(
     """Compile a model for a chip, save it, and show its kernels, time and memory."""
     compiled = ge_emu.compile(model, **options)
     output = output or model.with_suffix(".om.onnx")
+    if is_same_file(output, op_summary):
+        raise GeError("--output and --op-summary must be different files")
     compiled.save(output)
     if op_summary:
         write_text(op_summary, compiled.op_summary())
@@ -114,18 +116,17 @@ def _save(path: Path, results: dict[str, Any]) -> None:
     import numpy as np
 
     from ge_emu.array_files import write_arrays
-    from ge_emu.files import writing
 
     if not all(isinstance(result, np.ndarray) for result in results.values()):
         raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
-    if path.suffix == ".npz":
+    if path.suffix.lower() == ".npz":
         write_arrays(path, results)
     elif len(results) > 1:
         raise GeError(f"the model has {len(results)} outputs, and {path} can hold one: use a .npz")
     else:
         (result,) = results.values()
         with writing(path) as file:
-            if path.suffix == ".npy":
+            if path.suffix.lower() == ".npy":
                 np.save(file, result)
             else:
                 file.write(result.tobytes())
@@ -168,7 +169,7 @@ def run(
     compiled = compiled_model(model, options)
     samples = common.samples(inputs, compiled, seed)
     names = getattr(samples, "names", ["random"])
-    is_file = output is not None and output.suffix in (".npz", ".npy", ".bin")
+    is_file = output is not None and output.suffix.lower() in (".npz", ".npy", ".bin")
     if is_file and len(samples) > 1:
         raise GeError(f"there are {len(samples)} samples, so --output must be a folder")
     session, summaries = ge_emu.Session(compiled, backend, threads), {}

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from ge_emu.errors import GeError
+from ge_emu.files import for_json
 
 if TYPE_CHECKING:
     from ge_emu.compiler.model import CompiledModel
@@ -105,7 +106,7 @@ def tell(text: object) -> None:
 
 
 def say_json(result: Any) -> None:
-    print(json.dumps(result, indent=2, allow_nan=False))
+    print(json.dumps(for_json(result), indent=2, allow_nan=False))
 
 
 def say_table(rows: Sequence[Sequence[object]]) -> None:

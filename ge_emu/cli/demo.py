@@ -8,6 +8,9 @@ from typer import Option
 import ge_emu
 from ge_emu.cli import analyse, build, common
 from ge_emu.cli.common import say
+from ge_emu.errors import GeError
+
+_FILES = ("net.onnx", "input.npz", "keep_dtype.cfg", "report.html")
 
 
 def demo(
@@ -22,8 +25,14 @@ def demo(
     from ge_emu.models.demo import demo_feeds, demo_model
 
     path, feeds = folder / "net.onnx", demo_feeds()
+    source = demo_model().SerializeToString()
+    taken = [name for name in _FILES if (folder / name).exists()]
+    if taken and not (path.is_file() and path.read_bytes() == source):
+        raise GeError(
+            f"the demo would overwrite {folder / taken[0]}: choose another folder with -o"
+        )
     with writing(path) as file:
-        file.write(demo_model().SerializeToString())
+        file.write(source)
     write_arrays(folder / "input.npz", feeds)
 
     say("1. Compile a small conv net that ends in an RMS norm.\n")

@@ -61,7 +61,7 @@ def export(
     ] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Write a model as ONNX. With --soc, the chip's rounding is in it."""
+    """Write a model as ONNX. The default chip is 'ideal'; with --soc, the rounding is in it."""
     from ge_emu.frontend.onnx_file import write_model
 
     if ".py:" in model or (model.isidentifier() and not Path(model).exists()):

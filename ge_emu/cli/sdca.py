@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from ge_emu.cli import common
 from ge_emu.errors import GeError, counted, unknown_name
+from ge_emu.files import is_same_file, writing
 
 
 def sdca(
@@ -38,14 +39,13 @@ def sdca(
     as_json: common.Json = False,
 ) -> None:
     """Fit a linear model by SDCA. The exit code is 1 if the gap did not close."""
-    from ge_emu.files import writing
     from ge_emu.op_defs.sdca_losses import LOSSES
     from ge_emu.training import SdcaClassifier, SdcaRegressor, libsvm
 
     losses = {name.removesuffix("_loss"): kind for name, kind in LOSSES.items()}
     if (loss := loss.removesuffix("_loss")) not in losses:
         raise unknown_name("loss", loss, losses)
-    if output and checkpoint and output.resolve() == checkpoint.resolve():
+    if is_same_file(output, checkpoint):
         raise GeError("--output and --checkpoint must be different files")
     files = {"train": libsvm.read(train)} | ({"test": libsvm.read(test)} if test else {})
     x, y = files["train"]

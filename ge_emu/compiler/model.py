@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.compiler import saved
-from ge_emu.compiler.chip_view.kernels import Kernel, list_kernels, op_summary
+from ge_emu.compiler.chip_view.kernels import Group, Kernel, list_kernels, op_summary
 from ge_emu.compiler.chip_view.memory import MemoryPlan, plan_memory
 from ge_emu.compiler.chip_view.steps import Schedule
 from ge_emu.compiler.saved import Build
@@ -109,10 +109,10 @@ class CompiledModel:
         }
 
     @property
-    def groups(self) -> list[Kernel]:
+    def groups(self) -> list[Group]:
         """The host's fused kernels: each convolution's, and any other of several source nodes."""
         scopes = graphs.all_graphs(self._host[0])
-        kernels = (Kernel.of(members) for scope in scopes for members in kernels_of(scope))
+        kernels = (Group.of(members) for scope in scopes for members in kernels_of(scope))
         return [k for k in kernels if len(k.origin) > 1 or (k.origin and k.op_type == "Conv2D")]
 
     @functools.cached_property

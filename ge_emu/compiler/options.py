@@ -155,7 +155,8 @@ def _lines(option: str, options: Mapping[str, Any]) -> list[tuple[str, str]]:
     given = options.get(option)
     if isinstance(given, str | os.PathLike):
         return list(numbered_lines(given))
-    return [(option, str(entry)) for entry in given or ()]
+    lines = (str(entry).rstrip("\r\n") for entry in given or ())  # a name may end in a space
+    return [(option, line) for line in lines if line.strip()]
 
 
 def _mix_lists(given: Any, chip: Chip, mode: str) -> tuple[dict[str, str], list[str]]:

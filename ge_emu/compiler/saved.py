@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ge_emu.compiler.shapes import Ranges
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, check_version
 from ge_emu.frontend.onnx_file import Source, read_model, sort
 from ge_emu.passes.base import Context
 from ge_emu.passes.precision import Precision
@@ -88,8 +88,7 @@ def read_builds(source: Source) -> list[Build]:
     version = model.metadata_props.get(FORMAT_KEY)
     if version is None:
         raise GeError(f"{name} is not a compiled model: compile it first")
-    if version != str(FORMAT_VERSION):
-        raise GeError(f"{name} has format version {version}, not {FORMAT_VERSION}: upgrade ge-emu")
+    check_version(name, version, FORMAT_VERSION)
     try:
         main = _build(model)
         gears = [main if other is None else _build(other) for other in _other_gears(model)]

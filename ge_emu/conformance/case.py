@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ge_emu.array_files import read_arrays, write_arrays
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, check_version
 from ge_emu.files import PathLike
 from ge_emu.runtime.single_op import SingleOp
 from ge_emu.schema.dtypes import BFLOAT16
@@ -58,10 +58,12 @@ def read_case(path: PathLike) -> Case:
     arrays = read_arrays(path)
     if not isinstance(arrays, dict) or "meta" not in arrays:
         raise GeError(f"{path} is not a case file: it has no array named meta")
+    for name in arrays:
+        if name != "meta" and not name.startswith(("in.", "out.")):
+            raise GeError(f"{path}: the array {name!r} must be named in.PORT or out.PORT")
     try:
         meta = json.loads(arrays["meta"].item())
-        if meta.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise GeError(f"{path} has format version {meta['version']}: upgrade ge-emu")
+        check_version(path, meta.get("version", FORMAT_VERSION), FORMAT_VERSION)
         arrays |= {name: arrays[name].view(BFLOAT16) for name in meta.get("bfloat16", ())}
         inputs, expected = (
             {
@@ -95,10 +97,9 @@ def read_case(path: PathLike) -> Case:
         )
     except (
         ValueError,
-        KeyError,
+        LookupError,
         TypeError,
         AttributeError,
-        IndexError,
         OverflowError,
         RecursionError,
     ) as error:

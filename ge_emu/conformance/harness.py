@@ -1,5 +1,6 @@
 """Running cases, generated or read from files."""
 
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -73,8 +74,8 @@ def check_op(
     return results
 
 
-def case_files(paths: Iterable[PathLike]) -> Iterator[Path]:
-    for path in map(Path, paths):
+def case_files(paths: PathLike | Iterable[PathLike]) -> Iterator[Path]:
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         found = sorted([*path.rglob("*.npz"), *path.rglob("*.json")]) if path.is_dir() else [path]
         if not found:
             raise GeError(f"{path} holds no .npz or .json case")
@@ -82,7 +83,7 @@ def case_files(paths: Iterable[PathLike]) -> Iterator[Path]:
 
 
 def check_files(
-    paths: Iterable[PathLike], seed: int = 0, save_to: PathLike | None = None
+    paths: PathLike | Iterable[PathLike], seed: int = 0, save_to: PathLike | None = None
 ) -> list[Result]:
     """Check .npz case files, msopst JSON files, and folders of either."""
     load_entry_points()

@@ -51,7 +51,7 @@ _DISTRIBUTIONS: dict[str, Sampler] = {
 
 def read_msopst(path: Path, seed: int) -> list[Case]:
     entries, cases = read_json(path), []  # type: ignore[var-annotated]
-    if not isinstance(entries, list):
+    if not isinstance(entries, list) or not entries:
         raise GeError(f"{path}: expected an array of cases")
     rng = np.random.default_rng(seed)
     for number, entry in enumerate(entries, 1):

@@ -96,5 +96,7 @@ def run_op(
     backend: str = "onnxruntime",
 ) -> dict[str, Any]:
     """Run one GE op on `ideal`. Inputs and outputs go by port name; a list port has a list."""
+    if not isinstance(inputs, Mapping) or not isinstance(attrs, Mapping | None):
+        raise GeError("run_op takes its inputs and its attributes as dicts, by name")
     op = SingleOp(op_type, inputs, attrs)
     return op.by_port(op.run(backend))

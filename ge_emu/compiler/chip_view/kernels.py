@@ -1,7 +1,7 @@
 """The list of kernels, as a card's profile would have it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -23,27 +23,32 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Group:
     """Ops that run as one. As in a card's profile, it has all their names and the first's type."""
 
     name: str
     op_type: str
     op_types: tuple[str, ...]
     origin: tuple[str, ...]  # the source nodes' names
-    # The rest is for the chip's kernels alone.
-    task_type: str = ""
-    inputs: tuple[StoredTensor, ...] = ()
-    outputs: tuple[StoredTensor, ...] = ()
-    microseconds: float | None = None  # an estimate
-    bound: str | None = None
 
     @classmethod
-    def of(cls, members: list[ir.Node]) -> "Kernel":
+    def of(cls, members: list[ir.Node]) -> "Group":
         # A standard node's kernel also holds the Casts that round for it.
         shown = [node for node in members if not graphs.is_ge(node)] or members
         op_types = tuple(node.op_type for node in shown)
         name = "".join(node.name or "" for node in shown)
         return cls(name, op_types[0], op_types, tuple(graphs.origin(*shown)))
+
+
+@dataclass(frozen=True)
+class Kernel(Group):
+    """A group on the chip."""
+
+    task_type: str
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+    microseconds: float | None  # an estimate
+    bound: str | None
 
 
 def list_kernels(schedule: Schedule, context: Context) -> list[Kernel]:
@@ -59,13 +64,13 @@ def list_kernels(schedule: Schedule, context: Context) -> list[Kernel]:
     kernels = []
     for step in schedule.steps:
         if step.is_kernel:
-            kernel = Kernel.of(step.members)
-            is_vector = context.chip.family == "910B" and not CUBE_OPS & {*kernel.op_types}
+            group = Group.of(step.members)
+            is_vector = context.chip.family == "910B" and not CUBE_OPS & {*group.op_types}
             unit = "AI_VECTOR_CORE" if is_vector else graphs.AI_CORE
             microseconds, bound = (estimator and estimator.estimate(step)) or (None, None)
             kernels.append(
-                replace(
-                    kernel,
+                Kernel(
+                    **vars(group),
                     task_type=step.members[0].metadata_props.get(graphs.ENGINE, unit),
                     inputs=stored(step.reads),
                     outputs=stored(step.writes),

@@ -1,0 +1,43 @@
+"""The `atc` line that compiles for a card what these options compile here."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ge_emu.compiler.options import Options
+from ge_emu.compiler.shapes import GEAR_OPTIONS
+
+_SPELLED_OTHERWISE = ("soc", "input_shape", "overflow_mode", "fusion_switch", "weight_clip")
+
+
+def _input_shape(options: Options, shapes: Mapping[str, Sequence[int]]) -> object:
+    """atc needs every size, so those of the input that was run stand in for open ones."""
+    stated = options.get("input_shape")
+    is_dynamic = "~" in str(stated) or any(map(options.get, GEAR_OPTIONS))
+    # AIPP's image has another shape than the model's input.
+    if options.get("insert_op_conf") or (stated and is_dynamic):
+        return stated
+    return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())
+
+
+def atc_command(
+    model: Path, keep_file: Path, options: Options, soc: str, shapes: Mapping[str, Sequence[int]]
+) -> str:
+    switches = (options.get("fusion_switch") or {}).items()
+    flags: dict[str, Any] = {
+        "model": model,
+        "framework": 5,
+        "output": model.with_suffix(""),
+        "soc_version": soc,
+        "input_shape": _input_shape(options, shapes),
+        **{n: 1 if v is True else v for n, v in options.items() if n not in _SPELLED_OTHERWISE},
+        "is_weight_clip": "0" if options.get("weight_clip") is False else None,
+        "optimization_switch": ";".join(
+            f"{name}:{'on' if on else 'off'}"
+            for name, on in switches
+            if not name.startswith("Host")
+        ),
+        "keep_dtype": keep_file,
+    }
+    return shlex.join(["atc", *(f"--{name}={value}" for name, value in flags.items() if value)])
