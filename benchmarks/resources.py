@@ -65,10 +65,8 @@ def growth(path):
     """The rise of the peak over 10,000 runs of a small model, and over 200 compiles and sessions of
     this one, each after a warm-up."""
     session, gains = ge_emu.Session(ge_emu.compile(chain(40))), []
-    small, feeds = (
-        {"x0": np.ones((1, 16, 4, 4), np.float32)},
-        dict(np.load(path.with_suffix(".npz"))),
-    )
+    small = {"x0": np.ones((1, 16, 4, 4), np.float32)}
+    feeds = dict(np.load(path.with_suffix(".npz")))
     for count, step in (
         (10_000, lambda: session.run(small)),
         (200, lambda: ge_emu.Session(ge_emu.compile(path)).run(feeds)),

@@ -19,8 +19,8 @@ endfunction()
 function(add_kernels instruction_set)
   add_ge_library(ge_emu_${instruction_set}
     aicpu/sdca.cc aicpu/sequence.cc
-    cube/conv_group.cc cube/direct.cc cube/gemm.cc cube/matmul.cc cube/sparse.cc
-    cube/up_conv.cc cube/winograd.cc
+    cube/conv_group.cc cube/depthwise.cc cube/direct.cc cube/gemm.cc cube/matmul.cc
+    cube/sparse.cc cube/up_conv.cc cube/winograd.cc
     transdata/concat.cc transdata/resize.cc transdata/transdata.cc
     vector/elementwise.cc vector/pool.cc vector/program.cc vector/reduce.cc)
   target_compile_options(ge_emu_${instruction_set} PRIVATE -ffp-contract=fast ${ARGN})

@@ -1,7 +1,6 @@
 """Convolutions. A channels-first filter is [out, in / groups, ...]; a channels-last one is HWCN."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from ge_emu.op_defs.window import (
     Window,
     Windowed,
     import_window,
-    split_padding,
     with_height,
     without_height,
 )
@@ -21,7 +19,6 @@ from ge_emu.schema.layouts import C0
 from ge_emu.schema.toolkit import (
     CARRIED,
     FLOATS,
-    INDEX_TYPES,
     Array,
     Attr,
     Case,
@@ -36,12 +33,11 @@ from ge_emu.schema.toolkit import (
     Tensor,
     Unknown,
     dims,
-    holds,
     imports,
 )
 
 
-def _tap(filter: Any, position: Sequence[int]) -> Array:
+def tap(filter: Any, position: Sequence[int]) -> Array:
     """Each group's matrix at one position of the kernel."""
     return np.ascontiguousarray(filter[..., *position])
 
@@ -117,14 +113,12 @@ class Conv(Convolution, abstract=True):
     def reference(self, x: Array, filter: Array, bias: Array | None) -> Array:
         window = self.window(filter)
         x, filter = self.grouped(x, filter)
-        batch, (groups, filters, depth), sizes = (
-            len(x),
-            filter.shape[:3],
-            window.output_sizes(x.shape[2:]),
-        )
+        batch = len(x)
+        groups, filters, depth = filter.shape[:3]
+        sizes = window.output_sizes(x.shape[2:])
         y = np.zeros((batch, groups, filters, math.prod(sizes)))
         for position, seen in window.taps(x, 0):
-            weights = _tap(filter, position)
+            weights = tap(filter, position)
             y += weights @ seen.reshape(batch, groups, depth, math.prod(sizes))
         return self.with_bias(y.reshape(batch, groups * filters, *sizes), bias)
 
@@ -194,7 +188,7 @@ class Conv2D(Conv):
         )
         # A few channels would be padded to sixteen, only for the kernel to pack them tight again.
         if depth < C0 and self.groups == 1 < filters:
-            x = x.before_transdata or x
+            x = g.before_transdata(x) or x
         return g.kernel(
             "HostConv",
             [x, packed, padded_bias, *g.program_inputs(g.epilogue, blocked=True)],
@@ -219,178 +213,6 @@ class Conv3D(Conv):
     spatial_rank = 3
 
 
-class ConvTranspose(Convolution, abstract=True):
-    output_padding = Attr([0] * 4)
-
-    def output_sizes(self, window: Window, sizes: Sequence[Dim]) -> list[Dim]:
-        axes = zip(
-            sizes, window.strides, window.extents, window.pads, self.spatial("output_padding")
-        )
-        return [
-            (n - 1) * stride + extent - sum(pads) + extra for n, stride, extent, pads, extra in axes
-        ]
-
-    def infer(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Tensor | None) -> Shape:
-        (batch, _, *sizes), (channels, width, *_) = (
-            self.to_first(x.shape),
-            self.filter_shape(filter),
-        )
-        self.check_channels(x, filter, bias, channels, width * self.groups)
-        shape = self.from_first(
-            [batch, width * self.groups, *self.output_sizes(self.window(filter), sizes)]
-        )
-        if holds(lambda: any(input_size.ints)):
-            dims.check_same(input_size.sizes, shape, "input_size")
-        return shape
-
-    def reference(self, input_size: Array, x: Array, filter: Array, bias: Array | None) -> Array:
-        window = self.window(filter)
-        x, filter = self.grouped(x, filter)
-        (batch, _, *counts), (groups, depth, width) = x.shape, filter.shape[:3]
-        sizes = self.output_sizes(window, counts)
-        y = np.zeros(
-            (batch, groups * width, *(n + sum(pads) for n, pads in zip(sizes, window.pads)))
-        )
-        columns = x.reshape(batch, groups, depth, math.prod(counts))
-        for position in np.ndindex(*window.kernel):
-            spread = _tap(filter, position).mT @ columns
-            y[window.seen_at(position, counts)] += spread.reshape(batch, groups * width, *counts)
-        inside = (slice(begin, begin + n) for n, (begin, _) in zip(sizes, window.pads))
-        return self.with_bias(y[:, :, *inside], bias)
-
-    def lower(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
-        extra = self.spatial("output_padding")
-        return self.as_onnx(g, "ConvTranspose", x, filter, bias, output_padding=extra)
-
-    def is_native(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
-        fits = all(map(operator.lt, self.spatial("output_padding"), self.spatial("strides")))
-        # onnxruntime's Col2Im is wrong in three dimensions.
-        is_planar = self.data_format == "NCHW"
-        return fits and is_planar and x.dtype in CARRIED and dims.is_static(*filter.shape)
-
-    def keeps_blocks(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
-        return False
-
-    def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
-        """A matrix product gives every input pixel's contributions, and Col2Im adds them up."""
-        window, (channels, width, *kernel) = self.window(filter), filter.shape
-        groups, depth, rows = self.groups, channels // self.groups, width * math.prod(kernel)
-        counts = g.sizes(x, 2)
-        pixels = g.ReduceProd(counts)
-        weights = g.Reshape(filter, [groups, depth, rows])
-        columns = g.Reshape(x, g.join([0, groups, depth], pixels))
-        spread = g.matmul(weights, columns, transpose_a=True)
-        sizes = g.Add(g.Mul(counts, window.strides), self.output_sizes(window, [0] * len(kernel)))
-        attrs = window.onnx_attributes()
-        del attrs["kernel_shape"]
-        y = g.Col2Im(g.Reshape(spread, g.join([0, groups * rows], pixels)), sizes, kernel, **attrs)
-        if bias is None:
-            return g.round(y)
-        per_channel = g.Reshape(bias, [-1, *[1] * len(kernel)])
-        return g.kernel("HostVector", [y, per_channel], program=f"add {g.rounding} i0 i1")
-
-    @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
-        rank, groups, depth, width = (
-            cls.spatial_rank,
-            draw.choice(1, 1, 3),
-            draw.size(),
-            draw.size(),
-        )
-        strides = draw.integers(rank, 1, 3)
-        case = {
-            "input_size": draw.ints([0] * (rank + 2)),
-            "x": draw.tensor([draw.integer(1, 2), groups * depth, *draw.integers(rank, 3, 6)]),
-            "filter": draw.tensor(
-                [groups * depth, width, *draw.integers(rank, 1, 3)], special=False
-            ),
-            "bias": draw.maybe(draw.tensor([groups * width])),
-            "strides": [1, 1, *strides],
-            "pads": draw.integers(2 * rank, 0, 1),
-            "dilations": [1, 1, *draw.integers(rank, 1, 2)],
-            "output_padding": [0, 0, *(draw.integer(0, stride - 1) for stride in strides)],
-            "groups": groups,
-        }
-        if draw.flag():  # windows that tile the output
-            case |= {"pads": [0] * 2 * rank, "dilations": [1] * (rank + 2)}
-            case["output_padding"] = [0] * (rank + 2)
-            case["filter"] = draw.tensor([groups * depth, width, *strides], special=False)
-        return cls.in_drawn_format(draw, case)
-
-
-class Conv2DTranspose(ConvTranspose):
-    """The transpose of Conv2D, with filter [in, out / groups, h, w]. `input_size` may be zeros."""
-
-    input_size = Input(INDEX_TYPES, weight=True)
-    x = Input(FLOATS, rank=4)
-    filter = Input(like=x, rank=4, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
-    needs_blocks = True
-
-    def blocked_inputs(self, input_size: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
-        return [] if self.channels_last else [x]
-
-    def is_product(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
-        """Whether each output comes from one input pixel, and the weights are constants."""
-        window = self.window(filter)
-        return (
-            self.is_native(input_size, x, filter, bias)
-            and list(window.kernel) == list(window.strides) == window.extents
-            and not any([*self.pads, *self.output_padding])
-            and self.groups == 1
-            and filter.size > 0
-            and all(weight.is_constant for weight in (filter, bias) if weight)
-        )
-
-    def keeps_blocks(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
-        # A few channels would be padded to sixteen, over the largest map of the model.
-        return self.is_product(input_size, x, filter, bias) and filter.shape[1] >= C0 // 2
-
-    def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
-        if not self.is_product(input_size, x, filter, bias):
-            return super().native(g, input_size, x, filter, bias)
-        channels, filters, *kernel = filter.shape
-        lanes = C0 if x.layout else 1
-        planes = dims.ceil_div(filters, lanes)
-
-        def as_columns(weights: Array) -> Array:
-            padded = np.zeros((len(weights), planes * lanes, *kernel), weights.dtype)
-            padded[:, :filters] = weights
-            by_plane = padded.reshape(len(weights), planes, lanes, -1)
-            return pack_columns(by_plane.mT.reshape(len(weights), -1))
-
-        offsets = (bias.value if bias else np.zeros(filters)).astype(np.float32)
-        blocked = x if x.layout else x.before_transdata
-        return g.kernel(
-            "HostUpConv",
-            [
-                blocked or g.kernel("HostTransData", [x], channels=channels),
-                g.constant(filter.derived(f"columns of {lanes}", as_columns)),
-                as_columns(offsets.reshape(1, -1, 1, 1)).ravel(),
-            ],
-            program=str(g.epilogue),
-            kernel=kernel,
-            channels=channels,
-            planes=planes,
-            lanes=lanes,
-        )
-
-
-class Conv3DTranspose(ConvTranspose):
-    """The transpose of Conv3D."""
-
-    input_size = Input(INDEX_TYPES, weight=True)
-    x = Input(FLOATS, rank=5)
-    filter = Input(like=x, rank=5, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
-    dilations = Attr([1] * 5)
-    data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
-    output_padding = Attr([0] * 5)
-    spatial_rank = 3
-
-
 @imports("Conv")
 def _import_conv(n: SourceNode) -> Any:
     x, filter, bias = n.first(3)
@@ -399,31 +221,4 @@ def _import_conv(n: SourceNode) -> Any:
     attrs = import_window(n, rank) | {"auto_pad": auto_pad if auto_pad in SAME_MODES else None}
     inputs = with_height(n, x, rank), with_height(n, filter, rank), bias
     y = n.add(Conv3D if rank == 3 else Conv2D, *inputs, groups=n.attrs["group"], **attrs)
-    return without_height(n, y, rank)
-
-
-@imports("ConvTranspose")
-def _import_conv_transpose(n: SourceNode) -> Any:
-    x, filter, bias = n.first(3)
-    rank, auto_pad, wanted = filter.rank - 2, n.attrs["auto_pad"], n.attrs.get("output_shape")
-    n.require(dims.is_static(*filter.shape[2:]))
-    attrs = import_window(n, rank)
-    extra = list(n.attrs.get("output_padding") or [0] * rank)
-    if wanted or auto_pad in SAME_MODES:  # the pads are whatever makes the output that size
-        for i in range(-rank, 0):
-            size, stride = x.shape[i], attrs["strides"][i]
-            full = (
-                (size - 1) * stride + (filter.shape[i] - 1) * attrs["dilations"][i] + 1 + extra[i]
-            )
-            total = dims.simple(full - (wanted[i] if wanted else size * stride))
-            n.require(dims.is_static(total) and (total >= 0 or wanted))
-            attrs["pads"][2 * i], attrs["pads"][2 * i + 1] = split_padding(max(total, 0), auto_pad)
-            extra[i] += max(-total, 0)
-            n.require(extra[i] < stride)
-    axes = len(attrs["strides"])
-    inputs = np.zeros(axes, np.int32), with_height(n, x, rank), with_height(n, filter, rank), bias
-    op = Conv3DTranspose if rank == 3 else Conv2DTranspose
-    y = n.add(
-        op, *inputs, groups=n.attrs["group"], output_padding=[0] * (axes - rank) + extra, **attrs
-    )
     return without_height(n, y, rank)

@@ -1,12 +1,10 @@
 """Ops that copy elements to new places."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.layouts import C0
 from ge_emu.schema.toolkit import (
     ALL_TYPES,
     INDEX_TYPES,
@@ -60,117 +58,6 @@ class Transpose(Movement):
     def draw_case(cls, draw: Draw) -> Case:
         x = draw.tensor()
         return {"x": x, "perm": draw.ints(draw.axes(x.ndim, least=x.ndim))}
-
-
-class ConcatD(Op):
-    """Join tensors along an axis."""
-
-    x = Input(ALL_TYPES, many=True)
-    y = Output(like=x)
-    concat_dim = Attr(kind=int)
-    N = Attr(1)
-    role, computes_shapes = Role.MOVEMENT, True
-
-    def infer(self, x: list[Tensor]) -> Shape:
-        shapes = [dims.with_dim(part.shape, self.concat_dim, dims.unknown()) for part in x]
-        for shape in shapes:
-            dims.check_same(shape, shapes[0], "the parts' other axes")
-        best = [min(sizes, key=lambda size: not dims.is_static(size)) for sizes in zip(*shapes)]
-        return dims.with_dim(best, self.concat_dim, sum(p.shape[self.concat_dim] for p in x))
-
-    def reference(self, x: list[Array]) -> Array:
-        return np.concatenate(x, self.concat_dim)
-
-    def lower(self, g: Emitter, x: list[Tensor]) -> Any:
-        return g.Concat(*x, axis=self.concat_dim % 4 if x[0].layout else self.concat_dim)
-
-    def blocked_inputs(self, x: list[Tensor]) -> list[Tensor]:
-        if any(part.rank != 4 for part in x):
-            return []
-        whole_blocks = all(part.shape[1] % C0 == 0 for part in x[:-1])
-        return x if self.concat_dim % 4 != 1 or whole_blocks else []
-
-    def keeps_blocks(self, x: list[Tensor]) -> bool:
-        return True
-
-    def is_native(self, x: list[Tensor]) -> bool:
-        return bool(x[0].layout) and self.concat_dim % 4 == 1
-
-    def native(self, g: Emitter, x: list[Tensor]) -> Any:
-        return g.kernel("HostConcat", x, channels=[part.shape[1] for part in x])
-
-    @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
-        shape = draw.shape(1, 4, empty=False)
-        axis, sizes = draw.axis(len(shape)), [draw.choice(16, draw.size(True)) for _ in range(3)]
-        parts = [draw.tensor(dims.with_dim(shape, axis, n)) for n in sizes[: draw.integer(1, 3)]]
-        return {"x": parts, "concat_dim": axis, "N": len(parts)}
-
-
-class Split(Op):
-    """Cut into equal parts. The last is shorter if they do not divide the axis."""
-
-    split_dim = Input(INDEX_TYPES, weight=True)
-    x = Input(ALL_TYPES)
-    num_split = Attr(kind=int)
-    y = Output(like=x, count=num_split)
-    role = Role.MOVEMENT
-
-    def infer(self, split_dim: Tensor, x: Tensor) -> list[Shape]:
-        (axis,), others = split_dim.ints, self.num_split - 1
-        total = x.shape[dims.axis_index(axis, x.rank)]
-        part = dims.ceil_div(total, self.num_split)
-        return [dims.with_dim(x.shape, axis, n) for n in [part] * others + [total - part * others]]
-
-    def reference(self, split_dim: Array, x: Array) -> list[Array]:
-        part = math.ceil(x.shape[split_dim.item()] / self.num_split)
-        return np.split(x, [part * i for i in range(1, self.num_split)], split_dim.item())
-
-    def lower(self, g: Emitter, split_dim: Tensor, x: Tensor) -> Any:
-        return g.nodes(
-            "Split", [x], self.num_split, axis=split_dim.ints[0], num_outputs=self.num_split
-        )
-
-    @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
-        shape, count = draw.shape(1), draw.integer(1, 3)
-        axis = draw.axis(len(shape))
-        shape[axis] = count * draw.integer(2, 5) - draw.integer(0, 1)
-        return {"split_dim": draw.ints(axis), "x": draw.tensor(shape), "num_split": count}
-
-
-class SplitV(Op):
-    """Cut into parts of the given sizes."""
-
-    x = Input(ALL_TYPES)
-    size_splits = Input(INDEX_TYPES, weight=True)
-    split_dim = Input(INDEX_TYPES, weight=True)
-    num_split = Attr(kind=int)
-    y = Output(like=x, count=num_split)
-    role = Role.MOVEMENT
-
-    def infer(self, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> list[Shape]:
-        sizes, axis = size_splits.sizes, dims.axis_index(split_dim.ints[0], x.rank)
-        if len(sizes) != self.num_split or dims.differ(sum(sizes), x.shape[axis]):
-            raise GeError(f"cannot cut axis {axis} of {dims.show(x.shape)} into {dims.show(sizes)}")
-        return [dims.with_dim(x.shape, axis, size) for size in sizes]
-
-    def reference(self, x: Array, size_splits: Array, split_dim: Array) -> list[Array]:
-        return np.split(x, np.cumsum(size_splits)[:-1], split_dim.item())
-
-    def lower(self, g: Emitter, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> Any:
-        return g.nodes("Split", [x, g.flat(size_splits)], self.num_split, axis=split_dim.ints[0])
-
-    @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
-        shape, sizes = draw.shape(1), draw.integers(draw.integer(1, 4), 0, 4)
-        axis = draw.axis(len(shape))
-        return {
-            "x": draw.tensor(dims.with_dim(shape, axis, sum(sizes))),
-            "size_splits": draw.ints(sizes),
-            "split_dim": draw.ints(axis),
-            "num_split": len(sizes),
-        }
 
 
 def _as_slice(size: int, start: int, stop: int, step: int) -> slice:
@@ -434,22 +321,6 @@ class Trilu(Movement):
 def _import_transpose(n: SourceNode) -> Any:
     (x,) = n.inputs
     return n.add(Transpose, x, tuple(n.attrs.get("perm") or reversed(range(x.rank))))
-
-
-@imports("Concat")
-def _import_concat(n: SourceNode) -> Any:
-    # onnxruntime lets an empty tensor of any shape join, and exporters rely on it.
-    parts = [x for x in n.inputs if not holds(lambda: x.size == 0)] or n.inputs
-    return n.add(ConcatD, parts, concat_dim=n.attrs["axis"], N=len(parts))
-
-
-@imports("Split")
-def _import_split(n: SourceNode) -> Any:
-    sizes, count = n.ints("split", 1), len(n.node.outputs)
-    axis = np.array(n.attrs["axis"], np.int32)
-    if sizes:
-        return n.add(SplitV, n.inputs[0], sizes, axis, num_split=count)
-    return n.add(Split, axis, n.inputs[0], num_split=count)
 
 
 @imports("Slice")

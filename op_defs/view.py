@@ -243,8 +243,7 @@ class ShapeOf(Measure, name="Shape"):
         return np.array(x.shape)
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        blocked = x.before_transdata
-        if not (blocked and g.has_kernels):
+        if not (blocked := g.before_transdata(x)):
             return super().lower(g, x)
         # Nothing is converted back only to be measured.
         sizes = g.join(g.sizes(blocked, 0, 1), [x.shape[1]], g.sizes(blocked, 2, 4))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ge_emu.op_defs.concat import ConcatD
 from ge_emu.op_defs.conv import Convolution
 from ge_emu.op_defs.convert import transdata_attributes
 from ge_emu.op_defs.matmul import MatrixProduct
-from ge_emu.op_defs.movement import ConcatD
 from ge_emu.passes.base import Context, Pass
 from ge_emu.schema import dims, graphs
 from ge_emu.schema.bound import Bound

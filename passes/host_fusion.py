@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ge_emu.op_defs.conv import Conv2DTranspose
+from ge_emu.op_defs.conv_transpose import Conv2DTranspose
 from ge_emu.op_defs.matmul import MatrixProduct
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes.grouping import KernelFusion

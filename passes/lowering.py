@@ -161,10 +161,8 @@ class _Lowering:
         return [results] if count == 1 else results
 
     def _standard(self, g: Emitter, node: ir.Node) -> list[Any]:
-        attrs, carried = (
-            dict(node.attributes),
-            graphs.is_control_flow(node) or standard.computes_in_float32(node),
-        )
+        attrs = dict(node.attributes)
+        carried = graphs.is_control_flow(node) or standard.computes_in_float32(node)
         for name, attr in attrs.items():
             if attr.type == ir.AttributeType.GRAPH:
                 attrs[name] = ir.AttrGraph(name, self._body(g, attr.as_graph(), carried))

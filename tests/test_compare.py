@@ -161,11 +161,9 @@ def test_isolated_error_tells_the_cause_from_the_victims():
 @pytest.mark.parametrize("soc", [*CHIPS, "Ascend310"])
 def test_recording_every_layer_changes_no_bits(build, soc):
     model, feeds = build()
-    result, got, want = (
-        ge_emu.compare(model, feeds, soc=soc),
-        run(model, feeds, soc=soc),
-        stock(model, feeds),
-    )
+    result = ge_emu.compare(model, feeds, soc=soc)
+    got = run(model, feeds, soc=soc)
+    want = stock(model, feeds)
     assert result.passed and result.first_overflow is None
     assert {row.node for row in result.rows} <= {node.name for node in model.graph.node}
     for row in result.outputs:

@@ -22,10 +22,8 @@ def spatial_pads(low, high):
 
 @st.composite
 def windows(draw, pool=False):
-    kernel, auto_pad = (
-        draw(pair(1, 3)),
-        draw(st.sampled_from(["NOTSET"] * 3 + ["VALID", "SAME_UPPER", "SAME_LOWER"])),
-    )
+    kernel = draw(pair(1, 3))
+    auto_pad = draw(st.sampled_from(["NOTSET"] * 3 + ["VALID", "SAME_UPPER", "SAME_LOWER"]))
     attrs = {"kernel_shape": kernel, "auto_pad": auto_pad, "strides": draw(pair(1, 3))}
     if auto_pad == "NOTSET":
         attrs["pads"] = [draw(st.integers(0, size - 1)) for size in kernel * 2]

@@ -98,13 +98,11 @@ def test_arithmetic_and_fc(backend, program):
 
 
 def test_channels_last_is_the_same_convolution():
-    x, options = (
-        normal(2, 3, 6, 7),
-        {
-            "param_attr": initializer.Assign(normal(4, 3, 3, 3)),
-            "bias_attr": initializer.Assign(normal(4)),
-        },
-    )
+    x = normal(2, 3, 6, 7)
+    options = {
+        "param_attr": initializer.Assign(normal(4, 3, 3, 3)),
+        "bias_attr": initializer.Assign(normal(4)),
+    }
     first = layers.avg_pool2d(layers.conv2d(x, 4, 3, padding=[0, 1], **options), 2)
     y = layers.conv2d(
         data("x", [2, 6, 7, 3]),

@@ -51,11 +51,9 @@ def test_integer_division_by_zero_is_an_error(op_type, backend):
 @pytest.mark.parametrize("build", [conv_net, decoder_net, transformer_block])
 def test_a_damaged_executable_model_fails_or_runs_but_never_crashes(build):
     model, feeds = build()
-    original, rng, refused = (
-        ge_emu.compile(model).to_onnx("executable"),
-        np.random.default_rng(0),
-        0,
-    )
+    original = ge_emu.compile(model).to_onnx("executable")
+    rng = np.random.default_rng(0)
+    refused = 0
     for _ in range(150):
         damaged = onnx.ModelProto.FromString(original.SerializeToString())
         nodes = [node for node in damaged.graph.node if node.domain == "ge_emu"]

@@ -107,10 +107,8 @@ def test_each_member_of_a_fused_kernel_rounds(backend):
 
 
 def test_gelu_is_the_tanh_form_on_a_chip_and_exact_on_ideal(backend):
-    text, weights = (
-        "a = Div(x, r) e = Erf(a) p = Add(e, one) m = Mul(x, p) y = Mul(m, h)",
-        {"r": 2**0.5, "one": 1.0, "h": 0.5},
-    )
+    text = "a = Div(x, r) e = Erf(a) p = Add(e, one) m = Mul(x, p) y = Mul(m, h)"
+    weights = {"r": 2**0.5, "one": 1.0, "h": 0.5}
     tanh_form = -1.5 * (1 + math.tanh(math.sqrt(2 / math.pi) * (-3 - 0.044715 * 27)))
     assert on([-3], text, backend, weights=weights) == [half(tanh_form)]
     exact = -1.5 * math.erfc(3 / math.sqrt(2))
@@ -172,10 +170,8 @@ def test_winograd_does_not_smear_an_outlier(outlier, instruction_set):
     x, weights = half(normal(1, 32, 24, 24)), half(normal(32, 32, 3, 3) / 17)
     x[0, 5, 10, 13] = outlier
     model = net.model(net.Conv(net.input(x), weights, pads=[1] * 4))
-    (got,), (exact,) = (
-        run(model, net.feeds, soc="Ascend910B3").values(),
-        stock(model, net.feeds).values(),
-    )
+    (got,) = run(model, net.feeds, soc="Ascend910B3").values()
+    (exact,) = stock(model, net.feeds).values()
     unread = np.ones((24, 24), bool)
     unread[9:12, 12:15] = False
     # Wrong by no more than a rounding that falls the other way, and that only rarely.

@@ -6,8 +6,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from ge_emu.analysis.harm import Damage, HarmTest
+from ge_emu.analysis.isolator import Isolator
 from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
-from ge_emu.analysis.probe import Isolator, Reading, Recorder, Site
+from ge_emu.analysis.probe import Reading, Recorder, Site
 from ge_emu.analysis.result import RESCALE, TUNE, WIDEN, Comparison, RangeEvent, Row
 from ge_emu.analysis.subject import Subject
 from ge_emu.compiler.options import Options

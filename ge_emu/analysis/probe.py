@@ -1,6 +1,5 @@
-"""Variants of the compiled graph that show what happens at each node."""
+"""A variant of the compiled graph that shows what happens at each node."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,10 +20,8 @@ from ge_emu.schema.dtypes import (
     INF_NAN,
     SATURATE,
     DType,
-    carrier,
     is_among,
     largest,
-    onnx_type,
     store,
 )
 from ge_emu.schema.op import Role
@@ -65,7 +62,7 @@ class Reading:
     underflowed: np.ndarray | None  # where rounding made it zero
 
 
-def _name_outputs(graph: ir.Graph) -> set[ir.Value]:
+def name_outputs(graph: ir.Graph) -> set[ir.Value]:
     """Tag the tensors behind the outputs' Casts with the outputs' names."""
     inner = set()
     for output in graph.outputs:
@@ -92,7 +89,7 @@ class Recorder:
     def __init__(self, subject: Subject) -> None:
         graph, _ = subject.fused.typed()
         self._fused_nodes = {node.name: node for node in subject.fused.graph}
-        self._outputs, self._known = _name_outputs(graph), subject.source_tensors
+        self._outputs, self._known = name_outputs(graph), subject.source_tensors
         self._unrounded: dict[ir.Value, ir.Value] = {}
         self.sites = [site for node in list(graph) for site in self._sites(node)]
         computed = [site for site in self.sites if site.role != "constant"]
@@ -164,10 +161,8 @@ class Recorder:
                 value,
                 reads=reads,
             )
-            site.tensor, site.is_output = (
-                tag if tag in self._known else None,
-                value in self._outputs,
-            )
+            site.tensor = tag if tag in self._known else None
+            site.is_output = value in self._outputs
             site.can_overflow = is_among(dtype, CARRIED) and (
                 bound is None or bound.op.role is Role.ARITHMETIC
             )
@@ -187,11 +182,9 @@ class Recorder:
                 and node in (reader, *reader.predecessors())
                 and graphs.OUT_OF_RANGE in value.meta
             ):
-                name, origin, ports = (
-                    graphs.source_name(reader),
-                    tuple(graphs.origin(reader)),
-                    [(reader.name or "", "input", index)],
-                )
+                name = graphs.source_name(reader)
+                origin = tuple(graphs.origin(reader))
+                ports = [(reader.name or "", "input", index)]
                 yield Site(
                     name,
                     origin,
@@ -276,56 +269,3 @@ def _inner_peak(site: Site, inputs: list[np.ndarray]) -> float:
     op.narrow = watched  # type: ignore[method-assign]
     site.narrow_inside.compute(inputs)
     return max(peaks)
-
-
-class Isolator:
-    """Runs every node on the reference's tensors, so each shows only the error that it adds."""
-
-    def __init__(self, subject: Subject, tensors: set[str]) -> None:
-        graph, context = subject.fused.typed()
-        _name_outputs(graph)
-        tagged = {
-            v: v.metadata_props.get(graphs.SOURCE_TENSOR, "")
-            for node in graph
-            for v in node.outputs
-        }
-        self._tensors = {
-            v: tag
-            for v, tag in tagged.items()
-            if tag in tensors and is_among(dtype_of(v), ALL_TYPES)
-        }
-        self._exact = {
-            self._cut(graph, value, context.precision.overflow): tag
-            for value, tag in self._tensors.items()
-        }
-        expose(graph, self._tensors)
-        graphs.make_names_unique(graph)
-        self._outputs = {value.name or "": tag for value, tag in self._tensors.items()}
-        self._backend = subject.runnable(graph, context)
-
-    @staticmethod
-    def _cut(graph: ir.Graph, value: ir.Value, overflow: str) -> ir.Value:
-        dtype, maker, readers = Tensor(value).dtype, value.producer(), value.uses()
-        exact = ir.val(f"{value.name}:exact", onnx_type(carrier(dtype)), value.shape)
-        exact.meta.update(value.meta)
-        graph.inputs.append(exact)
-        stored = exact
-        if dtype in HALVES:
-            writer = Writer(graph, f"{value.name}:stored", before=maker)
-            stored = writer.add("Cast", exact, dst_type=dtype, overflow=overflow).source
-        for reader, index in readers:
-            reader.replace_input_with(
-                index, exact if graphs.is_inserted(reader, "Cast") else stored
-            )
-        return exact
-
-    def run(self, feeds: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, Any]:
-        """Empty if the graph cannot run this way: rounding may change a data-dependent shape."""
-        exact = {
-            v.name or "": reference[tag].astype(dtype_of(v), copy=False)
-            for v, tag in self._exact.items()
-        }
-        with contextlib.suppress(GeError):
-            results = self._backend.run_carried({**feeds, **exact})
-            return {tag: results[name] for name, tag in self._outputs.items()}
-        return {}

@@ -12,6 +12,11 @@ from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import by_message
 from ge_emu.schema.findings import Finding
 
+_SHOWN = (
+    *("node", "op_type", "dtype", "shape", "origin", "overflows", "underflows"),
+    *("error", "isolated_error", "peak", "headroom"),
+)
+
 
 def render(
     title: str,
@@ -30,19 +35,7 @@ def render(
     harmful = {e.node for e in (*comparison.overflows, *comparison.underflows) if e.harmful}
     layers = [
         {
-            **{
-                key: row[key]
-                for key in (
-                    "node",
-                    "op_type",
-                    "dtype",
-                    "shape",
-                    "origin",
-                    "overflows",
-                    "underflows",
-                )
-            },
-            **{key: row[key] for key in ("error", "isolated_error", "peak", "headroom")},
+            **{key: row[key] for key in _SHOWN},
             "cosine": row["metrics"]["cosine"],
             "broken": row["error"] is None,
             "harmful": row["node"] in harmful,

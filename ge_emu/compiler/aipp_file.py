@@ -151,10 +151,8 @@ def _check_values(config: AippConfig) -> None:
 
 
 def related_input(config: AippConfig, graph: ir.Graph) -> ir.Value:
-    inputs, rank = (
-        {v.name or "": v for v in graph.inputs},
-        config.values.get("related_input_rank", 0),
-    )
+    inputs = {v.name or "": v for v in graph.inputs}
+    rank = config.values.get("related_input_rank", 0)
     if (name := config.values.get("related_input_name")) is None:
         if rank >= len(inputs):
             raise config.error("related_input_rank", f"the model has no input number {rank}")

@@ -151,6 +151,13 @@ class Emitter:
     def join(self, *parts: Any) -> ir.Value:
         return self.Concat(*parts, axis=0)
 
+    def before_transdata(self, x: Tensor) -> Tensor | None:
+        """The same tensor in its other format, if a TransData that a pass added made x."""
+        maker = x.source.producer()
+        if maker is None or not (self.has_kernels and graphs.is_inserted(maker, "TransData")):
+            return None
+        return Tensor(graphs.present_inputs(maker)[0])
+
     def program_inputs(self, program: Program, blocked: bool) -> list[ir.Value]:
         def convert(item: Any) -> ir.Value:
             if blocked and isinstance(item, np.ndarray):

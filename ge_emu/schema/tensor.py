@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.schema import dims, graphs
+from ge_emu.schema import dims
 from ge_emu.schema.dtypes import DType
 from ge_emu.schema.layouts import Layout
 
@@ -80,14 +80,6 @@ class Tensor:
         if array.dtype == object and not self.is_constant:
             raise Unknown
         return array
-
-    @property
-    def before_transdata(self) -> "Tensor | None":
-        """The same tensor in its other format, if a TransData that a pass added made this one."""
-        maker = self.source.producer()
-        if maker is None or not graphs.is_inserted(maker, "TransData"):
-            return None
-        return Tensor(graphs.present_inputs(maker)[0])
 
     def derived(self, key: str, make: Callable[[np.ndarray], T]) -> T:
         """`make(value)`, kept with the constant: a search compiles the same weights many times."""

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cube/choice.h"
+#include "cube/regions.h"
 #include "vector/pool.h"
 #include "vector/program.h"
 
@@ -12,56 +13,6 @@ namespace ge {
 namespace {
 
 constexpr Index kFirstOperand = 3;
-
-// Cuts an axis into nearly equal parts of about `size`, each a multiple of `unit`.
-struct Cut {
-  Index total, size, parts;
-  Cut(Index total, Index wanted, Index unit) : total(total) {
-    const Index units = ceil_div(total, unit);
-    size = ceil_div(units, ceil_div(units, std::max<Index>(wanted / unit, 1))) * unit;
-    parts = ceil_div(total, size);
-  }
-  Span part(Index index) const { return Span{index * size, (index + 1) * size}.within(total); }
-};
-
-// A kernel's outputs, cut into rectangles that suit its algorithm. `last` is the pool's window.
-class Regions {
- public:
-  Regions(const Window& last, const Algorithm& algorithm)
-      : last_(last),
-        unit_(algorithm.alignment()),
-        columns_(cut(last.columns, std::max<Index>(algorithm.preferred_area() / least_rows(), 64))),
-        rows_(cut(last.rows, std::max(least_rows(), algorithm.preferred_area() /
-                                                        (columns_.size * last.columns.stride)))) {}
-
-  Index count() const { return rows_.parts * columns_.parts; }
-  Rect outputs(Index index) const {
-    return {rows_.part(index / columns_.parts), columns_.part(index % columns_.parts)};
-  }
-  // The convolution's sums that those outputs need.
-  Rect sums(Index index) const {
-    const Rect read = last_.reads(outputs(index));
-    return {aligned(read.rows, last_.rows.input), aligned(read.columns, last_.columns.input)};
-  }
-
- private:
-  // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
-  Index least_rows() const {
-    const Index overlap = last_.rows.extent() - last_.rows.stride;
-    return std::max({unit_, last_.rows.stride, 8 * overlap * unit_});
-  }
-  Cut cut(const WindowAxis& axis, Index sums) const {
-    return {axis.output, sums / axis.stride, ceil_div(unit_, axis.stride)};
-  }
-  Span aligned(Span span, Index limit) const {
-    span = span.within(limit);
-    return Span{span.begin / unit_ * unit_, ceil_div(span.end, unit_) * unit_}.within(limit);
-  }
-
-  const Window& last_;
-  Index unit_;
-  Cut columns_, rows_;
-};
 
 // A rectangle of a plane that holds `all`.
 void announce(const float* plane, const Rect& all, const Rect& rect, Upcoming& upcoming) {
@@ -71,12 +22,17 @@ void announce(const float* plane, const Rect& all, const Rect& rect, Upcoming& u
         {plane + all.offset(y, rect.columns.begin), kLineBytes, band * rect.columns.size()});
 }
 
-void announce_input(const Convolution& c, Index sample, Span blocks, const Rect& sums,
-                    Upcoming& upcoming) {
-  const Rect read = c.window.reads(sums);
+// What the following task will read, where this one has not read it already.
+void announce_next_input(const Convolution& c, const Work& work, const Regions& regions,
+                         Index place, Upcoming& upcoming) {
+  const bool ends_region = work.blocks.end == c.filter_blocks();
+  if (c.x.is_plain || (ends_region ? place + 1 == regions.count() : !c.is_depthwise())) return;
+  const Index first = ends_region ? 0 : work.blocks.end;
+  const Index count = c.is_depthwise() ? work.blocks.size() : c.x.blocks;
+  const Rect read = c.window.reads(ends_region ? regions.sums(place + 1) : work.rect);
   const Rect inside{read.rows.within(c.x.height), read.columns.within(c.x.width)};
-  for (Index block = blocks.begin; block < blocks.end && !c.x.is_plain; ++block)
-    announce(c.x.plane(sample, block), c.window.input(), inside, upcoming);
+  for (Index block = first; block < std::min(first + count, c.x.blocks); ++block)
+    announce(c.x.plane(work.sample, block), c.window.input(), inside, upcoming);
 }
 
 // The program's inputs besides the sum: whole tensors, or one value for each channel.
@@ -190,14 +146,7 @@ class HostConv final : public Kernel {
         epilogue.announce(work.sample, block, work.rect, upcoming);
         announce(plane(block), all, outputs, upcoming);
       }
-      if (c.is_depthwise() && work.blocks.end < blocks)
-        announce_input(c, work.sample,
-                       Span{work.blocks.end, work.blocks.end + width}.within(blocks), work.rect,
-                       upcoming);
-      else if (work.blocks.end == blocks && place + 1 < regions.count())
-        announce_input(c, work.sample,
-                       Span{0, c.is_depthwise() ? width : c.x.blocks}.within(c.x.blocks),
-                       regions.sums(place + 1), upcoming);
+      announce_next_input(c, work, regions, place, upcoming);
       float* sums = buffer.reserve(work.blocks.size() * work.rect.area() * kC0);
       if (work.rect.area() > 0) algorithm.compute(work, sums);
       for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {

@@ -18,6 +18,8 @@ from ge_emu.schema import graphs
 from ge_emu.schema.dtypes import ALL_TYPES, is_among
 from ge_emu.schema.layouts import FORMAT_CODES, plain_format
 
+__all__ = ["InferSession"]
+
 _MODES = ("static", *(f"dy{m}{kind}" for m in "mn" for kind in ("batch", "hw", "dims", "shape")))
 _RESERVED_BYTES = 100_000
 

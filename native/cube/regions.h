@@ -1,0 +1,58 @@
+// How a convolution kernel's outputs are dealt out to its tasks.
+#pragma once
+
+#include "cube/convolution.h"
+
+namespace ge {
+
+// Cuts an axis into nearly equal parts of about `size`, each a multiple of `unit`.
+struct Cut {
+  Index total, size, parts;
+  Cut(Index total, Index wanted, Index unit) : total(total) {
+    const Index units = ceil_div(total, unit);
+    size = ceil_div(units, ceil_div(units, std::max<Index>(wanted / unit, 1))) * unit;
+    parts = ceil_div(total, size);
+  }
+  Span part(Index index) const { return Span{index * size, (index + 1) * size}.within(total); }
+};
+
+// A kernel's outputs, cut into rectangles that suit its algorithm. `last` is the pool's window.
+class Regions {
+ public:
+  Regions(const Window& last, const Algorithm& algorithm)
+      : last_(last),
+        unit_(algorithm.alignment()),
+        columns_(cut(last.columns, std::max<Index>(algorithm.preferred_area() / least_rows(), 64))),
+        rows_(cut(last.rows, std::max(least_rows(), algorithm.preferred_area() /
+                                                        (columns_.size * last.columns.stride)))) {}
+
+  Index count() const { return rows_.parts * columns_.parts; }
+  Rect outputs(Index index) const {
+    return {rows_.part(index / columns_.parts), columns_.part(index % columns_.parts)};
+  }
+  // The convolution's sums that those outputs need.
+  Rect sums(Index index) const {
+    const Rect read = last_.reads(outputs(index));
+    return {aligned(read.rows, last_.rows.input), aligned(read.columns, last_.columns.input)};
+  }
+
+ private:
+  // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
+  Index least_rows() const {
+    const Index overlap = last_.rows.extent() - last_.rows.stride;
+    return std::max({unit_, last_.rows.stride, 8 * overlap * unit_});
+  }
+  Cut cut(const WindowAxis& axis, Index sums) const {
+    return {axis.output, sums / axis.stride, ceil_div(unit_, axis.stride)};
+  }
+  Span aligned(Span span, Index limit) const {
+    span = span.within(limit);
+    return Span{span.begin / unit_ * unit_, ceil_div(span.end, unit_) * unit_}.within(limit);
+  }
+
+  const Window& last_;
+  Index unit_;
+  Cut columns_, rows_;
+};
+
+}  // namespace ge
