@@ -26,7 +26,6 @@ from ge_emu.schema.toolkit import (
     Shape,
     SourceNode,
     Tensor,
-    Unknown,
     dims,
     import_as,
     imports,
@@ -81,11 +80,11 @@ class BNInfer(Elementwise):
         return p("muladd", p("sub", x, mean), factor, offset)
 
     def lower(self, g: Emitter, x: Tensor, *statistics: Tensor) -> Any:
-        if self.channels_last:
-            raise Unknown
-        return g.BatchNormalization(
-            x, *(g.cast(s, x.dtype) for s in statistics), epsilon=self.epsilon
-        )
+        scale, offset, mean, variance = (g.cast(s, x.dtype) for s in statistics)
+        if not self.channels_last:
+            return g.BatchNormalization(x, scale, offset, mean, variance, epsilon=self.epsilon)
+        factor = g.Div(scale, g.Sqrt(g.Add(variance, self.epsilon)))
+        return g.Add(g.Mul(g.Sub(x, mean), factor), offset)
 
     def blocked_inputs(self, x: Tensor, *statistics: Tensor) -> list[Tensor]:
         return [x] if x.rank == 4 and not self.channels_last else []

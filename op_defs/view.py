@@ -227,7 +227,11 @@ class Measure(Op, abstract=True):
     role = Role.VIEW
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        return g.cast(g.node(self.signature.name, [x], {}), self.dtype)
+        sizes = self.measure(g, x)
+        return sizes if self.dtype == INT64 else g.cast(sizes, self.dtype)
+
+    def measure(self, g: Emitter, x: Tensor) -> Any:
+        return g.node(self.signature.name, [x], {})
 
 
 class ShapeOf(Measure, name="Shape"):
@@ -242,12 +246,11 @@ class ShapeOf(Measure, name="Shape"):
     def reference(self, x: Array) -> Array:
         return np.array(x.shape)
 
-    def lower(self, g: Emitter, x: Tensor) -> Any:
+    def measure(self, g: Emitter, x: Tensor) -> Any:
         if not (blocked := g.before_transdata(x)):
-            return super().lower(g, x)
+            return super().measure(g, x)
         # Nothing is converted back only to be measured.
-        sizes = g.join(g.sizes(blocked, 0, 1), [x.shape[1]], g.sizes(blocked, 2, 4))
-        return g.cast(sizes, self.dtype)
+        return g.join(g.sizes(blocked, 0, 1), [x.shape[1]], g.sizes(blocked, 2, 4))
 
 
 class Size(Measure):

@@ -28,6 +28,13 @@ def test_native_kernels_on_the_other_instruction_sets(name, isa, monkeypatch):
     assert_conforms(name, cases=24 if "Conv" in name or "MatMul" in name else 8, seed=1)
 
 
+def test_every_op_on_constant_weights_and_fixed_shapes_has_a_portable_form():
+    for name in REGISTRY.keys() - {"SdcaOptimizerV2", "SparseEmbedding", "TransData"}:
+        for index in range(4):
+            op = generate(REGISTRY[name], index, 0).build(constant_weights=True, fixed_shapes=True)
+            assert {node.domain for node in op.compiled().to_onnx("portable").graph.node} <= {""}
+
+
 def test_cases_are_seeded_and_cover_the_edges():
     cases = [generate(REGISTRY["Add"], index, 0) for index in range(200)]
     assert generate(REGISTRY["Add"], 7, 0).inputs["x1"].tobytes() == cases[7].inputs["x1"].tobytes()
@@ -172,6 +179,8 @@ def test_msopst_expectations_use_its_threshold(tmp_path, offset, threshold, pass
     [
         ({"op": "Subb"}, "case 1: unknown op 'Subb'; did you mean 'Sub'"),
         ({"input_desc": [{"type": "float"}]}, "the key 'shape' is missing"),
+        ({"input_desc": [{"type": "float", "shape": ["2"]}]}, "list of whole numbers"),
+        ({"input_desc": [{"type": "float", "shape": [2], "value_range": [0, 1e999]}]}, "finite"),
     ],
 )
 def test_a_bad_msopst_file_names_the_cause(tmp_path, changes, message):

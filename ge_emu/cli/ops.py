@@ -10,7 +10,7 @@ from typer import Argument, Option
 import ge_emu
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
-from ge_emu.errors import GeError, counted
+from ge_emu.errors import GeError, counted, listing
 
 
 def list_ops(
@@ -74,6 +74,8 @@ def import_headers(
             signatures += ge_emu.parse_reg_op(text)
         except GeError as error:
             raise GeError(f"{header}, {error}") from error
+    if not signatures:
+        raise GeError(f"there is no REG_OP declaration in {listing(list(map(str, headers)))}")
     defined = [signature for signature in signatures if signature.name in REGISTRY]
     findings = [f for signature in defined for f in check_definition(signature)] if check else []
     if as_json:

@@ -59,7 +59,7 @@ def read_msopst(path: Path, seed: int) -> list[Case]:
             cases += _subcases(entry, path.parent, rng)
         except KeyError as error:
             raise GeError(f"{path}, case {number}: the key {error} is missing") from error
-        except (GeError, TypeError, ValueError, AttributeError) as error:
+        except (GeError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise GeError(f"{path}, case {number}: {error}") from error
     return cases
 
@@ -124,6 +124,8 @@ def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.nd
     if desc["type"] in LEFT_OUT or desc.get("format") in LEFT_OUT:
         return None
     dtype, shape, layout = parse_dtype(desc["type"]), desc["shape"], desc.get("format", "ND")
+    if not _holds_only(shape, int):
+        raise GeError(f"shape must be a list of whole numbers, not {shape!r}")
     if any(size < 0 for size in shape):
         shape = desc["typical_shape"]
     if not stored and layout.startswith(("NC1HWC0", "FRACTAL")):
@@ -133,8 +135,14 @@ def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.nd
         return np.array(desc["value"], dtype).reshape(shape)
     if (distribution := desc.get("data_distribute", "uniform")) not in _DISTRIBUTIONS:
         raise unknown_name("data_distribute", distribution, _DISTRIBUTIONS)
-    low, high = desc.get("value_range", (0.1, 1.0))
-    return store(_DISTRIBUTIONS[distribution](rng, low, high, shape), dtype)
+    span = desc.get("value_range", [0.1, 1.0])
+    if not (_holds_only(span, int | float) and len(span) == 2 and np.isfinite(span).all()):
+        raise GeError(f"value_range must be two finite numbers, not {span!r}")
+    return store(_DISTRIBUTIONS[distribution](rng, span[0], span[1], shape), dtype)
+
+
+def _holds_only(given: Any, kind: Any) -> bool:
+    return isinstance(given, list) and all(isinstance(item, kind) for item in given)
 
 
 def _expectation(place: str | None, folder: Path) -> Callable[..., Any] | None:

@@ -31,10 +31,9 @@ struct Terms {
 struct Pass {
   const Terms& terms;
   const std::int32_t* starts;
-  const float* panel;
+  Panel panel;
   const float* initial;  // null: go on from what `sums` holds
   float* sums;
-  Panel next;
   Upcoming* upcoming;
 };
 
@@ -44,15 +43,15 @@ void accumulate(const Pass pass) {
   const Index rows = pass.terms.corners.size();
   const float* const values = pass.terms.values.data();
   const std::int32_t* const places = pass.terms.places.data();
-  const Index lines = chunk_depth() * pass.next.step / kLineBytes;
+  const Index lines = chunk_depth() * pass.panel.step / kLineBytes;
   for (Index row = 0; row < rows; ++row) {
     const auto place = [&](int vec) {
       return pass.sums + (vec / kBlockVecs * rows + row) * kC0 + vec % kBlockVecs * kLanes;
     };
     if (row < lines) {
-      GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b)
-        prefetch(reinterpret_cast<std::uintptr_t>(pass.next.next) + b * pass.next.stream_stride +
-                 row * kLineBytes);
+      Lines weights{pass.panel.next, pass.panel.stream_stride, Blocks};
+      weights.first += row * kLineBytes;
+      GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) weights.fetch_next();
     } else {
       pass.upcoming->fetch<8>();
     }
@@ -62,7 +61,7 @@ void accumulate(const Pass pass) {
     const std::int32_t* const list = pass.starts + pass.terms.corners[row];
     for (Index term = list[0], end = list[1]; term < end; ++term) {
       const Vec x = splat(values[term]);
-      const float* weights = pass.panel + Index{places[term]} * Blocks;
+      const float* weights = pass.panel.data + Index{places[term]} * Blocks;
       asm("" : "+r"(weights));  // one base register: indexed loads are slower
       GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) sums[v] += x * load(weights + v * kLanes);
     }
@@ -105,8 +104,7 @@ class Sparse final : public Algorithm {
         const Panel panel = c_.weights.panel(work.blocks.begin, blocks, tap * c_.channels + channel,
                                              std::min(depth_, c_.channels - channel), scratch);
         const std::int32_t* const starts = &terms.starts[channel / depth_ * terms.held.area()];
-        kAccumulate[blocks - 1](
-            {terms, starts + shift, panel.data, initial, sums, panel, work.upcoming});
+        kAccumulate[blocks - 1]({terms, starts + shift, panel, initial, sums, work.upcoming});
       }
     }
   }
@@ -153,7 +151,11 @@ class Sparse final : public Algorithm {
 }  // namespace
 
 bool suits_sparse(const Convolution& c) {
-  return c.groups == 1 && c.channels % kC0 == 0 && c.filter_blocks() >= kBlocks;
+  // A wide window would have each task list many pixels that it never reads.
+  for (const WindowAxis& axis : {c.window.rows, c.window.columns})
+    if (axis.extent() > 9 || axis.stride > 4) return false;
+  return c.groups == 1 && c.channels % kC0 == 0 && c.filter_blocks() >= kBlocks &&
+         c.x.blocks * c.x.plane_size() < INT32_MAX;
 }
 
 float density(const Convolution& c, Index sample) {

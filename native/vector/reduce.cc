@@ -41,6 +41,14 @@ GE_INLINE double sum_row(const float* row, Index size) {
   return sum_row(row, size, 0.0f, [](Vec x) { return x; });
 }
 
+// Nothing cancels, so a short row needs no doubles.
+GE_INLINE float sum_of_positives(const float* row, Index size) {
+  if (size > 16 * kLanes) return sum_row(row, size);
+  Vec sums{};
+  for_each_vec(size, [&](Index i, Index count) { sums += load_some(row + i, count); });
+  return across_lanes(sums, [](Vec a, Vec b) { return a + b; })[0];
+}
+
 // A NaN if the row has one.
 GE_INLINE Vec peak_of(const float* row, Index size) {
   Vec peaks = splat(-kInfinity), nans{};
@@ -144,7 +152,7 @@ class HostSoftmax final : public Kernel {
         });
         float scales[kMostRows];
         for (Index row = 0; row < last - first; ++row)
-          scales[row] = 1.0 / sum_row(band + row * size, size);
+          scales[row] = 1.0f / sum_of_positives(band + row * size, size);
         for (Index row = 0; row < last - first; ++row) {
           float* const y = band + row * size;
           for_each_vec(size, [&](Index i, Index count) {
