@@ -136,6 +136,7 @@ class Conv(Convolution, abstract=True):
         )
         if kind == "depthwise":
             groups, depth, filters = draw.size(), 1, draw.choice(1, 1, 2)
+            kernel[-1], sizes[-1] = draw.choice(kernel[-1], 3, 5, 7), draw.choice(14, 19, 97)
         elif kind == "1x1":
             kernel = [1, 1]
         elif kind == "3x3":  # large enough for Winograd

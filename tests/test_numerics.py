@@ -180,6 +180,16 @@ def test_winograd_does_not_smear_an_outlier(outlier, instruction_set):
     np.testing.assert_allclose(got[..., ~unread], exact[..., ~unread], rtol=2**-10, atol=1e-2)
 
 
+def test_winograd_does_not_smear_outliers_that_meet_a_weight_of_zero(instruction_set):
+    net, x = Net(17), np.rint(4 * normal(1, 16, 14, 14))
+    filters = np.rint(4 * normal(16, 16, 3, 3))
+    x[0, 0, 1::3, 1::3] = 65504  # every output reads one
+    filters[:, 0, 1, 1] = 0
+    model = net.model(net.Conv(net.input(x), filters, pads=[1] * 4))
+    (got,), (exact,) = run(model, net.feeds, soc="ideal").values(), stock(model, net.feeds).values()
+    np.testing.assert_allclose(got[..., 1::3, 1::3], exact[..., 1::3, 1::3], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kernel", "attrs"),
     [
@@ -219,6 +229,21 @@ def test_channels_that_fill_no_block_are_joined_without_leaving_it(widths, instr
     assert_same_bits(ge_emu.Session(compiled).run(net.feeds), stock(model, net.feeds))
     kernels = [node.op_type for node in compiled.to_onnx("executable").graph.node]
     assert kernels.count("HostTransData") == 2
+
+
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B3"])
+@pytest.mark.parametrize("bounds", [(), (0, 6), (-0.1, 0.1), (2, 1), (0, np.nan), (np.inf, np.inf)])
+def test_a_clamp_inside_a_convolution_gives_the_bits_that_it_gives_alone(soc, bounds):
+    net, x = Net(17), normal(1, 1, 4, 8)
+    x[0, 0, 0] = [np.nan, np.inf, -np.inf, 1e5, -1e5, -1e-9, 0.1, 6]
+    y = net.Conv(net.input(x), np.float32([3, 2**-20]).reshape(2, 1, 1, 1))
+    model = net.model(net.Clip(y, *map(np.float32, bounds)) if bounds else net.Relu(y))
+    (fused,), (alone,) = (
+        run(model, net.feeds, soc=soc, weight_clip=False, fusion_switch={"UBFusion": on}).values()
+        for on in (True, False)
+    )
+    np.testing.assert_array_equal(fused, alone)
+    np.testing.assert_array_equal(np.signbit(fused[fused == 0]), np.signbit(alone[alone == 0]))
 
 
 def test_the_padding_of_a_channel_block_reaches_no_output(instruction_set):

@@ -15,56 +15,99 @@ class Depthwise final : public Algorithm {
 
   void compute(const Work& work, float* sums) const override {
     static thread_local Buffer input_buffer, filter_buffer;
-    const Rect read = c_.window.reads(work.rect);
-    float* const input = input_buffer.reserve(read.area() * kC0);
     float* const filter = filter_buffer.reserve(c_.window.taps() * kC0);
-    const Index row_size = read.columns.size() * kC0, width = work.rect.columns.size();
-    const Index step = c_.window.columns.stride * kC0, taps = c_.window.columns.kernel;
-    const bool is_dense = step == kC0 && c_.window.columns.dilation == 1;
-    const auto slide = !is_dense   ? nullptr
-                       : taps == 3 ? &adjacent<3>
-                       : taps == 5 ? &adjacent<5>
-                       : taps == 7 ? &adjacent<7>
-                                   : nullptr;
+    // On a wide map, only the frame whose windows reach into the padding is copied.
+    const Rect& all = work.rect;
+    Rect inner{unpadded(c_.window.rows, all.rows), unpadded(c_.window.columns, all.columns)};
+    if (inner.columns.size() < 40) inner.rows.end = inner.rows.begin = all.rows.end;
+    const Rect frame[] = {{{all.rows.begin, inner.rows.begin}, all.columns},
+                          {inner.rows, {all.columns.begin, inner.columns.begin}},
+                          {inner.rows, {inner.columns.end, all.columns.end}},
+                          {{inner.rows.end, all.rows.end}, all.columns}};
     for (Index block = work.blocks.begin; block < work.blocks.end; ++block) {
-      c_.x.copy_padded(work.sample, block, read, kC0, input);
       c_.weights.panel(block, 1, 0, c_.window.taps(), filter);
-      const float* const bias = c_.bias + block * kC0;
-      for (Index y = 0; y < work.rect.rows.size(); ++y, sums += width * kC0) {
-        const float* const row = input + y * c_.window.rows.stride * row_size;
-        Index x = 0;
-        for (; x + 8 <= width; x += 8) {
-          work.upcoming->fetch<16>();
-          if (slide)
-            slide(row + x * step, c_.window.rows, row_size, filter, bias, sums + x * kC0);
-          else
-            pixels<8>(row + x * step, row_size, filter, bias, sums + x * kC0);
-        }
-        for (; x + 3 <= width; x += 3)
-          pixels<3>(row + x * step, row_size, filter, bias, sums + x * kC0);
-        for (; x < width; ++x) pixels<1>(row + x * step, row_size, filter, bias, sums + x * kC0);
+      const auto sweep = [&](const Rect& part, const float* input, const Rect& held) {
+        const Rect read = c_.window.reads(part);
+        const Index row_size = held.columns.size() * kC0;
+        input += held.offset(read.rows.begin, read.columns.begin);
+        for (Index y = 0; y < part.rows.size(); ++y)
+          row({input + y * c_.window.rows.stride * row_size, row_size, filter,
+               c_.bias + block * kC0, sums + all.offset(part.rows.begin + y, part.columns.begin)},
+              part.columns.size(), *work.upcoming);
+      };
+      if (inner.area() > 0) sweep(inner, c_.x.plane(work.sample, block), c_.window.input());
+      for (const Rect& part : frame) {
+        if (part.area() == 0) continue;
+        const Rect read = c_.window.reads(part);
+        float* const input = input_buffer.reserve(read.area() * kC0);
+        c_.x.copy_padded(work.sample, block, read, kC0, input);
+        sweep(part, input, read);
       }
+      sums += all.area() * kC0;
     }
   }
 
  private:
-  // As pixels<8>, in the same order, where neighbours share their inputs: each is loaded once.
-  template <int Taps>
-  static void adjacent(const float* input, const WindowAxis& rows, Index row_size,
-                       const float* filter, const float* bias, float* output) {
+  struct Row {
+    const float* input;
+    Index row_size;
+    const float *filter, *bias;
+    float* output;
+  };
+
+  // Those of the outputs whose windows lie inside the image.
+  static Span unpadded(const WindowAxis& axis, Span outputs) {
+    const Index room = std::max<Index>(axis.input + axis.pad_begin - axis.extent() + 1, 0);
+    const Index begin =
+        std::clamp(ceil_div(axis.pad_begin, axis.stride), outputs.begin, outputs.end);
+    return {begin, std::clamp(ceil_div(room, axis.stride), begin, outputs.end)};
+  }
+
+  void row(const Row& row, Index width, Upcoming& upcoming) const {
+    if (width >= 8) return in_groups<8>(row, width, upcoming);
+    if (width >= 4) return in_groups<4>(row, width, upcoming);
+    in_groups<1>(row, width, upcoming);
+  }
+
+  // The last group overlaps the one before it.
+  template <int Count>
+  void in_groups(const Row& row, Index width, Upcoming& upcoming) const {
+    const WindowAxis& columns = c_.window.columns;
+    const Index taps = columns.stride == 1 && columns.dilation == 1 ? columns.kernel : 0;
+    for (Index next = 0; next < width; next += Count) {
+      upcoming.fetch<2 * Count>();
+      const Index x = std::min<Index>(next, width - Count);
+      const float* const input = row.input + x * columns.stride * kC0;
+      float* const output = row.output + x * kC0;
+      if (taps == 3)
+        adjacent<Count, 3>(input, row.row_size, row.filter, row.bias, output);
+      else if (taps == 5)
+        adjacent<Count, 5>(input, row.row_size, row.filter, row.bias, output);
+      else if (taps == 7)
+        adjacent<Count, 7>(input, row.row_size, row.filter, row.bias, output);
+      else
+        pixels<Count>(input, row.row_size, row.filter, row.bias, output);
+    }
+  }
+
+  // As `pixels`, in the same order, where neighbours share their inputs: each is loaded once.
+  template <int Count, int Taps>
+  void adjacent(const float* input, Index row_size, const float* filter, const float* bias,
+                float* output) const {
+    const WindowAxis& rows = c_.window.rows;
     for (Index lane = 0; lane < kC0; lane += kLanes) {
-      Vec sums[8], weights[Taps];
-      GE_UNROLLED_FOR (int p = 0; p < 8; ++p) sums[p] = load(bias + lane);
+      Vec sums[Count], weights[Taps];
+      GE_UNROLLED_FOR (int p = 0; p < Count; ++p) sums[p] = load(bias + lane);
       for (Index i = 0; i < rows.kernel; ++i) {
         GE_UNROLLED_FOR (int j = 0; j < Taps; ++j)
           weights[j] = load(filter + (i * Taps + j) * kC0 + lane);
-        GE_UNROLLED_FOR (int place = 0; place < 7 + Taps; ++place) {
+        GE_UNROLLED_FOR (int place = 0; place < Count + Taps - 1; ++place) {
           const Vec x = load(input + i * rows.dilation * row_size + place * kC0 + lane);
           GE_UNROLLED_FOR (int j = 0; j < Taps; ++j)
-            if (place - j >= 0 && place - j < 8) sums[place - j] += x * weights[j];
+            if (place - j >= 0 && place - j < Count) sums[place - j] += x * weights[j];
         }
       }
-      GE_UNROLLED_FOR (int p = 0; p < 8; ++p) store(output + p * kC0 + lane, sums[p]);
+      GE_UNROLLED_FOR (int p = 0; p < Count; ++p) store(output + p * kC0 + lane, sums[p]);
     }
   }
 

@@ -9,7 +9,8 @@ constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
 constexpr Index kOut = 4, kIn = 6, kPoints = kIn * kIn;
 
 // Winograd spreads each input's rounding error over the whole tile. A tile goes to the direct
-// kernel if it holds a value this many times the largest that one of its outputs reads.
+// kernel if it holds a value this many times the largest that one of its outputs reads, or that
+// most of its pixels hold: an output may read an outlier through a weight of zero.
 constexpr float kOutlierRatio = 32.0f;
 
 GE_INLINE void transform_input(const Vec (&d)[kIn], Vec (&v)[kIn]) {
@@ -164,6 +165,10 @@ class Winograd final : public Algorithm {
       }
     }
 
+    for (Index pixel = 0; pixel < read.area(); ++pixel)
+      magnitudes[pixel] = across_lanes(load(magnitudes + pixel * kLanes),
+                                       [](Vec a, Vec b) { return larger(a, b); })[0];
+
     set.tiles.clear(), set.direct_tiles.clear(), set.offsets.clear();
     for (Index t = 0; t < count; ++t) {
       const Index y = rect.rows.begin + t / across * kOut,
@@ -172,7 +177,7 @@ class Winograd final : public Algorithm {
                       Span{x, x + kOut}.within(rect.columns.end)};
       set.tiles.push_back(tile);
       set.offsets.push_back(t * kC0);
-      if (!is_even(tile, magnitudes + corners[t] * kLanes, read.columns.size()))
+      if (!is_even(tile, magnitudes + corners[t], read.columns.size()))
         set.direct_tiles.push_back(tile);
     }
     set.depth = {};
@@ -196,27 +201,22 @@ class Winograd final : public Algorithm {
     return from_bits(bits(a) > bits(b) ? bits(a) : bits(b));
   }
 
-  static GE_INLINE float largest(Vec x) {
-    return across_lanes(x, [](Vec a, Vec b) { return larger(a, b); })[0];
-  }
-
-  static bool is_even(const Rect& tile, const float* magnitudes, Index width) {
-    Vec across[kIn][kOut], all{};
+  static bool is_even(const Rect& tile, const float* peaks, Index width) {
+    float peak = 0;
     for (Index i = 0; i < kIn; ++i) {
-      for (Index j = 0; j < kOut; ++j) {
-        const float* const first = magnitudes + (i * width + j) * kLanes;
-        across[i][j] = larger(larger(load(first), load(first + kLanes)), load(first + 2 * kLanes));
-        all = larger(all, across[i][j]);
+      for (Index j = 0; j < kIn; ++j) {
+        if (!(peaks[i * width + j] < kLargestSafe)) return false;
+        peak = std::max(peak, peaks[i * width + j]);
       }
     }
-    const float peak = largest(all);
-    if (!(peak < kLargestSafe)) return false;
+    std::uint64_t large = 0;  // a bit for each pixel, and a byte for each row
+    for (Index i = 0; i < tile.rows.size() + 2; ++i)
+      for (Index j = 0; j < tile.columns.size() + 2; ++j)
+        large |= std::uint64_t{kOutlierRatio * peaks[i * width + j] >= peak} << (8 * i + j);
     for (Index i = 0; i < tile.rows.size(); ++i)
       for (Index j = 0; j < tile.columns.size(); ++j)
-        if (peak > kOutlierRatio *
-                       largest(larger(larger(across[i][j], across[i + 1][j]), across[i + 2][j])))
-          return false;
-    return true;
+        if (!(large >> (8 * i + j) & 0x070707)) return false;
+    return 3 * __builtin_popcountll(large) >= (tile.rows.size() + 2) * (tile.columns.size() + 2);
   }
 
   const Convolution& c_;

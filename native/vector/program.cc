@@ -1,19 +1,26 @@
 #include "vector/program.h"
 
 #include <map>
+#include <utility>
 
 #include "vector/functions.h"
 
 namespace ge {
 namespace {
 
-template <auto Function, std::size_t... I>
+// With `Clamps`, two more operands follow the function's: the bounds of its rounded result.
+template <auto Function, bool Clamps, std::size_t... I>
 GE_INLINE void apply(const Operand* operands, Rounding rounding, Index count, float* output,
                      std::index_sequence<I...>) {
   const float* const data[] = {operands[I].data...};
   const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
+  const Vec low = Clamps ? load(operands[sizeof...(I)].data) : Vec{};
+  const Vec high = Clamps ? load(operands[sizeof...(I) + 1].data) : Vec{};
   with_rounding(rounding, [&](auto round) {
-    const auto at = [&](Index i) { return round(Function(load(data[I] + (i & mask[I]))...)); };
+    const auto at = [&](Index i) {
+      const Vec result = round(Function(load(data[I] + (i & mask[I]))...));
+      return Clamps ? at_most(at_least(result, low), high) : result;
+    };
     Index i = 0;
     // Four at a time, so that one's wait for a result is filled with the others' work.
     for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
@@ -25,17 +32,26 @@ GE_INLINE void apply(const Operand* operands, Rounding rounding, Index count, fl
   });
 }
 
+template <auto Function, std::size_t Arity, bool Clamps>
+void loop(const Operand* operands, Rounding rounding, Index count, float* output) {
+  apply<Function, Clamps>(operands, rounding, count, output, std::make_index_sequence<Arity>{});
+}
+
 struct Opcode {
   Program::Loop* loop;
   std::size_t arity;
+  Program::Loop* clamping = nullptr;
 };
 
 template <auto Function, std::size_t Arity = 1>
 constexpr Opcode opcode() {
-  return {[](const Operand* operands, Rounding rounding, Index count, float* output) {
-            apply<Function>(operands, rounding, count, output, std::make_index_sequence<Arity>{});
-          },
-          Arity};
+  return {loop<Function, Arity, false>, Arity};
+}
+
+// For what an activation often follows.
+template <auto Function, std::size_t Arity = 1>
+constexpr Opcode clamping_opcode() {
+  return {loop<Function, Arity, false>, Arity, loop<Function, Arity, true>};
 }
 
 GE_INLINE Vec copy(Vec x) { return x; }
@@ -63,7 +79,7 @@ Vec scalar(Vec x) {
 
 const Opcode& find_opcode(const std::string& name) {
   static const std::map<std::string, Opcode> table = {
-      {"copy", opcode<copy>()},
+      {"copy", clamping_opcode<copy>()},
       {"neg", opcode<negate>()},
       {"abs", opcode<abs>()},
       {"sign", opcode<sign>()},
@@ -87,7 +103,7 @@ const Opcode& find_opcode(const std::string& name) {
       {"atan", opcode<scalar<::atanf>>()},
       {"sinh", opcode<scalar<::sinhf>>()},
       {"cosh", opcode<scalar<::coshf>>()},
-      {"add", opcode<add, 2>()},
+      {"add", clamping_opcode<add, 2>()},
       {"sub", opcode<subtract, 2>()},
       {"mul", opcode<multiply, 2>()},
       {"div", opcode<divide, 2>()},
@@ -122,11 +138,12 @@ Program::Program(const std::string& text) {
     const auto words = split(line, ' ');
     const Opcode& code = find_opcode(words[0]);
     require(words.size() == code.arity + 2, "an instruction has the wrong number of operands");
-    Instruction instruction{code.loop, parse_rounding(words[1]), {}, 0};
+    Instruction instruction{words[0], code.loop, parse_rounding(words[1]), {}, 0};
     for (std::size_t i = 2; i < words.size(); ++i)
       instruction.sources.push_back(parse_source(words[i]));
     instructions_.push_back(std::move(instruction));
   }
+  merge_clamps();
   assign_slots();
 }
 
@@ -137,8 +154,7 @@ Program::Source Program::parse_source(const std::string& word) {
     const auto pattern = static_cast<std::uint32_t>(number);
     float value;
     std::memcpy(&value, &pattern, sizeof value);
-    constants_.insert(constants_.end(), kC0, value);
-    return {kind, static_cast<int>(constants_.size() - kC0)};
+    return constant(value);
   }
   require((kind == 'i' && number < kMaxInputs) || (kind == 'r' && number < instructions_.size()),
           "an instruction names an operand that does not exist");
@@ -146,12 +162,52 @@ Program::Source Program::parse_source(const std::string& word) {
   return {kind, static_cast<int>(number)};
 }
 
-// Results share tiles once they are dead, which keeps a long chain inside the L1 cache.
-void Program::assign_slots() {
+Program::Source Program::constant(float value) {
+  constants_.insert(constants_.end(), kC0, value);
+  return {'c', static_cast<int>(constants_.size() - kC0)};
+}
+
+std::vector<std::size_t> Program::last_uses() const {
   std::vector<std::size_t> last_use(instructions_.size());
   for (std::size_t line = 0; line < instructions_.size(); ++line)
     for (const Source& source : instructions_[line].sources)
       if (source.kind == 'r') last_use[source.index] = line;
+  return last_use;
+}
+
+// A relu or a clip that has nothing to round takes the line before it into its own loop.
+void Program::merge_clamps() {
+  const std::vector<std::size_t> last_use = last_uses();
+  for (std::size_t line = 1; line < instructions_.size(); ++line) {
+    Instruction &before = instructions_[line - 1], &clamp = instructions_[line];
+    Loop* const clamping = find_opcode(before.opcode).clamping;
+    const auto [kind, index] = clamp.sources[0];
+    const bool is_sole_reader = kind == 'r' && index + 1u == line && last_use[index] == line;
+    const bool rounds = clamp.rounding != Rounding::kFloat;
+    if (!clamping || !is_sole_reader || (rounds && clamp.rounding != before.rounding)) continue;
+    const auto is_exact = [&](const Source& bound) {
+      bool exact = false;
+      if (bound.kind == 'c')
+        with_rounding(clamp.rounding, [&](auto round) {
+          exact = round(splat(constants_[bound.index]))[0] == constants_[bound.index];
+        });
+      return exact;
+    };
+    std::vector<Source> bounds(clamp.sources.begin() + 1, clamp.sources.end());
+    if (clamp.opcode == "relu")
+      bounds = {constant(0.0f), constant(kInfinity)};
+    else if (clamp.opcode != "clip" || !std::all_of(bounds.begin(), bounds.end(), is_exact))
+      continue;
+    clamp.loop = clamping, clamp.rounding = before.rounding;
+    clamp.sources = std::exchange(before.sources, {});
+    clamp.sources.insert(clamp.sources.end(), bounds.begin(), bounds.end());
+    before.loop = nullptr;
+  }
+}
+
+// Results share tiles once they are dead, which keeps a long chain inside the L1 cache.
+void Program::assign_slots() {
+  const std::vector<std::size_t> last_use = last_uses();
   std::vector<std::size_t> busy_until;
   for (std::size_t line = 0; line < instructions_.size(); ++line) {
     auto slot = std::find_if(busy_until.begin(), busy_until.end(),
@@ -168,7 +224,8 @@ void Program::run(const Operand* inputs, Index count, float* output) const {
   float* const slots = buffer.reserve(slot_count_ * kTile);
   for (Index start = 0; start < count; start += kTile) {
     for (const Instruction& instruction : instructions_) {
-      Operand operands[3];
+      if (!instruction.loop) continue;
+      Operand operands[4];
       Operand* operand = operands;
       for (const auto& [kind, index] : instruction.sources) {
         if (kind == 'r')

@@ -34,13 +34,17 @@ class Program {
     int index;
   };
   struct Instruction {
-    Loop* loop;
+    std::string opcode;
+    Loop* loop;  // null once the next line has taken this one in
     Rounding rounding;
     std::vector<Source> sources;
     int slot;
   };
 
   Source parse_source(const std::string& word);
+  Source constant(float value);
+  std::vector<std::size_t> last_uses() const;
+  void merge_clamps();
   void assign_slots();
 
   std::vector<Instruction> instructions_;
