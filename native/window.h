@@ -32,6 +32,12 @@ struct WindowAxis {
   Span reads(Span outputs) const {
     return {outputs.begin * stride - pad_begin, (outputs.end - 1) * stride - pad_begin + extent()};
   }
+  // Those of the outputs whose windows lie inside the image.
+  Span unpadded(Span outputs) const {
+    const Index room = std::max<Index>(input + pad_begin - extent() + 1, 0);
+    const Index begin = std::clamp(ceil_div(pad_begin, stride), outputs.begin, outputs.end);
+    return {begin, std::clamp(ceil_div(room, stride), begin, outputs.end)};
+  }
 };
 
 struct Window {
@@ -107,6 +113,13 @@ inline void copy_lanes(const float* source, Index lanes, Index pixels, float* ta
                  load_some(source + i * kC0 + lane, lanes - lane));
 }
 
+GE_INLINE void interleave(const float* __restrict source, Index plane_size, Index planes,
+                          Index pixels, float* __restrict target) {
+  for (Index i = 0; i < pixels; ++i)
+    for (Index plane = 0; plane < planes; ++plane)
+      target[i * planes + plane] = source[plane * plane_size + i];
+}
+
 struct Image {
   const float* data;
   Index batch, blocks, height, width;
@@ -138,10 +151,11 @@ struct Image {
       const Index pixel = row * width + inside.begin;
       float* next = std::fill_n(target, (inside.begin - rect.columns.begin) * lanes, 0.0f);
       if (is_plain) {
-        for (Index lane = 0; lane < lanes; ++lane) {
-          const float* const source = data + (sample * lanes + lane) * height * width + pixel;
-          for (Index i = 0; i < inside.size(); ++i) next[i * lanes + lane] = source[i];
-        }
+        const float* const source = data + sample * lanes * height * width + pixel;
+        if (lanes == 3)  // as a constant, it lets the compiler use shuffles
+          interleave(source, height * width, 3, inside.size(), next);
+        else
+          interleave(source, height * width, lanes, inside.size(), next);
       } else {
         copy_lanes(plane(sample, block) + pixel * kC0, lanes, inside.size(), next, lanes);
       }

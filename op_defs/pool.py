@@ -146,7 +146,7 @@ class Pool(Windowed, abstract=True):
         rank = cls.spatial_rank
         kernel, mode = draw.integers(rank, 1, 4), draw.choice("CALCULATED", *_AUTO_PADS)
         explicit = mode == "CALCULATED"
-        shape = [draw.integer(1, 2), draw.size(), *draw.integers(rank, 7, 12)]
+        shape = [draw.integer(1, 2), draw.size(), *draw.integers(rank, 7, 24 if rank == 2 else 12)]
         case: Case = {
             # onnxruntime's own pools do not agree with each other about NaN.
             "x": draw.tensor(shape, special=rank == 2 and draw.dtype in CARRIED),

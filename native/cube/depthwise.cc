@@ -18,7 +18,7 @@ class Depthwise final : public Algorithm {
     float* const filter = filter_buffer.reserve(c_.window.taps() * kC0);
     // On a wide map, only the frame whose windows reach into the padding is copied.
     const Rect& all = work.rect;
-    Rect inner{unpadded(c_.window.rows, all.rows), unpadded(c_.window.columns, all.columns)};
+    Rect inner{c_.window.rows.unpadded(all.rows), c_.window.columns.unpadded(all.columns)};
     if (inner.columns.size() < 40) inner.rows.end = inner.rows.begin = all.rows.end;
     const Rect frame[] = {{{all.rows.begin, inner.rows.begin}, all.columns},
                           {inner.rows, {all.columns.begin, inner.columns.begin}},
@@ -54,14 +54,6 @@ class Depthwise final : public Algorithm {
     const float *filter, *bias;
     float* output;
   };
-
-  // Those of the outputs whose windows lie inside the image.
-  static Span unpadded(const WindowAxis& axis, Span outputs) {
-    const Index room = std::max<Index>(axis.input + axis.pad_begin - axis.extent() + 1, 0);
-    const Index begin =
-        std::clamp(ceil_div(axis.pad_begin, axis.stride), outputs.begin, outputs.end);
-    return {begin, std::clamp(ceil_div(room, axis.stride), begin, outputs.end)};
-  }
 
   void row(const Row& row, Index width, Upcoming& upcoming) const {
     if (width >= 8) return in_groups<8>(row, width, upcoming);

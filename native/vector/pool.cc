@@ -24,18 +24,36 @@ void slide(const Window& window, const float* source, const Rect& held, const Re
            float* plane, float initial, Combine combine, Finish finish) {
   const Index row_step = window.rows.dilation * held.columns.size() * kC0;
   const Index column_step = window.columns.dilation * kC0;
+  const Index step = window.columns.stride * kC0;
   for (Index y = outputs.rows.begin; y < outputs.rows.end; ++y) {
     const Taps rows = taps_of(window.rows, y);
-    for (Index x = outputs.columns.begin; x < outputs.columns.end; ++x) {
-      const Taps columns = taps_of(window.columns, x);
+    // The windows of these neighbours must be cut alike.
+    const auto pool = [&](auto neighbours, Index x, const Taps& columns) {
+      constexpr int kCount = neighbours;
       const Index corner = held.offset(rows.first, columns.first);
+      float* const target = plane + window.output().offset(y, x);
       for (Index lane = 0; lane < kC0; lane += kLanes) {
-        Vec total = splat(initial);
-        for (Index i = 0; i < rows.count; ++i)
-          for (Index j = 0; j < columns.count; ++j)
-            total = combine(total, load(source + (corner + i * row_step + j * column_step + lane)));
-        store(plane + window.output().offset(y, x) + lane, finish(total, rows, columns));
+        Vec totals[kCount];
+        GE_UNROLLED_FOR (int p = 0; p < kCount; ++p) totals[p] = splat(initial);
+        for (Index i = 0; i < rows.count; ++i) {
+          for (Index j = 0; j < columns.count; ++j) {
+            const float* const tap = source + (corner + i * row_step + j * column_step + lane);
+            GE_UNROLLED_FOR (int p = 0; p < kCount; ++p)
+              totals[p] = combine(totals[p], load(tap + p * step));
+          }
+        }
+        GE_UNROLLED_FOR (int p = 0; p < kCount; ++p)
+          store(target + p * kC0 + lane, finish(totals[p], rows, columns));
       }
+      return kCount;
+    };
+    const Span inner = window.columns.unpadded(outputs.columns);
+    for (Index x = outputs.columns.begin; x < outputs.columns.end;) {
+      const Taps columns = taps_of(window.columns, x);
+      if (x >= inner.begin && x + 6 <= inner.end)
+        x += pool(std::integral_constant<int, 6>{}, x, columns);
+      else
+        x += pool(std::integral_constant<int, 1>{}, x, columns);
     }
   }
 }
