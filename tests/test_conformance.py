@@ -90,7 +90,7 @@ def test_a_conv_that_drops_its_bias_is_caught(monkeypatch):
     )
     monkeypatch.setattr("ge_emu.conformance.harness._SHRUNK_PER_OP", 0)
     with pytest.raises(AssertionError, match="Conv2D fails"):
-        assert_conforms("Conv2D", cases=12)
+        assert_conforms("Conv2D")
 
 
 def write_case(path, expected):
