@@ -18,7 +18,8 @@ OPS = catalogue.entries()
 
 @pytest.mark.parametrize("name", [entry.name for entry in OPS])
 def test_every_op(name):
-    assert_conforms(name, cases=32)
+    # Conv2D has four algorithms, and only a third of its cases reach the native kernel.
+    assert_conforms(name, cases=192 if name == "Conv2D" else 32)
 
 
 @pytest.mark.parametrize("isa", instruction_sets()[1:])

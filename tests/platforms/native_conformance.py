@@ -35,7 +35,9 @@ if __name__ == "__main__":
     names = [op.signature.name for op in all_ops() if op.is_native is not Op.is_native]
     for os.environ["GE_EMU_ISA"] in instruction_sets():
         for name in names:
-            conformance.assert_conforms(name, cases=int(sys.argv[1]))
+            conformance.assert_conforms(
+                name, cases=int(sys.argv[1]) * (8 if "Conv2D" in name else 1)
+            )
         for model, feeds in (conv_net(), decoder_net(), transformer_block()):
             assert_close(run(model, feeds, threads=2), run(model, feeds, "reference"), 5e-3)
         print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and 3 nets pass", flush=True)
