@@ -43,6 +43,14 @@ def pack_columns(matrix: Array) -> Array:
     return packed.reshape(len(packed), math.prod(rest), C0)
 
 
+def packed_matrix(g: Emitter, matrix: Tensor, transposed: bool = False) -> Any:
+    """A constant right-hand side, packed once however often it is compiled."""
+    packed = matrix.derived(
+        f"packed {transposed}", lambda x: pack_columns(x.T if transposed else x)
+    )
+    return g.constant(packed)
+
+
 class MatrixProduct(Op, abstract=True):
     x1 = Input(_TYPES)
     x2 = Input(like=x1, weight=True)
@@ -88,9 +96,8 @@ class MatrixProduct(Op, abstract=True):
         (turn_a, turn_b), program = self.transposes, str(g.epilogue)
         if not (x2.is_constant and x2.rank == 2):
             return g.matmul(x1, x2, bias, turn_a, turn_b, program)
-        matrix = x2.value.T if turn_b else x2.value
-        packed = g.constant(x2.derived(f"packed {turn_b}", lambda _: pack_columns(matrix)))
-        return g.matmul(x1, packed, bias, turn_a, program=program, packed=matrix.shape)
+        packed, shape = packed_matrix(g, x2, turn_b), x2.shape[:: -1 if turn_b else 1]
+        return g.matmul(x1, packed, bias, turn_a, program=program, packed=shape)
 
     def error_scale(self, x1: Array, x2: Array, bias: Array | None) -> Array:
         return self.reference(abs(x1), abs(x2), None if bias is None else abs(bias))

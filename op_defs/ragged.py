@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.matmul import pack_columns
+from ge_emu.op_defs.matmul import packed_matrix
 from ge_emu.schema.toolkit import (
     CARRIED,
     FLOATS,
@@ -117,7 +117,7 @@ class SequenceConv(Ragged):
         )
         if not filter.is_constant:
             return g.matmul(windows, filter, program=str(g.epilogue))
-        packed = g.constant(filter.derived("packed False", pack_columns))
+        packed = packed_matrix(g, filter)
         return g.matmul(windows, packed, program=str(g.epilogue), packed=filter.shape)
 
     def error_scale(self, x: Array, offsets: Array, filter: Array) -> Array:

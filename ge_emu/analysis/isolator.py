@@ -10,13 +10,7 @@ from ge_emu.analysis.probe import name_outputs
 from ge_emu.analysis.subject import Subject, expose
 from ge_emu.errors import GeError
 from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import (
-    ALL_TYPES,
-    HALVES,
-    carrier,
-    is_among,
-    onnx_type,
-)
+from ge_emu.schema.dtypes import ALL_TYPES, HALVES, carrier, is_among, onnx_type
 from ge_emu.schema.tensor import Tensor, dtype_of
 from ge_emu.schema.writer import Writer
 

@@ -8,13 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.builder import unique_name
-from ge_emu.builder.program import (
-    Program,
-    Ragged,
-    Variable,
-    default_main_program,
-    program_guard,
-)
+from ge_emu.builder.program import Program, Ragged, Variable, default_main_program, program_guard
 from ge_emu.errors import GeError, GeValueError
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.tensor import Tensor

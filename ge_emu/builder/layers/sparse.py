@@ -52,9 +52,8 @@ def sparse_embedding(
         start = attr.initializer or global_initializer(False) or Xavier()
         if isinstance(start, Xavier):
             start = replace(start, fan_in=start.fan_in or size[0])
-        seed = (
-            check_whole("the seed", helper.main_program.random_seed, 0) * 1000003 + len(tables)
-        ) % 2**63
+        program_seed = check_whole("the seed", helper.main_program.random_seed, 0)
+        seed = (program_seed * 1000003 + len(tables)) % 2**63
         try:
             table = EmbeddingTable(
                 size[1], entry, initializer=start, padding_idx=padding_idx, seed=seed
