@@ -33,3 +33,10 @@ def test_checkpoint_version_1(tmp_path):
     path, rounds = shutil.copy(SAVED / "checkpoint_v1.npz", tmp_path), []
     model = SdcaRegressor().fit([[0], [1], [2]], [0, 2, 4], checkpoint=path, callback=rounds.append)
     assert (rounds[0].round, model.coef_[0]) == (2, pytest.approx(4 / 3, abs=0.01))
+
+
+def test_a_conformance_case_of_version_1():
+    (result,) = ge_emu.conformance.check_files(SAVED / "case_v1.npz")
+    assert (result.op, result.passed) == ("LeakyRelu", True)
+    y = ge_emu.conformance.run_case(SAVED / "case_v1.npz")["y"]
+    assert (y.dtype.name, y.tolist()) == ("bfloat16", [[-1, 3]])
