@@ -74,8 +74,6 @@ def bench(
         "dump": _truth(dump) or _truth(dump_npy),
         "display_all_summary": _truth(all_summary),
         "device": device,
-    }
-    idle |= {
         "acl_json_path": acl_json,
         "run_mode": run_mode,
         "pipeline": pipeline,

@@ -35,11 +35,8 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
     say(time_sentence(model.kernels))
     say(memory_sentence(model.memory))
     slowest = sorted(model.kernels, key=lambda kernel: -(kernel.microseconds or 0))[:5]
-    if (
-        shown := model.kernels
-        if every_kernel
-        else [k for k in slowest if k.bound not in (None, "launch")]
-    ):
+    telling = [kernel for kernel in slowest if kernel.bound not in (None, "launch")]
+    if shown := (model.kernels if every_kernel else telling):
         say(f"{'Every kernel' if every_kernel else 'The slowest kernels'}, with estimates:")
         say_table(list(map(_kernel_row, shown)))
     if model.fusions:

@@ -45,11 +45,11 @@ def read(path: PathLike) -> tuple[Rules, State, dict[str, Any]]:
             if not np.all(ids[1:] > ids[:-1]):
                 raise ValueError("its ids do not ascend")
         padding = header["padding_idx"]
+        if padding is not None:
+            padding = check_whole("padding_idx", padding, -(2**63))
         settings = {
             "learning_rate": float(header["learning_rate"]),
-            "padding_idx": None
-            if padding is None
-            else check_whole("padding_idx", padding, -(2**63)),
+            "padding_idx": padding,
             "shrinks": check_whole("shrinks", header["shrinks"], 0),
         }
     return rules, state, settings

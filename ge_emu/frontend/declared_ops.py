@@ -147,10 +147,10 @@ def _port_differences(side: str, ours: Any, theirs: Any) -> Iterator[tuple[str, 
         if own.name != port.name:
             yield ERROR, f"{side} {index} is {port.name} in the header, and {own.name} here"
         elif own.many != port.dynamic:
-            yield (ERROR, f"{side} {own.name} is a list only {_where(own.many)}")
+            yield ERROR, f"{side} {own.name} is a list only {_where(own.many)}"
         elif side == "input":
             if own.optional != port.optional:
-                yield (INFO, f"input {own.name} is optional only {_where(own.optional)}")
+                yield INFO, f"input {own.name} is optional only {_where(own.optional)}"
             if lacking := [dtype.name for dtype in _runnable(port) if dtype not in own.dtypes]:
                 yield INFO, f"input {own.name} is not modelled for {', '.join(lacking)}"
     for port in theirs[len(ours) :]:
