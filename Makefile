@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+export ORT_DISABLE_TELEMETRY ?= 1
 NATIVE := $(shell find native -type f)
 
 .PHONY: demo test lint browser clean

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from timing import interleaved
 
 import ge_emu
+
+# isort: split
+import onnxruntime  # after ge_emu, which turns its telemetry off
 
 
 def apart(function, *arguments):

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from timing import interleaved
 
 import ge_emu
+
+# isort: split
+import onnxruntime  # after ge_emu, which turns its telemetry off
 
 
 def openvino_run(path: Path, feeds: dict, threads: int) -> Callable[[], object]:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ge_emu.errors import GeError, GeWarning
+from ge_emu.privacy import silence_onnxruntime as _silence_onnxruntime
 
 if TYPE_CHECKING:
     from ge_emu import backend, builder, conformance, extend, models, training
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from ge_emu.runtime.library import library_path
     from ge_emu.runtime.session import Session
     from ge_emu.runtime.single_op import run_op
+
+# Here, because every module, command and Ray worker comes through this file first.
+_silence_onnxruntime()
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {

@@ -1,15 +1,17 @@
 """Arrays in .npy and .npz files."""
 
 import contextlib
+import io
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ge_emu.errors import GeError, check_version
-from ge_emu.files import PathLike, reading, writing
+from ge_emu.files import PathLike, reading
+from ge_emu.outputs import writing
 
 
 def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
@@ -27,10 +29,20 @@ def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
+    with writing(path) as file:
+        _save_all(file, arrays)
+
+
+def archive(arrays: Mapping[str, np.ndarray]) -> bytes:
+    _save_all(file := io.BytesIO(), arrays)
+    return file.getvalue()
+
+
+def _save_all(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
     """Like np.savez, which cannot take an array named `file`."""
-    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as members:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array)
 
 

@@ -10,7 +10,7 @@ from onnx.backend import base
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options
 from ge_emu.compiler.stages import compile
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, unknown_name
 from ge_emu.runtime.session import Session
 from ge_emu.schema.standard import IR_VERSION, runnable_opset
 
@@ -40,9 +40,12 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) ->
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-    """Takes the options of `compile` and of `Session`. ONNX's test runner adds others."""
+    """Takes the options of `compile` and of `Session`. ONNX's test runner adds tolerances."""
     if not supports_device(device):
         raise GeError(f"ge-emu runs on the CPU, not on {device}")
+    known = [*Options.__annotations__, "backend", "threads", "rtol", "atol", "opset_version"]
+    for name in kwargs.keys() - set(known):
+        raise unknown_name("option", name, known)
     options: Any = {key: value for key, value in kwargs.items() if key in Options.__annotations__}
     compiled = compile(model, **({"soc": "ideal"} | options))
     return _Prepared(

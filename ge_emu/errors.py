@@ -3,6 +3,10 @@
 import difflib
 import numbers
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class GeError(Exception):
@@ -10,7 +14,7 @@ class GeError(Exception):
 
 
 class GeValueError(GeError, ValueError):
-    """The builder's, where Paddle raises a ValueError."""
+    """A bad argument or option, where Paddle and scikit-learn raise a ValueError."""
 
 
 class GeTypeError(GeError, TypeError):
@@ -39,6 +43,16 @@ def check_whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> in
         span = f"of {low} or more" if high == 2**63 - 1 else f"from {low} to {high}"
         raise GeValueError(f"{name} must be a whole number {span}, not {value!r}")
     return int(value)
+
+
+def each_once(place: object, pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
+    """`dict(pairs)`, but no setting is dropped for a later one of the same name."""
+    settings: dict[K, V] = {}
+    for key, value in pairs:
+        if key in settings and settings[key] != value:
+            raise GeError(f"{place}: {key!r} is given twice, with different values")
+        settings[key] = value
+    return settings
 
 
 def check_version(name: object, found: object, known: int) -> None:

@@ -1,4 +1,4 @@
-"""Reading and writing users' files, with errors that name the file."""
+"""Reading users' files, with errors that name the file, and the text formats that we write."""
 
 import contextlib
 import csv
@@ -6,29 +6,41 @@ import io
 import json
 import math
 import os
-import secrets
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from ge_emu.errors import GeError, punctuation_hint
+from ge_emu.errors import GeError, each_once, punctuation_hint
 
 PathLike = str | os.PathLike[str]
 
 
-_inputs: ContextVar[set[str]] = ContextVar("inputs")
+@dataclass
+class CommandFiles:
+    """What one command has touched, by real path."""
+
+    inputs: set[str] = field(default_factory=set)
+    reserved: set[str] = field(default_factory=set)  # its outputs to come
+    swept: set[Path] = field(default_factory=set)  # folders with no abandoned draft
+
+
+_command: ContextVar[CommandFiles] = ContextVar("command")
+
+
+def command_files() -> CommandFiles:
+    return _command.get(None) or CommandFiles()
 
 
 @contextlib.contextmanager
 def protecting_inputs() -> Iterator[None]:
-    """Within the block, a file that has been read cannot be written over."""
-    token = _inputs.set(set())
+    """Within the block, no file is both read and written over."""
+    token = _command.set(CommandFiles())
     try:
         yield
     finally:
-        _inputs.reset(token)
+        _command.reset(token)
 
 
 def is_same_file(first: PathLike | None, second: PathLike | None) -> bool:
@@ -36,48 +48,27 @@ def is_same_file(first: PathLike | None, second: PathLike | None) -> bool:
 
 
 def allow_update(path: PathLike) -> None:
-    _inputs.get(set()).discard(os.path.realpath(path))
+    command_files().inputs.discard(os.path.realpath(path))
+
+
+def refuse_input(path: PathLike) -> None:
+    if os.path.realpath(path) in command_files().inputs:
+        raise GeError(f"{path} is an input of this command, and would be overwritten")
+
+
+def note_input(path: PathLike) -> None:
+    command_files().inputs.add(os.path.realpath(path))
+    if os.path.realpath(path) in command_files().reserved:
+        refuse_input(path)
 
 
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
-    _inputs.get(set()).add(os.path.realpath(path))
+    note_input(path)
     try:
         yield Path(path)
     except OSError as error:
         raise GeError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-@contextlib.contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` only once it is complete."""
-    if os.path.realpath(path) in _inputs.get(set()):
-        raise GeError(f"{path} is an input of this command, and would be overwritten")
-    given, target = Path(path), Path(os.path.realpath(path))
-    draft = target.parent / f".ge-emu-{secrets.token_hex(6)}.tmp"
-    try:
-        if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
-            with given.open("wb") as file:
-                yield file
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise GeError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_text(path: PathLike, text: str) -> None:
-    with writing(path) as file:
-        file.write(text.encode())
 
 
 def csv_text(rows: Iterable[Sequence[object]], text_columns: Collection[int]) -> str:
@@ -122,7 +113,7 @@ def numbered_lines(path: PathLike) -> Iterator[tuple[str, str]]:
 
 def read_json(path: PathLike) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path), object_pairs_hook=lambda pairs: each_once(path, pairs))
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 1] or "the end of the file"
         raise GeError(

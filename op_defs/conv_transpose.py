@@ -71,7 +71,7 @@ class ConvTranspose(Convolution, abstract=True):
         )
         columns = x.reshape(batch, groups, depth, math.prod(counts))
         for position in np.ndindex(*window.kernel):
-            spread = tap(filter, position).mT @ columns
+            spread = tap(filter, position).swapaxes(-1, -2) @ columns
             y[window.seen_at(position, counts)] += spread.reshape(batch, groups * width, *counts)
         inside = (slice(begin, begin + n) for n, (begin, _) in zip(sizes, window.pads))
         return self.with_bias(y[:, :, *inside], bias)
@@ -174,7 +174,7 @@ class Conv2DTranspose(ConvTranspose):
             padded = np.zeros((len(weights), planes * lanes, *kernel), weights.dtype)
             padded[:, :filters] = weights
             by_plane = padded.reshape(len(weights), planes, lanes, -1)
-            return pack_columns(by_plane.mT.reshape(len(weights), -1))
+            return pack_columns(by_plane.swapaxes(-1, -2).reshape(len(weights), -1))
 
         offsets = (bias.value if bias else np.zeros(filters)).astype(np.float32)
         blocked = x if x.layout else g.before_transdata(x)

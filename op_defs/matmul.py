@@ -76,7 +76,8 @@ class MatrixProduct(Op, abstract=True):
 
     def reference(self, x1: Array, x2: Array, bias: Array | None) -> Array:
         a, b = (
-            x.mT if turned and x.ndim > 1 else x for x, turned in zip((x1, x2), self.transposes)
+            x.swapaxes(-1, -2) if turned and x.ndim > 1 else x
+            for x, turned in zip((x1, x2), self.transposes)
         )
         return a @ b if bias is None else a @ b + bias
 

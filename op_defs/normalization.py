@@ -307,10 +307,15 @@ class LRN(Op):
 @imports("BatchNormalization")
 def _import_batch_norm(n: SourceNode) -> Any:
     trains = n.attrs.get("training_mode") or any(value.name for value in n.node.outputs[1:])
-    n.require(not trains and n.attrs.get("spatial", 1))
-    return n.add(
-        BatchNorm, *n.inputs, epsilon=n.attrs["epsilon"], data_format="NCHW", is_training=False
-    )
+    n.require(not trains)
+    attrs = {"epsilon": n.attrs["epsilon"], "data_format": "NCHW", "is_training": False}
+    x, *statistics = n.inputs
+    if n.attrs.get("spatial", 1) or all(statistic.rank == 1 for statistic in statistics):
+        return n.add(BatchNorm, *n.inputs, **attrs)
+    # Opsets 7 and 8 can have statistics for each element of a sample.
+    flat = [n.add("Reshape", statistic, (-1,)) for statistic in statistics]
+    y = n.add(BatchNorm, n.add("Reshape", x, (0, -1)), *flat, **attrs)
+    return n.add("Reshape", y, n.add("Shape", x, dtype=np.dtype(np.int64)))
 
 
 @imports("LayerNormalization")

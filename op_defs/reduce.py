@@ -69,6 +69,7 @@ class Reduction(Op, abstract=True):
         return y if self.keeps_axes else y.squeeze(axes)
 
     def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
+        g.require_dtype(self.lowered, x)
         return g.node(self.lowered, [x, self.stated_axes(x, *rest)], {"keepdims": self.keeps_axes})
 
     @classmethod
@@ -130,6 +131,7 @@ class AxesAsInput(Reduction, abstract=True):
 
     def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Any:
         attrs = {"keepdims": self.keep_dims, "noop_with_empty_axes": self.noop_with_empty_axes}
+        g.require_dtype(self.lowered, x)
         return g.node(self.lowered, [x, g.flat(*rest)], attrs)
 
     @classmethod

@@ -40,7 +40,10 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+# Opset 10's rule: positions round up along an axis that shrinks, and down along the others.
+_BY_SCALE = "ceil_if_shrinking"
+_TF_CENTRES = "tf_half_pixel_for_nn"  # opsets 11 and 12
+_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", _TF_CENTRES)
 
 
 class Resize(Op):
@@ -56,7 +59,7 @@ class Resize(Op):
     exclude_outside = Attr(0)
     extrapolation_value = Attr(0.0)
     mode = Attr("nearest", choices=("nearest", "linear", "cubic"))
-    nearest_mode = Attr("round_prefer_floor", choices=tuple(_NEAREST))
+    nearest_mode = Attr("round_prefer_floor", choices=(*_NEAREST, _BY_SCALE))
     onnx, ulps = "Resize", 64
 
     @staticmethod
@@ -82,7 +85,7 @@ class Resize(Op):
                 scale = np.float32(scales[axis])
                 count = self._scaled(size, scale)
             if scale != 1:
-                taps = self._taps(self._places(size, count, scale), size)
+                taps = self._taps(self._places(size, count, scale), size, scale)
                 ones = [1] * (x.ndim - axis - 1)
                 x = np.sum([x.take(i, axis) * weight.reshape(-1, *ones) for i, weight in taps], 0)
         return x
@@ -91,14 +94,15 @@ class Resize(Op):
         """Where each output falls in the input. In fp32, which decides ties for `nearest`."""
         outputs, transform = np.arange(count, dtype=np.float32), self.coordinate_transformation_mode
         if transform == "align_corners":
-            return outputs * (size - 1) / max(count - 1, 1)
+            return outputs * np.float32(size - 1) / np.float32(max(count - 1, 1))
         if transform == "asymmetric" or (transform == "pytorch_half_pixel" and count == 1):
             return outputs / scale
-        return (outputs + 0.5) / scale - 0.5
+        return (outputs + 0.5) / scale - (0.0 if transform == _TF_CENTRES else 0.5)
 
-    def _taps(self, places: Array, size: int) -> Iterator[tuple[Array, Array]]:
+    def _taps(self, places: Array, size: int, scale: np.float32) -> Iterator[tuple[Array, Array]]:
         if self.mode == "nearest":
-            yield _NEAREST[self.nearest_mode](places).astype(int).clip(0, size - 1), np.ones(1)
+            rule = self.nearest_mode.replace(_BY_SCALE, "ceil" if scale < 1 else "floor")
+            yield _NEAREST[rule](places).astype(int).clip(0, size - 1), np.ones(1)
             return
         reach, a = (1 if self.mode == "linear" else 2), self.cubic_coeff_a
         index = np.floor(places).astype(int) + np.arange(1 - reach, 1 + reach)[:, None]
@@ -113,11 +117,52 @@ class Resize(Op):
         yield from zip(index.clip(0, size - 1), weights)
 
     def lower(self, g: Emitter, x: Tensor, roi: Any, scales: Any, sizes: Any) -> Any:
+        if self.nearest_mode == _BY_SCALE or self.coordinate_transformation_mode == _TF_CENTRES:
+            return self._lower_by_axis(g, x, scales, sizes)
         if sizes and sizes.size != 0:
             # onnxruntime takes an input of unknown length for an empty one.
             fixed = sizes if dims.is_static(sizes.size) else g.Reshape(sizes, [x.rank])
             return super().lower(g, x, None, None, fixed)
         return super().lower(g, x, None, scales)
+
+    def _lower_by_axis(self, g: Emitter, x: Tensor, scales: Any, sizes: Any) -> Any:
+        """Today's ONNX has neither of the old rules, so the positions are computed."""
+        transform = self.coordinate_transformation_mode
+        if self.mode == "cubic" or transform not in ("asymmetric", _TF_CENTRES):
+            raise Unknown
+        lengths, one, half = g.Shape(x), np.float32(1), np.float32(0.5)
+        if sizes and sizes.size != 0:
+            counts = g.flat(sizes)
+            factors = g.Div(g.cast(counts, FLOAT32), g.cast(lengths, FLOAT32))
+        else:
+            counts, factors = g.cast(g.Mul(g.cast(lengths, FLOAT32), scales), INT64), scales
+        y: Any = x
+        for axis in range(x.rank):
+            if holds(lambda: scales and scales.size != 0 and scales.value[axis] == 1):
+                continue
+            scale, last = g.Gather(factors, axis), g.Sub(g.Gather(lengths, axis), 1)
+            outputs = g.cast(g.Range(0, g.Gather(counts, axis), 1), FLOAT32)
+            places = g.Div(g.Add(outputs, half) if transform == _TF_CENTRES else outputs, scale)
+            places = g.Where(g.Equal(scale, one), outputs, places)
+
+            def pixels(index: Any) -> Any:
+                return g.Gather(y, g.Min(g.cast(index, INT64), last), axis=axis)
+
+            below = g.Floor(places)
+            if self.mode == "linear":
+                ones = [1] * (x.rank - axis - 1)
+                weight = g.Reshape(g.cast(g.Sub(places, below), x.dtype), [-1, *ones])
+                low, high = pixels(below), pixels(g.Add(below, one))
+                y = g.Add(g.Mul(low, g.Sub(1.0, weight)), g.Mul(high, weight))
+            elif self.nearest_mode == _BY_SCALE:
+                y = pixels(g.Where(g.Less(scale, one), g.Ceil(places), below))
+            elif self.nearest_mode == "round_prefer_floor":
+                y = pixels(g.Ceil(g.Sub(places, half)))
+            elif self.nearest_mode == "round_prefer_ceil":
+                y = pixels(g.Floor(g.Add(places, half)))
+            else:
+                y = pixels(g.Ceil(places) if self.nearest_mode == "ceil" else below)
+        return g.Identity(y)
 
     def error_scale(self, x: Array, *rest: Any) -> Any:
         return 0.0 if self.mode == "nearest" else np.abs(x).max()
@@ -128,12 +173,19 @@ class Resize(Op):
         mode = draw.choice(*cls.mode.choices)
         scales = np.array([1, 1, *(draw.choice(0.5, 0.75, 1.5, 2, 3) for _ in "hw")], np.float32)
         sizes = draw.ints([*shape[:2], *draw.integers(2, 1, 14)])
+        rules = {
+            "coordinate_transformation_mode": draw.choice(
+                *_TRANSFORMS[: -1 if mode == "cubic" else None]
+            ),
+            "nearest_mode": draw.choice(*_NEAREST),
+        }
+        if mode == "nearest" and draw.choice(False, False, True):
+            rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": _BY_SCALE}
         return {
             "x": draw.tensor(shape, special=mode == "nearest"),
             **draw.choice({"scales": scales}, {"sizes": sizes}),
             "mode": mode,
-            "coordinate_transformation_mode": draw.choice(*_TRANSFORMS),
-            "nearest_mode": draw.choice(*_NEAREST),
+            **rules,
             "exclude_outside": mode == "cubic" and draw.flag(),
         }
 
@@ -264,12 +316,18 @@ def _import_whole_multiple(n: SourceNode, x: Tensor, scales: Any, sizes: Any) ->
 def _import_resampling(
     n: SourceNode, x: Tensor, scales: Any, sizes: Any, attrs: dict[str, Any]
 ) -> Any:
-    if [attrs[name] for name in ("mode", "coordinate_transformation_mode", "nearest_mode")] in (
+    rule = [attrs[name] for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
+    if x.dtype in FLOATS and rule in (
         ["nearest", "asymmetric", "floor"],
+        ["nearest", _TF_CENTRES, "floor"],
         ["nearest", "half_pixel", "round_prefer_floor"],
     ):
         with contextlib.suppress(Unknown):
             return _import_whole_multiple(n, x, scales, sizes)
+    is_old = n.version < 11 or attrs["coordinate_transformation_mode"] == _TF_CENTRES
+    if is_old and x.dtype not in FLOATS:  # a standard node of today could not mean the same
+        wide = n.add("Cast", x, dst_type=np.dtype(np.float64))
+        return n.add("Cast", n.add(Resize, wide, None, scales, sizes, **attrs), dst_type=x.dtype)
     return n.add(Resize, x, None, scales, sizes, **attrs)
 
 
@@ -288,13 +346,15 @@ def _import_resize(n: SourceNode) -> Any:
         return _import_resampling(n, x, scales, sizes, attrs)
     x, scales = n.first(2)
     scales = scales or n.writer.constant(np.array(n.attrs["scales"], np.float32))
-    # The old Resize rounds positions up when it shrinks, and down when it enlarges.
-    shrinks = n.node.op_type == "Resize" and n.attrs["mode"] == "nearest" and scales.value.min() < 1
-    n.require(not shrinks or scales.value.max() <= 1)
+    nearest_mode = "floor"
+    if (n.node.op_type, n.attrs["mode"]) == ("Resize", "nearest") and not holds(
+        lambda: scales.value.min() >= 1
+    ):
+        nearest_mode = "ceil" if holds(lambda: scales.value.max() <= 1) else _BY_SCALE
     attrs = {
         "mode": n.attrs["mode"].removeprefix("bi"),
         "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "ceil" if shrinks else "floor",
+        "nearest_mode": nearest_mode,
     }
     return _import_resampling(n, x, scales, None, attrs)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.errors import GeError, listing
+from ge_emu.errors import Unsupported, listing
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes.grouping import kernels_of
 from ge_emu.schema import graphs, standard
@@ -39,7 +39,7 @@ def lower(
             if native
             else "have no form in standard ONNX"
         )
-        raise GeError(f"these nodes {reason}: {listing(lowering.refused)}")
+        raise Unsupported(f"these nodes {reason}: {listing(lowering.refused)}")
     graphs.remove_dead_nodes(target)
     graphs.remove_unused_constants(target)
     return ir.Model(target, ir_version=standard.IR_VERSION, producer_name="ge-emu")

@@ -47,6 +47,7 @@ class Precision:
     overflow: str = INF_NAN
     clip_weights: bool = True
     keep: frozenset[str] = frozenset()
+    kept_by_type: frozenset[str] = frozenset()  # source nodes that had such a type before fusion
     customized: Mapping[str, PortDtypes] = field(default_factory=dict)
     mix_lists: Mapping[str, str] = field(default_factory=dict)  # changes to the chip's lists
     edge_dtypes: Mapping[str, DType] = field(default_factory=dict)  # of inputs and outputs

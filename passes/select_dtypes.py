@@ -67,6 +67,8 @@ class _Selection:
                     self.visit(body)
             else:
                 self._standard_node(node, foldable)
+            if ports := self._customized_ports(node):
+                self._check_customized(node, ports)
         self.convert.restore_outputs(graph)
 
     def _ge_node(self, bound: Bound, foldable: bool) -> None:
@@ -118,9 +120,7 @@ class _Selection:
         if not data:
             return Choice(None) if support.ai_core else self._off_ai_core(node, support, "")
         origin = self.convert.original_dtype(next(iter(data.values())))
-        customized = self.precision.customized
-        ports = customized.get(node.name or "") or customized.get(TYPE_PREFIX + node.op_type)
-        if ports:
+        if ports := self._customized_ports(node):
             return self._customized(node, support, ports, list(data))
         kept = self._is_kept(node)
         if kept and (wide := [dtype for dtype in (origin, FLOAT32) if dtype in support.dtypes]):
@@ -147,7 +147,9 @@ class _Selection:
 
     def _is_kept(self, node: ir.Node) -> bool:
         names = [*graphs.origin(node), TYPE_PREFIX + node.op_type]
-        return self.precision.mode != ORIGIN and not self.precision.keep.isdisjoint(names)
+        precision = self.precision
+        is_named = any(name in precision.keep or name in precision.kept_by_type for name in names)
+        return is_named and precision.mode != ORIGIN
 
     @staticmethod
     def _incoming(value: ir.Value) -> DType:
@@ -166,6 +168,21 @@ class _Selection:
             message = f"{missing}, and no AI CPU kernel (EZ3003)"
             self.context.report(node, ERROR, "no-kernel", message, KERNEL_TABLE)
         return Choice(None, on_ai_core=False)
+
+    def _customized_ports(self, node: ir.Node) -> PortDtypes | None:
+        customized = self.precision.customized
+        return customized.get(node.name or "") or customized.get(TYPE_PREFIX + node.op_type)
+
+    def _check_customized(self, node: ir.Node, ports: PortDtypes) -> None:
+        """A view, a Cast or an index has no choice of dtype, and its entry must not just vanish."""
+        stated = [*zip(node.inputs, ports.inputs), *zip(node.outputs, ports.outputs)]
+        for value, dtype in stated:
+            if value is not None and not is_among(dtype_of(value), (dtype,)):
+                message = (
+                    f"customize_dtypes cannot make {value.name!r} {dtype} for this "
+                    f"{node.op_type}, where it is {dtype_of(value)}"
+                )
+                self.context.report(node, WARNING, "option", message)
 
     def _customized(
         self, node: ir.Node, support: Support, ports: PortDtypes, data: list[int]

@@ -57,8 +57,8 @@ def test_every_blocker_at_once():
         ("a", "error", "no-parser"),
         ("g", "error", "no-parser"),
         ("c", "error", "no-kernel"),
-        ("c", "error", "limit"),
         ("b", "warning", "ai-cpu"),
+        ("c", "warning", "hazard"),
     ]
     assert all(finding.source for finding in findings)
 
@@ -98,18 +98,20 @@ def test_reported_hazards_come_with_their_source(text, soc, words):
         assert check(text, **weights) == []
 
 
-def test_conv_limits():
-    messages = [
-        f.message
-        for f in check(
-            "y = Conv<pads=[0,256,0,0]>(x, w)", shape="1,1,2,4097", w=normal(1, 1, 1, 256)
-        )
-    ]
-    assert [message.split(",")[0] for message in messages] == [
-        "its filter size is 256",
-        "its pad is 256",
-        "its input width is 4097",
-    ]
+@pytest.mark.parametrize(
+    ("soc", "shape", "filter_width", "expected"),
+    [
+        ("310B4", "1,1,4,8400", 1, []),  # the head of YOLOv8
+        ("310P3", "1,1,1,100000", 255, []),
+        ("310P3", "1,1,1,600", 256, ["warning"]),
+        ("310B4", "1,1,1,600", 511, []),
+        ("910B3", "1,1,1,600", 512, ["warning"]),
+        ("310P3", "1,1,1,W", 256, ["error"]),
+    ],
+)
+def test_no_size_of_a_fixed_convolution_is_refused(soc, shape, filter_width, expected):
+    findings = check("y = Conv(x, w)", shape=shape, soc=soc, w=normal(1, 1, 1, filter_width))
+    assert [f.severity for f in findings if f.severity != "info"] == expected
 
 
 def test_an_invalid_node_is_a_finding_too():

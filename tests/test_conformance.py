@@ -6,9 +6,12 @@ import pytest
 from helpers import normal
 
 import ge_emu
+from ge_emu import GeError, conformance
 from ge_emu.conformance import assert_conforms, catalogue, check_files, check_op, run_case
 from ge_emu.conformance.case import read_case
 from ge_emu.conformance.generate import generate
+from ge_emu.conformance.junit import junit_xml
+from ge_emu.extend import Input, Op, Output
 from ge_emu.op_defs import arithmetic, conv, pool, unary
 from ge_emu.runtime.library import instruction_sets
 from ge_emu.schema.op import REGISTRY
@@ -201,3 +204,56 @@ def test_run_op_goes_by_port_names_and_checks_them():
     ]:
         with pytest.raises(ge_emu.GeError, match=message):
             ge_emu.run_op("Relu", inputs, attrs)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint16, np.float64])
+@pytest.mark.parametrize("fault", ["NoSuchOp", "Neg", "Identity"])
+def test_a_wrong_portable_form_fails_whatever_onnxruntime_can_run(dtype, fault):
+    class Doubled(Op):
+        x = Input([dtype])
+        y = Output(like=x)
+
+        def reference(self, x):
+            return x + x
+
+        def lower(self, g, x):
+            return g.Max(g.node(fault, [x], {}), x)  # onnxruntime has no Max for uint16
+
+    assert not all(result.passed for result in conformance.check_op(Doubled, 4))
+
+
+@pytest.mark.parametrize(
+    ("op", "values", "expected", "passes"),
+    [
+        ("Sqrt", [-1, 4], "[1, 2]", False),
+        ("Exp", [200, 0], "[1, 1]", False),
+        ("Sqrt", [1, 4], "[float('nan'), 2]", False),
+        ("Sqrt", [-1, 4], "[float('nan'), 2]", True),
+    ],
+)
+def test_msopst_judges_what_is_not_finite(tmp_path, op, values, expected, passes):
+    (tmp_path / "e.py").write_text(f"def e(x, y): return [{expected}]")
+    np.float32(values).tofile(tmp_path / "x.bin")
+    tensor = {"type": "float32", "shape": [2]}
+    entry = {
+        "case_name": "c",
+        "op": op,
+        "calc_expect_func_file": "e.py",
+        "error_threshold": [0.1, 1],
+    }
+    entry |= {"input_desc": [tensor | {"value": "x.bin"}], "output_desc": [tensor]}
+    (tmp_path / "c.json").write_text(json.dumps([entry]))
+    assert [result.passed for result in conformance.check_files(tmp_path / "c.json")] == [passes]
+
+
+def test_msopst_inputs_that_are_named_out_of_order(tmp_path):
+    inputs = [{"type": "float32", "shape": [2], "name": name} for name in ("x2", "x1")]
+    entry = {"case_name": "c", "op": "Sub", "input_desc": inputs, "output_desc": inputs[:1]}
+    (tmp_path / "c.json").write_text(json.dumps([entry]))
+    with pytest.raises(GeError, match="x2 is in the place of x1"):
+        conformance.check_files(tmp_path / "c.json")
+
+
+def test_junit_has_the_counts_that_jenkins_requires():
+    (suite,) = ElementTree.fromstring(junit_xml(conformance.check_op("Abs", 1)))
+    assert suite.attrib == {"name": "Abs", "tests": "1", "failures": "0", "errors": "0"}

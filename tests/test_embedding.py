@@ -217,3 +217,10 @@ def test_the_click_model_learns_from_both_parts():
     strangers = feeds | {"user": feeds["user"] + 1}
     wide, both = (roc_auc_score(clicks, run(frozen, x)["click"]) for x in (strangers, feeds))
     assert wide > 0.6 and both > wide + 0.1
+
+
+def test_a_push_with_a_misspelt_feed_changes_nothing():
+    table = EmbeddingTable(2, ShowClickEntry("show", "click"))
+    with pytest.raises(GeError, match="unknown feed 'click'; the choices are: show, clicks"):
+        table.push([1], [[1, 1]], {"show": [1], "clicks": [1]})
+    assert len(table) == 0

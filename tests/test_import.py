@@ -298,3 +298,40 @@ def test_a_classifier_that_gives_maps():
 def test_what_onnxruntime_allows_beyond_the_standard(text):
     model = parse(f"(float[2,3,4,5] x) => (float[] y) {{ {text} }}", last=[-1], huge=[2**63 - 1])
     assert_means_the_same(model, X)
+
+
+@pytest.mark.parametrize("element", ["float", "uint8"])
+@pytest.mark.parametrize("scales", [[0.6, 1.5], [0.6, 0.4], [0.5, 1.1], [2.5, 1], [2, 2]])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_the_nearest_resize_of_opset_10(element, scales, is_constant):
+    scales = np.float32([1, 1, *scales])
+    inputs = f"{element}[1,1,5,7] x" + ", float[4] s" * (not is_constant)
+    weights = {"s": scales} if is_constant else {}
+    model = parse(f"({inputs}) => ({element}[?,?,?,?] y) {{ y = Resize(x, s) }}", 10, **weights)
+    x = np.arange(35, dtype=element.replace("float", "float32")).reshape(1, 1, 5, 7)
+    assert_means_the_same(model, {"x": x} | ({} if is_constant else {"s": scales}))
+
+
+@pytest.mark.parametrize(
+    "rule", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "linear"]
+)
+@pytest.mark.parametrize("sizes", [[10, 14], [3, 11], [5, 4]])
+def test_tensorflows_half_pixel_resize(rule, sizes):
+    mode = 'mode="linear"' if rule == "linear" else f'nearest_mode="{rule}"'
+    text = f"""(float[1,2,5,7] x) => (float[?,?,?,?] y) {{
+        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", {mode}>(x, none, none, s) }}"""
+    model = parse(text, 11, none=np.float32([]), s=[1, 2, *sizes])
+    assert_means_the_same(model, {"x": normal(1, 2, 5, 7)})
+
+
+def test_batch_norm_with_statistics_for_each_element():
+    text = (
+        "(float[N,3,4] x) => (float[N,3,4] y) { y = BatchNormalization<spatial=0>(x, s, b, m, v) }"
+    )
+    s, b, m, v = normal(4, 3, 4)
+    assert_means_the_same(parse(text, 7, s=s, b=b, m=m, v=abs(v)), {"x": normal(2, 3, 4)})
+
+
+def test_a_constant_with_no_value():
+    model = parse("(float[2] x) => (float[2] y) { c = Constant() y = Add(x, c) }")
+    assert [f.message for f in ge_emu.check(model)] == ["node 'c' (Constant): it has no value"]

@@ -44,7 +44,9 @@ def local_ray(tmp_path_factory):
 def kill(monkeypatch):
     """Kills the process of the nth actor that was started."""
     actors, start = [], workers._Actor._start
-    monkeypatch.setattr(workers._Actor, "_start", lambda self: (start(self), actors.append(self)))
+    monkeypatch.setattr(
+        workers._Actor, "_start", lambda self, journal: (start(self, journal), actors.append(self))
+    )
 
     def kill(index):
         pid = ray.get(actors[index].handle.__ray_call__.remote(lambda _: os.getpid()))
@@ -86,3 +88,48 @@ def test_a_worker_that_always_dies_ends_the_run(monkeypatch):
     monkeypatch.setattr(workers, "_MAX_REPLACEMENTS", 2)
     with pytest.raises(GeError, match="died 2 times"):
         workers.Workers(os._exit, [(1,)], ray=True).call("anything")
+
+
+def test_workers_send_nothing_and_have_the_users_home():
+    (settings,) = workers.Workers(eval, [("dict(__import__('os').environ)",)], ray=True).call(
+        "copy"
+    )
+    assert (settings["ORT_DISABLE_TELEMETRY"], settings["HOME"]) == ("1", os.environ["HOME"])
+    assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]
+
+
+def test_an_actor_that_is_killed_for_memory_is_replaced(kill, monkeypatch):
+    table, get = EmbeddingTable(2, ray=True), ray.get
+    rows = table.lookup([1, 2, 3])
+
+    def out_of_memory(reference):
+        monkeypatch.setattr(ray, "get", get)
+        raise ray.exceptions.OutOfMemoryError("the memory monitor chose this actor")
+
+    monkeypatch.setattr(ray, "get", out_of_memory)
+    table.push([2], [[20, 20]])
+    assert len(kill.actors) == 2
+    np.testing.assert_array_equal(table.rows()[1], rows - np.float32([[0], [1], [0]]))
+
+
+def test_a_shard_that_cannot_be_restored_is_never_saved(kill, monkeypatch, tmp_path):
+    monkeypatch.setattr(workers, "_MAX_JOURNAL_CALLS", 0)
+    monkeypatch.setattr(workers, "_MAX_REPLACEMENTS", 1)
+    table = EmbeddingTable(2, ray=True)
+    table.lookup(np.arange(100))
+    table.save(path := tmp_path / "table.npz")
+    actor = kill.actors[0]
+    actor._origin = actor._origin[0], ray.put((b"a lost snapshot",))
+    kill(0)
+    for _ in range(2):
+        with pytest.raises(GeError, match="last save"):
+            table.save(path)
+    assert len(EmbeddingTable.load(path)) == 100
+
+
+def test_a_change_that_reaches_only_some_workers_ends_them_all():
+    lists = workers.Workers(list, [([1],), ([2],)], ray=True)
+    with pytest.raises(GeError, match="ValueError"):
+        lists.call("remove", [(1,), (1,)], changes=True)
+    with pytest.raises(GeError, match="did not reach every"):
+        lists.call("copy")

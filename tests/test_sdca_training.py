@@ -1,12 +1,17 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
+import pandas
 import pytest
+import sklearn
 from helpers import stock
 from problems import CANCER, DIABETES, PROBLEMS, excess
 from scipy import sparse
 from sklearn import datasets, linear_model, model_selection, pipeline, preprocessing
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
 
 from ge_emu import GeError, GeWarning
 from ge_emu.training import SdcaClassifier, SdcaRegressor, libsvm
@@ -167,3 +172,55 @@ def test_a_refused_fit_leaves_the_model_as_it_was():
     with pytest.raises(GeError, match="random_state"):
         model.set_params(random_state=-1).fit([[0], [1]], ["c", "d"])
     assert model.predict([[1]]).tolist() == ["b"]
+
+
+def test_columns_are_checked_by_name():
+    x = pandas.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["age", "pay"])
+    model = SdcaClassifier().fit(x, x.age > 0)
+    assert model.feature_names_in_.tolist() == ["age", "pay"] and model.score(x, x.age > 0) > 0.9
+    with pytest.raises(GeError, match="same order, age, pay"):
+        model.predict(x[["pay", "age"]])
+    with pytest.raises(GeError, match="wage were not there; pay are missing"):
+        model.predict_proba(x.rename(columns={"pay": "wage"}))
+    assert not hasattr(model.fit(x.to_numpy(), x.age > 0), "feature_names_in_")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [SdcaClassifier, SdcaRegressor])
+def test_scikit_learns_own_checks(make):
+    results = check_estimator(make(max_iter=60), on_fail=None)
+    # These two ask for a relative error of 1e-7, which no fit in float32 can give.
+    inexact = {f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")}
+    assert {r["check_name"] for r in results if r["status"] == "failed"} <= inexact
+
+
+def test_metadata_routing_and_random_states():
+    x, y = np.float32([[1], [1], [-1]]), np.array([0, 1, 0])
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = SdcaClassifier(random_state=np.random.RandomState(0))
+        assert make_pipeline(model).fit(x, y).score(x, y) == pytest.approx(2 / 3)
+        weighted = sklearn.clone(make_pipeline(model.set_fit_request(sample_weight=True)))
+        assert weighted.fit(x, y, sample_weight=[1, 50, 50]).predict(x).tolist() == [1, 1, 0]
+
+
+def test_a_fit_outlives_its_checkpoint(tmp_path, monkeypatch):
+    def fill_the_disk(progress):
+        monkeypatch.setattr("os.fsync", lambda descriptor: (tmp_path / "gone/x").touch())
+
+    with pytest.warns(GeWarning, match="checkpoint is out of date"):
+        model = SdcaClassifier().fit(
+            [[1], [-1]], [1, 0], checkpoint=tmp_path / "c", callback=fill_the_disk
+        )
+    assert model.predict([[2]]).tolist() == [1]
+
+
+@pytest.mark.parametrize(("train", "test"), [(1, 0), (0, 1), (0, 0), (1, 1)])
+def test_a_test_file_counts_as_the_training_file_does(cli, train, test):
+    for name, first in (("train.txt", train), ("test.txt", test)):
+        Path(name).write_text(f"1 qid:-1 {first}:1\n-1 qid:-1 {first + 1}:1\n")
+    code, out, err = cli("sdca", "train.txt", "--test", "test.txt", "--json")
+    assert (
+        json.loads(out)["test_accuracy"] == 1
+        if train == test
+        else code == 2 and "start at 1" in err
+    )

@@ -10,7 +10,7 @@ from ge_emu.analysis.hazards import Hazard, compiled_hazards, source_hazards
 from ge_emu.compiler.gears import each_gear
 from ge_emu.compiler.options import Options, Settings
 from ge_emu.compiler.stages import fuse, read_source
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, GeValueError
 from ge_emu.frontend.importer import unknown_ops
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.frontend.parsers import OPSETS
@@ -76,6 +76,8 @@ def check_source(source: ir.Model, settings: Settings, ranks: dict[str, int]) ->
         findings += _cut_out_unknown_ops(model, settings)
         try:
             graph, context = fuse(model, settings, ranks).typed()
+        except GeValueError:  # a fault of the options, not of the model
+            raise
         except GeError as error:
             culprit = next((n for n in types if str(error).startswith(f"node {n!r} ")), None)
             message = f"gear {gear}: {error}" if gear else str(error)

@@ -75,7 +75,7 @@ def compiled_hazards(node: Bound, chip: Chip) -> Iterator[Hazard]:
     """Of a GE node whose dtypes are chosen."""
     op = node.op
     if isinstance(op, Conv2D):
-        yield from _conv_limits(node, op)
+        yield from _conv_limits(node, op, chip)
         if chip.family == "910B" and node.inputs[0].dtype == FLOAT32:
             message = "the 910B runs fp32 convolutions in HF32 (11-bit mantissa): not emulated"
             yield INFO, "hazard", message, "the ATC manual, --allow_hf32"
@@ -106,21 +106,20 @@ def compiled_hazards(node: Bound, chip: Chip) -> Iterator[Hazard]:
         )
 
 
-def _conv_limits(node: Bound, op: Conv2D) -> Iterator[Hazard]:
+def _conv_limits(node: Bound, op: Conv2D, chip: Chip) -> Iterator[Hazard]:
+    """The figures of GE's header are not enforced, but past some of them a slow kernel runs."""
     x, filter, _ = node.inputs
-    _, _, height, width = op.to_first(x.shape)
+    source = "conv_compute.py in CANN 8.1"
     for what, values, limit in (
-        ("filter size", op.filter_shape(filter)[2:], 255),
+        ("filter size", op.filter_shape(filter)[2:], 511 if chip.wide_cube else 255),
         ("stride", op.strides, 63),
         ("pad", op.pads, 255),
         ("dilation", op.dilations, 255),
-        ("input height", [height], 100000),
-        ("input width", [width], 4096),
     ):
         if (most := max((size for size in values if dims.is_static(size)), default=0)) > limit:
-            yield (
-                ERROR,
-                "limit",
-                f"its {what} is {most}, and Conv2D allows at most {limit}",
-                "GE's header for Conv2D",
-            )
+            if what == "filter size" and not dims.is_static(*x.shape):
+                message = f"its {what} is {most}, and with open shapes Conv2D allows {limit}"
+                yield ERROR, "limit", message, source
+            else:
+                message = f"its {what} is {most}: past {limit}, Conv2D is slow, and can time out"
+                yield WARNING, "hazard", message, source

@@ -12,6 +12,8 @@ from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import by_message
 from ge_emu.schema.findings import Finding
 
+MARK = b'<footer class="quiet">Made by ge-emu'  # on every page
+
 _SHOWN = (
     *("node", "op_type", "dtype", "shape", "origin", "overflows", "underflows"),
     *("error", "isolated_error", "peak", "headroom"),

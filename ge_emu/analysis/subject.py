@@ -165,7 +165,12 @@ class Subject:
         # onnxruntime cannot run it: users' ops, a newer opset, bfloat16, AIPP or such padding.
         self.reference_name = "the source model on ideal"
         ideal = replace(
-            self._settings, chip=CHIPS["ideal"], precision=Precision(), switches={}, findings=[]
+            self._settings,
+            chip=CHIPS["ideal"],
+            precision=Precision(),
+            switches={},
+            findings=[],
+            named={},
         )
         return Reference(self.runnable(fuse(model, ideal, {}).graph), narrowed)
 

@@ -13,11 +13,13 @@ from ge_emu.analysis.compare import compare_subject
 from ge_emu.analysis.metrics import Metrics, Thresholds, measure
 from ge_emu.analysis.result import WIDEN, Comparison
 from ge_emu.analysis.subject import Subject
+from ge_emu.compiler.atc_files import normal_key
 from ge_emu.compiler.options import Options
 from ge_emu.compiler.stages import compile_source, read_source
 from ge_emu.errors import GeError, counted, listing
-from ge_emu.files import PathLike, for_json, write_text
+from ge_emu.files import PathLike, for_json
 from ge_emu.frontend.onnx_file import Source
+from ge_emu.outputs import write_result
 from ge_emu.passes.precision import TYPE_PREFIX
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.session import Session
@@ -46,9 +48,16 @@ class Tuning:
 
     def save(self, path: PathLike) -> None:
         """Write the file for `atc --keep_dtype`."""
+        write_result(path, self._text())
+
+    def _text(self, before: bytes = b"") -> bytes:
+        """`before` is a list to extend, whose order and comments stay."""
         if broken := [name for name in self.keep_dtype if not _ONE_LINE.fullmatch(name)]:
             raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
-        write_text(path, "".join(f"{name}\n" for name in self.keep_dtype))
+        lines = before.decode("utf-8-sig", "replace").split("\n")
+        known = {normal_key(line.strip()) for line in lines}
+        added = "".join(f"{name}\n" for name in self.keep_dtype if name not in known)
+        return before + b"\n" * bool(lines[-1]) + added.encode()
 
 
 def tune(

@@ -19,7 +19,15 @@ from ge_emu.files import PathLike
 from ge_emu.frontend.onnx_file import Built
 from ge_emu.op_defs import sparse_embedding
 from ge_emu.schema import graphs, standard
-from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INT64, DType, onnx_type, parse_dtype, store
+from ge_emu.schema.dtypes import (
+    ALL_TYPES,
+    FLOATS,
+    INT64,
+    DType,
+    converted,
+    onnx_type,
+    parse_dtype,
+)
 from ge_emu.schema.op import DOMAIN
 from ge_emu.schema.tensor import Tensor
 from ge_emu.schema.writer import Writer
@@ -165,7 +173,8 @@ class Program(Built):
             if name not in own:
                 faults += [f"{name} is no parameter"] * strict
             elif array.shape != own[name].shape or not _fits(array, own[name].dtype):
-                faults.append(f"{name} is {array.dtype} {list(array.shape)}, for {own[name]!r}")
+                fault = f"{name} is {array.dtype} {list(array.shape)}, for {own[name]!r}"
+                faults.append(fault + ", which cannot hold it" * (array.shape == own[name].shape))
         if faults:
             raise GeValueError(f"the weights do not fit, so none were loaded: {listing(faults)}")
         for name in given.keys() & own.keys():
@@ -201,9 +210,13 @@ class Program(Built):
 
 
 def _fits(array: np.ndarray, dtype: DType) -> bool:
-    if array.dtype in FLOATS or dtype in FLOATS:
-        return array.dtype in FLOATS and dtype in FLOATS
-    return array.dtype in ALL_TYPES and np.array_equal(array.astype(dtype), array)
+    if array.dtype not in ALL_TYPES or (array.dtype in FLOATS) != (dtype in FLOATS):
+        return False
+    try:
+        converted(array, dtype)
+    except ValueError:
+        return False
+    return True
 
 
 def _values(graph: ir.Graph) -> list[ir.Value]:
@@ -212,7 +225,7 @@ def _values(graph: ir.Graph) -> list[ir.Value]:
 
 def frozen(values: Any, dtype: DType) -> np.ndarray:
     """A read-only copy, so that no later change to the caller's array reaches a model."""
-    array = np.array(store(values, dtype), order="C")
+    array = np.array(converted(values, dtype), order="C")
     array.flags.writeable = False
     return array
 

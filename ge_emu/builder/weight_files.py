@@ -8,8 +8,17 @@ import safetensors.numpy
 
 from ge_emu.array_files import read_arrays, write_arrays
 from ge_emu.errors import GeValueError
-from ge_emu.files import PathLike, reading, writing
+from ge_emu.files import PathLike, reading
+from ge_emu.outputs import writing
 from ge_emu.schema.dtypes import BFLOAT16
+
+# safetensors' own table lacks the types that ml_dtypes adds to numpy.
+_DTYPES = {
+    **{f"{kind}{bits}": f"{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+    **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    "C64": "complex64",
+}
 
 
 def _is_npz(path: PathLike) -> bool:
@@ -25,10 +34,17 @@ def read(path: PathLike) -> dict[str, np.ndarray]:
             raise GeValueError(f"{path} holds one array with no name")
         return arrays
     try:
-        with reading(path):
-            return safetensors.numpy.load_file(path)
+        with reading(path) as file:
+            tensors = safetensors.deserialize(file.read_bytes())
     except safetensors.SafetensorError as error:
         raise GeValueError(f"{path} is cut off, or is not a safetensors file") from error
+    for name, tensor in tensors:
+        if tensor["dtype"] not in _DTYPES:
+            raise GeValueError(f"{path}: {name} is {tensor['dtype']}, which numpy cannot hold")
+    return {
+        name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in tensors
+    }
 
 
 def write(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:

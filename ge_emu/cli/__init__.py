@@ -7,8 +7,9 @@ from typing import Any
 
 import typer
 
-from ge_emu.cli import analyse, atc, bench, build, demo, export, ops, sdca
+from ge_emu.cli import analyse, atc, bench, build, common, demo, export, ops, sdca
 from ge_emu.cli.common import BAD_INPUT, tell
+from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
 from ge_emu.errors import GeError
 from ge_emu.files import protecting_inputs
 from ge_emu.interruption import ending_runs_on_ctrl_c
@@ -36,9 +37,9 @@ for command in (
     export.export,
     ops.conform,
     sdca.sdca,
-    bench.bench,
 ):
-    app.command()(command)
+    app.command(cls=common.Command)(command)
+app.command(cls=bench.Command)(bench.bench)
 app.command(context_settings=atc.SETTINGS)(atc.atc)
 
 ops_app = typer.Typer(invoke_without_command=True, **_STYLE)
@@ -49,11 +50,12 @@ app.add_typer(ops_app, name="ops")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c():
+    with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c(), tolerant_stderr():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
-            app(arguments, prog_name="ge-emu")
-        except GeError as error:
+            with tolerant_stdout():
+                app(arguments, prog_name="ge-emu")
+        except (GeError, OSError) as error:
             tell(f"error: {error}")
             sys.exit(BAD_INPUT)
         except MemoryError:

@@ -12,7 +12,8 @@ from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import counted
-from ge_emu.files import allow_update, is_same_file, write_text
+from ge_emu.files import allow_update, is_same_file
+from ge_emu.outputs import Destination, check_folder
 
 if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
@@ -29,7 +30,11 @@ def _study(
     from ge_emu.analysis.subject import Subject
 
     subject = Subject(model, options, threads)
-    return subject, common.samples(inputs, subject.compiled, seed)
+    samples = common.samples(inputs, subject.compiled, seed)
+    _first_shapes(samples)
+    for path, shape in getattr(samples, "deduced_shapes", {}).items():
+        common.tell(f"note: by its length, {path} has shape {list(shape)}")
+    return subject, samples
 
 
 def _first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
@@ -101,7 +106,7 @@ def compare(
     limits: common.Limits = None,
     layers: Annotated[bool, Option("--layers", help="Print every layer.")] = False,
     csv: Annotated[
-        Path | None, Option(metavar="FILE", help="Write every layer in msit's columns.")
+        str | None, Option(metavar="FILE", help="Write every layer in msit's columns.")
     ] = None,
     seed: common.Seed = 0,
     threads: common.Threads = None,
@@ -109,13 +114,14 @@ def compare(
 ) -> None:
     """Compare the chip's results with fp32, layer by layer."""
     thresholds = common.thresholds(limits)
+    table = common.optional_file(csv, f"{model.stem}.compare.csv")
     comparison = _compare(*_study(model, options, inputs, seed, threads), thresholds)
-    if csv:
-        write_text(csv, comparison.to_csv())
     if as_json:
         say_json(comparison.to_dict())
     else:
         describe(comparison, layers)
+    if table:
+        table.write(comparison.to_csv())
     common.finish(comparison.passed)
 
 
@@ -125,8 +131,13 @@ def tune(
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The file to write.  [default: MODEL.keep_dtype.cfg]"),
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write.  [default: MODEL.keep_dtype.cfg]",
+        ),
     ] = None,
     limits: common.Limits = None,
     seed: common.Seed = 0,
@@ -137,26 +148,36 @@ def tune(
     from ge_emu.compat.atc.command import atc_command
 
     thresholds = common.thresholds(limits)
-    subject, samples = _study(model, options, inputs, seed, threads)
-    tuning, written, command = _tune(subject, samples, thresholds), None, None
-    if tuning.passed and tuning.keep_dtype:
-        written = output or model.with_suffix(".keep_dtype.cfg")
-        given: Any = options.get("keep_dtype")
-        if is_same_file(written, given):  # the new list has all of the old one
-            allow_update(written)
-        tuning.save(written)
-        command = atc_command(model, written, options, subject.compiled.soc, _first_shapes(samples))
-    if as_json:
-        say_json(tuning.to_dict() | {"file": written and str(written), "command": command})
+    default, given = common.beside(model, ".keep_dtype.cfg"), options.get("keep_dtype")
+    old = b""
+    if isinstance(given, Path) and is_same_file(output or default, given):
+        check_folder(given.parent)
+        subject, samples = _study(model, options, inputs, seed, threads)
+        allow_update(given)  # the user named it, and it only gains lines
+        destination, old = Destination(given, default), given.read_bytes()
     else:
-        say(tuning.verdict)
-        for name, metrics in tuning.outputs.items():
-            say(
-                f"Output {name}: cosine {metrics.cosine:.6f}, "
-                f"relative distance {metrics.relative_distance:.3g}"
-            )
-        if written:
-            say(f"Wrote {written}. Compile for the card with:\n  {command}")
+        destination = Destination(output, default)
+        subject, samples = _study(model, options, inputs, seed, threads)
+    tuning, written, command = _tune(subject, samples, thresholds), None, None
+    try:
+        if tuning.passed and tuning.keep_dtype:
+            written = destination.write(tuning._text(before=old))
+            soc, shapes = subject.compiled.soc, _first_shapes(samples)
+            command = atc_command(model, written, options, soc, shapes)
+    finally:
+        if as_json:
+            say_json(tuning.to_dict() | {"file": written and str(written), "command": command})
+        else:
+            say(tuning.verdict)
+            for name, metrics in tuning.outputs.items():
+                say(
+                    f"Output {name}: cosine {metrics.cosine:.6f}, "
+                    f"relative distance {metrics.relative_distance:.3g}"
+                )
+            if written:
+                say(f"Wrote {written}. Compile for the card with:\n  {command}")
+            elif tuning.passed and tuning.keep_dtype:
+                say("\n  ".join(["Keep:", *tuning.keep_dtype]))
     common.finish(tuning.passed)
 
 
@@ -165,7 +186,7 @@ def check(
     options: "Options",
     model: common.Model,
     check_report: Annotated[
-        Path | None,
+        str | None,
         Option(
             "--check-report",
             "--check_report",
@@ -178,9 +199,8 @@ def check(
     """List every blocker and hazard, with no input data."""
     from ge_emu.compiler.stages import by_message, summary
 
+    report = common.optional_file(check_report, "check_result.json")
     findings = ge_emu.check(model, **options)
-    if check_report:
-        write_text(check_report, json.dumps(findings.to_check_result(), indent=4) + "\n")
     if as_json:
         say_json({"passed": findings.passed, "findings": list(map(asdict, findings))})
     else:
@@ -198,6 +218,8 @@ def check(
                 f"{finding.severity}: {summary(finding, nodes)}"
                 + (f"\n  source: {finding.source}" if finding.source else "")
             )
+    if report:
+        report.write(json.dumps(findings.to_check_result(), indent=4) + "\n")
     common.finish(findings.passed)
 
 
@@ -207,8 +229,13 @@ def report(
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The page to write.  [default: MODEL.report.html]"),
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The page to write.  [default: MODEL.report.html]",
+        ),
     ] = None,
     with_fix: Annotated[
         bool, Option("--tune", help="If the model fails, also search for the fix.")
@@ -219,9 +246,10 @@ def report(
     as_json: common.Json = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
-    from ge_emu.analysis.report import render
+    from ge_emu.analysis.report import MARK, render
 
     thresholds = common.thresholds(limits)
+    page = Destination(output, common.beside(model, ".report.html"), MARK)
     subject, samples = _study(model, options, inputs, seed, threads)
     comparison = _compare(subject, samples, thresholds)
     tuning = (
@@ -229,15 +257,12 @@ def report(
         if with_fix and not comparison.passed
         else None
     )
-    output = output or model.with_suffix(".report.html")
     sized = subject.compiled._sized(_first_shapes(samples))
-    write_text(
-        output, render(model.name, sized, comparison, ge_emu.check(model, **options), tuning)
-    )
+    if not as_json:
+        say(comparison.verdict)
+    path = page.write(render(model.name, sized, comparison, ge_emu.check(model, **options), tuning))
     if as_json:
-        say_json(
-            {"verdict": comparison.verdict, "passed": comparison.passed, "output": str(output)}
-        )
+        say_json({"verdict": comparison.verdict, "passed": comparison.passed, "output": str(path)})
     else:
-        say(f"{comparison.verdict}\nWrote {output}")
+        say(f"Wrote {path}")
     common.finish(comparison.passed)

@@ -8,11 +8,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ge_emu.cli import common
 from ge_emu.cli.common import say, tell
 from ge_emu.errors import GeError, unknown_name
+from ge_emu.outputs import check_folder
 
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 HOST_TIMES = "host times of the emulator, which say nothing of a card's"
+
+
+class Command(common.Command):
+    def repeated(self, flag: str, values: list[Any]) -> None:
+        tell(f"note: {flag} is given twice, and as in ais_bench, the last wins")
 
 
 def _flag(name: str, help: str, *others: str, **settings: Any) -> Any:
@@ -68,7 +75,7 @@ def bench(
     """Run a compiled model over files, as ais_bench does. Its times are this host's."""
     from ge_emu.compat.ais_bench import InferSession, batches
     from ge_emu.compiler.model import TensorSpec
-    from ge_emu.files import write_text
+    from ge_emu.outputs import write_text
 
     idle = {
         "dump": _truth(dump) or _truth(dump_npy),
@@ -114,6 +121,9 @@ def bench(
     mode = "dymshape" if shape or series or _truth(own_shapes) else "dymdims"
     folder = output and output / (dirname or time.strftime("%Y_%m_%d-%H_%M_%S"))
 
+    if folder:
+        check_folder(folder)
+        check_folder(folder.parent)
     files: list[dict[str, list[str]]] = []
     seen: list[int] = []
     for batch in work:

@@ -12,7 +12,7 @@ from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import GeError, counted
-from ge_emu.files import is_same_file, write_text, writing
+from ge_emu.outputs import Destination, check_folder, names_a_folder, reserve, writing
 
 if TYPE_CHECKING:
     from ge_emu.compiler.chip_view.kernels import Kernel
@@ -59,22 +59,26 @@ def compile(
     options: "Options",
     model: common.Model,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Where to save it.  [default: MODEL.om.onnx]")
+        str | None,
+        Option(
+            "--output", "-o", metavar="FILE", help="Where to save it.  [default: MODEL.om.onnx]"
+        ),
     ] = None,
     kernels: Annotated[bool, Option("--kernels", help="Print every kernel.")] = False,
     op_summary: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the kernels in op_summary's columns.")
+        str | None, Option(metavar="FILE", help="Write the kernels in op_summary's columns.")
     ] = None,
     as_json: common.Json = False,
 ) -> None:
     """Compile a model for a chip, save it, and show its kernels, time and memory."""
+    from ge_emu.compiler.saved import FORMAT_KEY
+
+    destination = Destination(output, common.beside(model, ".om.onnx"), FORMAT_KEY.encode())
+    table = common.optional_file(op_summary, f"{model.stem}.op_summary.csv")
     compiled = ge_emu.compile(model, **options)
-    output = output or model.with_suffix(".om.onnx")
-    if is_same_file(output, op_summary):
-        raise GeError("--output and --op-summary must be different files")
-    compiled.save(output)
-    if op_summary:
-        write_text(op_summary, compiled.op_summary())
+    compiled.save(path := destination.settled())
+    if table:
+        table.write(compiled.op_summary())
     if as_json:
         lists: dict[str, list[Any]] = {
             "kernels": compiled.kernels,
@@ -83,7 +87,7 @@ def compile(
             "near_misses": compiled.near_misses,
         }
         facts = {
-            "output": str(output),
+            "output": str(path),
             "soc": compiled.soc,
             "precision_mode": compiled.precision_mode,
             "fusions": compiled.fusions,
@@ -93,7 +97,7 @@ def compile(
         say_json(facts | {name: list(map(asdict, items)) for name, items in lists.items()})
     else:
         describe(compiled, kernels)
-        say(f"Saved {output}")
+        say(f"Saved {path}")
 
 
 def compiled_model(
@@ -114,19 +118,34 @@ def _save(path: Path, results: dict[str, Any]) -> None:
 
     from ge_emu.array_files import write_arrays
 
-    if not all(isinstance(result, np.ndarray) for result in results.values()):
-        raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
     if path.suffix.lower() == ".npz":
         write_arrays(path, results)
-    elif len(results) > 1:
-        raise GeError(f"the model has {len(results)} outputs, and {path} can hold one: use a .npz")
-    else:
-        (result,) = results.values()
-        with writing(path) as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, result)
-            else:
-                file.write(result.tobytes())
+        return
+    (result,) = results.values()
+    with writing(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, result.astype(str) if result.dtype == object else result)
+        else:
+            file.write(result.tobytes())
+
+
+def _result_files(output: str, model: "CompiledModel", names: list[str]) -> list[Path]:
+    """One for each sample. Whatever would stop them from being written is an error now."""
+    outputs, suffix = model.outputs, Path(output).suffix.lower()
+    if any(spec.dtype is None for spec in outputs):
+        raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
+    if names_a_folder(output) or suffix not in (".npz", ".npy", ".bin"):
+        check_folder(output)
+        return [Path(output, f"{name}.out.npz") for name in names]
+    if len(names) > 1:
+        raise GeError(f"there are {len(names)} samples, so --output must be a folder")
+    if suffix != ".npz" and len(outputs) > 1:
+        raise GeError(
+            f"the model has {len(outputs)} outputs, and {output} can hold one: use a .npz"
+        )
+    if suffix == ".bin" and outputs[0].dtype == object:
+        raise GeError(f"the model gives strings, which {output} cannot hold: use a .npy")
+    return [reserve(output)]
 
 
 def _summary(result: Any) -> dict[str, Any]:
@@ -148,10 +167,11 @@ def run(
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[
-        Path | None,
+        str | None,
         Option(
             "--output",
             "-o",
+            metavar="PATH",
             help="A .npz, .npy or .bin file; or a folder, for one .npz for each sample.",
         ),
     ] = None,
@@ -166,14 +186,12 @@ def run(
     compiled = compiled_model(model, options)
     samples = common.samples(inputs, compiled, seed)
     names = getattr(samples, "names", ["random"])
-    is_file = output is not None and output.suffix.lower() in (".npz", ".npy", ".bin")
-    if is_file and len(samples) > 1:
-        raise GeError(f"there are {len(samples)} samples, so --output must be a folder")
+    files = [] if output is None else _result_files(output, compiled, names)
     session, summaries = ge_emu.Session(compiled, backend, threads), {}
-    for feeds, name in zip(common.progress(samples, "Running"), names):
+    for index, (feeds, name) in enumerate(zip(common.progress(samples, "Running"), names)):
         results = session.run(feeds)
-        if output is not None:
-            _save(output if is_file else output / f"{name}.out.npz", results)
+        if files:
+            _save(files[index], results)
         summaries[name] = {key: _summary(result) for key, result in results.items()}
     if as_json:
         say_json(summaries)

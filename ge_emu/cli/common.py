@@ -1,5 +1,6 @@
 """What the commands share: arguments, input files, and how they print."""
 
+import contextlib
 import json
 import re
 import sys
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, each_once
 from ge_emu.files import for_json
+from ge_emu.outputs import Destination
 
 if TYPE_CHECKING:
     from ge_emu.compiler.model import CompiledModel
@@ -48,6 +51,34 @@ Limits = Annotated[
 ]
 
 
+class Command(TyperCommand):
+    """Its parser would keep only the last value of a flag that is given twice."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        order = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in dict.fromkeys(order):
+            if order.count(flag) > 1 and not flag.multiple:
+                values = []
+                for end in range(1, len(args) + 1):
+                    with contextlib.suppress(Exception):  # it ends between a flag and its value
+                        values.append(self.make_parser(ctx).parse_args(args[:end])[0][flag.name])
+                if len(distinct := list(dict.fromkeys(values))) > 1:
+                    self.repeated(flag.opts[0], distinct)
+        return super().parse_args(ctx, args)
+
+    def repeated(self, flag: str, values: list[Any]) -> None:
+        raise GeError(f"{flag} is given twice, as {values[0]!r} and as {values[1]!r}")
+
+
+def beside(model: Path, suffix: str) -> Path:
+    return model.parent / f"{model.stem}{suffix}"
+
+
+def optional_file(given: str | None, default: str) -> Destination | None:
+    """For a file that is written only on request. It has the `default` name in a folder."""
+    return None if given is None else Destination(given, default)
+
+
 def load_plugins(files: Iterable[Path] | None) -> None:
     from ge_emu import plugins
 
@@ -61,7 +92,7 @@ def samples(inputs: Sequence[str] | None, model: "CompiledModel", seed: int) -> 
     from ge_emu.runtime.feeds import FeedFiles, random_feeds
 
     if inputs:
-        return FeedFiles(inputs, model.inputs)
+        return FeedFiles(inputs, model)
     feeds = random_feeds(model._example_inputs(), seed)
     tell(
         f"note: no --input, so the input is random (seed {seed}); real data can have another range"
@@ -72,16 +103,16 @@ def samples(inputs: Sequence[str] | None, model: "CompiledModel", seed: int) -> 
 def thresholds(limits: Iterable[str] | None) -> Any:
     from ge_emu.analysis.metrics import Thresholds
 
-    changes = {}
+    changes = []
     for limit in limits or ():
         name, _, value = limit.partition("=")
         try:
-            changes[name.strip().replace("-", "_")] = float(value)
+            changes.append((name.strip().replace("-", "_"), float(value)))
         except ValueError:
             raise GeError(
                 f"--threshold takes NAME=VALUE, such as cosine=0.999, not {limit!r}"
             ) from None
-    return Thresholds.of(changes)
+    return Thresholds.of(each_once("--threshold", changes))
 
 
 def progress(items: Any, what: str) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import ge_emu
 from ge_emu.cli import analyse, build, common
 from ge_emu.cli.common import say
 from ge_emu.errors import GeError
+from ge_emu.outputs import Destination
 
 _FILES = ("net.onnx", "input.npz", "keep_dtype.cfg", "report.html")
 
@@ -19,21 +20,23 @@ def demo(
     ),
 ) -> None:
     """Watch a small model overflow, and get fixed. Needs no download."""
-    from ge_emu.analysis.report import render
-    from ge_emu.array_files import write_arrays
-    from ge_emu.files import write_text, writing
+    from ge_emu.analysis.report import MARK, render
+    from ge_emu.array_files import archive
     from ge_emu.models.demo import demo_feeds, demo_model
 
     path, feeds = folder / "net.onnx", demo_feeds()
     source = demo_model().SerializeToString()
-    taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not (path.is_file() and path.read_bytes() == source):
-        raise GeError(
-            f"the demo would overwrite {folder / taken[0]}: choose another folder with -o"
-        )
-    with writing(path) as file:
-        file.write(source)
-    write_arrays(folder / "input.npz", feeds)
+    if any((folder / name).exists() for name in _FILES) and not (
+        path.is_file() and path.read_bytes() == source
+    ):
+        taken = next(name for name in _FILES if (folder / name).exists())
+        raise GeError(f"the demo would overwrite {folder / taken}: choose another folder with -o")
+
+    def write(name: str, content: str | bytes, mark: bytes = b"") -> Path:
+        return Destination(None, folder / name, mark).write(content)
+
+    write("net.onnx", source)
+    write("input.npz", archive(feeds))
 
     say("1. Compile a small conv net that ends in an RMS norm.\n")
     model = ge_emu.compile(path)
@@ -45,11 +48,10 @@ def demo(
 
     say("\n3. Search for the fix.\n")
     tuning = ge_emu.tune(path, feeds)
-    tuning.save(folder / "keep_dtype.cfg")
+    write("keep_dtype.cfg", tuning._text())
     say(f"{tuning.verdict}\nKeep: {', '.join(tuning.keep_dtype)}")
 
-    write_text(
-        folder / "report.html", render(path.name, model, comparison, ge_emu.check(path), tuning)
-    )
-    say(f"\n4. Open {folder / 'report.html'}. The model, its input and the fix are beside it.")
+    page = render(path.name, model, comparison, ge_emu.check(path), tuning)
+    written = write("report.html", page, MARK)
+    say(f"\n4. Open {written}. The model, its input and the fix are beside it.")
     common.finish(tuning.passed)

@@ -10,6 +10,7 @@ import ge_emu
 from ge_emu.cli import build, common
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.errors import GeError, unknown_name
+from ge_emu.outputs import Destination
 
 if TYPE_CHECKING:
     from ge_emu.builder import Program
@@ -54,7 +55,9 @@ def export(
             "an example's name; or an ONNX file.",
         ),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")
+    ],
     form: Annotated[str, Option(help="portable, ge or executable.")] = "portable",
     weights: Annotated[
         Path | None, Option(metavar="FILE", help="A .npz or .safetensors file for a Program.")
@@ -64,6 +67,8 @@ def export(
     """Write a model as ONNX. The default chip is 'ideal'; with --soc, the rounding is in it."""
     from ge_emu.frontend.onnx_file import write_model
 
+    stem = Path(model.rpartition(":")[2]).stem
+    destination = Destination(output, f"{stem}.{form}.onnx")
     if ".py:" in model or (model.isidentifier() and not Path(model).exists()):
         program = _program(model, weights)
         if form == "ge" and all(value is None for value in options.values()):
@@ -76,8 +81,8 @@ def export(
         raise GeError("--weights is for a Program, not for an ONNX file")
     else:
         written = build.compiled_model(Path(model), options, default_soc="ideal")._as_model(form)
-    write_model(written, output)
+    write_model(written, path := destination.settled())
     if as_json:
-        common.say_json({"output": str(output), "form": form})
+        common.say_json({"output": str(path), "form": form})
     else:
-        common.say(f"Wrote {output}")
+        common.say(f"Wrote {path}")

@@ -110,17 +110,17 @@ def conform(
     save: Annotated[Path, Option(metavar="FOLDER", help="Where failing cases are saved.")] = Path(
         "conform-failures"
     ),
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
+    junit: Annotated[str | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
     plugin: common.Plugins = None,
     as_json: common.Json = False,
 ) -> None:
     """Check ops' kernels and shape rules against their numpy references."""
     from ge_emu.conformance import check_files, check_op
     from ge_emu.conformance.junit import junit_xml
-    from ge_emu.files import write_text
     from ge_emu.schema.op import REGISTRY
 
     common.load_plugins(plugin)
+    report = common.optional_file(junit, "junit.xml")
     results = []
     for target in common.progress(targets or sorted(REGISTRY), "Checking"):
         is_path = target not in REGISTRY and (Path(target).exists() or not target.isidentifier())
@@ -128,8 +128,6 @@ def conform(
             check_files([target], seed, save) if is_path else check_op(target, cases, seed, save)
         )
     failed = [result for result in results if not result.passed]
-    if junit:
-        write_text(junit, junit_xml(results))
     if as_json:
         say_json(
             {"passed": not failed, "cases": [asdict(r) | {"passed": r.passed} for r in results]}
@@ -140,4 +138,6 @@ def conform(
             say(f"{result.op} {result.case}: {result.failure}{replay}")
         ops = counted(len({result.op for result in results}), "op")
         say(f"{len(results) - len(failed)} of {counted(len(results), 'case')} pass, over {ops}.")
+    if report:
+        report.write(junit_xml(results))
     common.finish(not failed)

@@ -7,7 +7,19 @@ from typer import Argument, Option
 
 from ge_emu.cli import common
 from ge_emu.errors import GeError, counted, unknown_name
-from ge_emu.files import is_same_file, writing
+from ge_emu.files import is_same_file
+from ge_emu.outputs import names_a_folder
+
+
+def _check_index_base(known: Any, scored: Any, train: Path, test: Path) -> None:
+    """The test file counts as the training file does. LIBSVM starts at 1, and scikit-learn at 0."""
+    used, found = set(known.indices.tolist()), set(scored.indices.tolist())
+    if 0 in found - used:
+        raise GeError(f"{test} has the index 0, but the indices of {train} start at 1")
+    if 0 in used and found == {index + 1 for index in used}:
+        raise GeError(f"the indices of {test} start at 1, but those of {train} at 0")
+    if 0 in used - found and max(used) + 1 == max(found, default=0):
+        common.tell(f"note: {test} is read from index 0, like {train}, though it may start at 1")
 
 
 def sdca(
@@ -29,11 +41,11 @@ def sdca(
         str | None, Option(metavar="ADDRESS", help="Run them on this Ray cluster.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Keep progress here, and go on from it.")
+        str | None, Option(metavar="FILE", help="Keep progress here, and go on from it.")
     ] = None,
     test: Annotated[Path | None, Option(metavar="FILE", help="A LIBSVM file to score.")] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write the model as ONNX.")
+        str | None, Option("--output", "-o", metavar="FILE", help="Write the model as ONNX.")
     ] = None,
     seed: Annotated[int, Option(min=0, help="The seed of the visiting order.")] = 0,
     as_json: common.Json = False,
@@ -45,13 +57,18 @@ def sdca(
     losses = {name.removesuffix("_loss"): kind for name, kind in LOSSES.items()}
     if (loss := loss.removesuffix("_loss")) not in losses:
         raise unknown_name("loss", loss, losses)
-    if is_same_file(output, checkpoint):
+    if checkpoint and names_a_folder(checkpoint):
+        checkpoint = str(Path(checkpoint, f"{train.stem}.checkpoint.npz"))
+    destination = common.optional_file(output, f"{train.stem}.onnx")
+    if destination and is_same_file(destination.path, checkpoint):
         raise GeError("--output and --checkpoint must be different files")
     files = {"train": libsvm.read(train)} | ({"test": libsvm.read(test)} if test else {})
     x, y = files["train"]
     if test and losses[loss].classifies and (new := set(files["test"][1]) - set(y)):
         raise GeError(f"{test} has the label {min(new):g}, which {train} does not")
     first, width = int(0 not in x.indices), x.shape[1]  # indices usually start at 1
+    if test:
+        _check_index_base(x, files["test"][0], train, test)
     model = (SdcaClassifier if losses[loss].classifies else SdcaRegressor)(
         loss=loss,
         l1=l1,
@@ -82,10 +99,8 @@ def sdca(
     for name, (features, labels) in files.items():
         features.resize((len(labels), width))  # an index that training never saw has no weight
         facts[f"{name}_{measure}"] = model.score(features[:, first:], labels)
-    if output:
-        with writing(output) as file:
-            file.write(model.to_onnx().SerializeToString())
-        facts["output"] = str(output)
+    if destination:
+        facts["output"] = str(destination.write(model.to_onnx().SerializeToString()))
     if as_json:
         common.say_json(facts)
     else:

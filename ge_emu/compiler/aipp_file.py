@@ -159,6 +159,8 @@ def related_input(config: AippConfig, graph: ir.Graph) -> ir.Value:
         return graph.inputs[rank]
     if name not in inputs:
         raise config.error("related_input_name", str(unknown_name("input", name, inputs)))
+    if "related_input_rank" in config.values and list(inputs).index(name) != rank:
+        raise config.error("related_input_rank", f"input number {rank} is not {name!r}")
     return inputs[name]
 
 

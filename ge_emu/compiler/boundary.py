@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from ge_emu.compiler.aipp_file import AippConfig, read_aipp, related_input
 from ge_emu.compiler.shapes import GEAR_OPTIONS, Shapes
-from ge_emu.errors import GeError, punctuation_hint, unknown_name
+from ge_emu.errors import GeError, each_once, punctuation_hint, unknown_name
 from ge_emu.schema import graphs
 from ge_emu.schema.dtypes import FLOAT16, FLOATS, NUMBERS, DType, is_among, parse_dtype
 from ge_emu.schema.tensor import dtype_of
 
 _FORMATS = ("NCHW", "NHWC", "NCDHW", "ND")
-_EVERY_OUTPUT = ""
+_EVERY_OUTPUT = "every output"
 
 
 def _entries(given: str | Iterable[str] | None) -> list[str]:
@@ -79,18 +79,19 @@ class Boundary:
 
 
 def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DType]:
-    types = {}
+    types = []
     for entry in _entries(given):
         output, _, name = entry.rpartition(":")
         try:
-            types[output] = parse_dtype(name.strip())
+            dtype = parse_dtype(name.strip())
         except GeError as error:
             raise GeError(f"output_type: {error} (E10001){punctuation_hint(entry)}") from None
-        if types[output] not in NUMBERS:
+        if dtype not in NUMBERS:
             raise GeError(f"output_type cannot be {name} (E10001)")
         if output and output not in out_nodes:
             raise GeError(f"output_type names {output!r}, which is not in out_nodes (E10001)")
-    return types
+        types.append((output or _EVERY_OUTPUT, dtype))
+    return each_once("output_type", types)
 
 
 def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:

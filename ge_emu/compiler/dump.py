@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf import text_format
 
 from ge_emu.errors import GeError, GeWarning
-from ge_emu.files import write_text
+from ge_emu.outputs import unclaimed, write_text
 from ge_emu.schema import graphs
 from ge_emu.schema.bound import Bound
 from ge_emu.schema.dtypes import ge_name
@@ -45,7 +45,10 @@ def dumper(graph_id: int) -> Callable[[str, ir.Graph], None]:
         if levels.get(level, any(part in stage for part in level.split("|"))):
             model = onnx.ModelProto(producer_name="ge-emu", graph=ge_graph(graph, detail))
             name = f"ge_onnx_{next(_numbers):08}_graph_{graph_id}_{stage}.pbtxt"
-            write_text(folder / name, text_format.MessageToString(model))
+            write_text(
+                unclaimed(folder / name, b'producer_name: "ge-emu"'),
+                text_format.MessageToString(model),
+            )
 
     return dump
 

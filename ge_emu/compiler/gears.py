@@ -31,7 +31,7 @@ def blaming_gear(gear: str) -> Iterator[None]:
     except GeError as error:
         if not gear:
             raise
-        raise GeError(f"gear {gear}: {error}") from error
+        raise type(error)(f"gear {gear}: {error}") from error
 
 
 class WeightPool:

@@ -18,6 +18,7 @@ from ge_emu.passes.precision import (
     MODES_V2,
     ORIGIN,
     TYPE_PREFIX,
+    PortDtypes,
     Precision,
 )
 from ge_emu.schema.chips import DEFAULT_CHIP, Chip, find_chip, known_op_types
@@ -103,18 +104,26 @@ def resolve(options: Options) -> Settings:
 
     keep = {atc_files.normal_key(entry): place for place, entry in _lines("keep_dtype", options)}
     # A line that starts with # keeps the node of that name, if there is one, or is a comment.
-    named, customized = {key: place for key, place in keep.items() if key[:1] != "#"}, {}
+    named = {key: place for key, place in keep.items() if key[:1] != "#"}
+    customized: dict[str, PortDtypes] = {}
     for place, line in _lines("customize_dtypes", options):
         if line.startswith("#"):
             continue
-        key, customized[key] = atc_files.parse_customized(place, line)
+        key, ports = atc_files.parse_customized(place, line)
+        if customized.setdefault(key, ports) != ports:
+            raise GeError(f"{place}: {key!r} is given twice, with different dtypes")
         named[key] = place
     mix_lists, notes = _mix_lists(options.get("modify_mixlist"), chip, mode)
     if keep and mode == ORIGIN:
         notes.append(f"keep_dtype has no effect under {ORIGIN}")
     clip = options.get("weight_clip")
     precision = Precision(
-        mode, overflow, clip is None or bool(clip), frozenset(keep), customized, mix_lists
+        mode,
+        overflow,
+        clip is None or bool(clip),
+        frozenset(keep),
+        customized=customized,
+        mix_lists=mix_lists,
     )
     switches, ignored = resolve_switches(
         options.get("fusion_switch") or {}, options.get("fusion_switch_file")
@@ -165,8 +174,6 @@ def _mix_lists(given: Any, chip: Chip, mode: str) -> tuple[dict[str, str], list[
     is_file = isinstance(given, str | os.PathLike)
     place = str(given) if is_file else "modify_mixlist"
     lists, notes = atc_files.parse_mix_lists(place, read_json(given) if is_file else given, chip)
-    known = {*REGISTRY, *known_op_types()}
-    notes += [f"{place}: no op here has the GE type {name}" for name in lists if name not in known]
     if "mix" not in mode:
         return {}, [f"modify_mixlist has no effect under {mode}"]
     return lists, notes

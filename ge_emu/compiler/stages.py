@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ge_emu.compiler import dump
 from ge_emu.compiler.aipp_file import insert_aipp, related_input
+from ge_emu.compiler.entries import match_entries
 from ge_emu.compiler.gears import WeightPool, blaming_gear, each_gear
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.options import Options, Settings, resolve
@@ -21,10 +22,10 @@ from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.frontend.parsers import parser_findings
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
-from ge_emu.passes.precision import TYPE_PREFIX, Precision
+from ge_emu.passes.precision import Precision
 from ge_emu.plugins import load_entry_points
 from ge_emu.schema import graphs
-from ge_emu.schema.findings import INFO, WARNING, Finding
+from ge_emu.schema.findings import INFO, Finding
 
 # The model runs all the same, but its user should hear of these.
 WARNED = ("opset", "no-parser", "not-kept", "option")
@@ -126,6 +127,7 @@ def fuse(
         dump=dump_stage,
     )
     context.findings += settings.findings
+    imported = graphs.all_nodes(model.graph)
     pipeline.fuse_graph(model.graph, context)
 
     nodes = graphs.all_nodes(model.graph)
@@ -133,11 +135,7 @@ def fuse(
         if not (graphs.is_ge(node) or graphs.is_control_flow(node)):
             message = f"this {node.op_type} has no GE definition here, and runs as standard ONNX"
             context.report(node, INFO, "standard-op", message)
-    survivors = {node.name for node in nodes}
-    for name in settings.precision.customized:
-        if name not in survivors and not name.startswith(TYPE_PREFIX):
-            message = "its customize_dtypes line is lost, because the node was fused away"
-            context.findings.append(Finding(name, WARNING, message, "option"))
+    match_entries(settings, context, imported, nodes, source_types)
     return Fused(model.graph, context, source_types, output_ranks, ranges)
 
 

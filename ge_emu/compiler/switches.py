@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ge_emu.errors import GeError, listing, punctuation_hint, unknown_name
+from ge_emu.errors import GeError, each_once, listing, punctuation_hint, unknown_name
 from ge_emu.files import PathLike, numbered_lines, read_json
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import ALL_FUSION, GRAPH_FUSION, UB_FUSION
@@ -22,7 +22,9 @@ def resolve_switches(
             raise unknown_name("pass", name, known)
         if state not in list(states):
             raise GeError(f"fusion_switch: {name} must be True or False, not {state!r}")
-    switches, notes = ({}, []) if file is None else as_atc_would(dict(_read(file)), str(file))
+    switches, notes = (
+        ({}, []) if file is None else as_atc_would(each_once(file, _read(file)), str(file))
+    )
     for step in pipeline.all_passes():
         if step.group and given.keys() & {step.group, ALL_FUSION}:
             switches.pop(step.name, None)

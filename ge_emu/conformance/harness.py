@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +15,9 @@ from ge_emu.conformance.generate import generate
 from ge_emu.conformance.judge import judge, run
 from ge_emu.conformance.msopst import read_msopst
 from ge_emu.conformance.shrink import shrink
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, GeWarning
 from ge_emu.files import PathLike
+from ge_emu.outputs import unclaimed
 from ge_emu.plugins import load_entry_points
 from ge_emu.schema.op import Op, find_op
 
@@ -51,8 +53,11 @@ def _check(case: Case, save_to: PathLike | None, shrinks: bool) -> Result:
         case, failure = shrink(case, failure)
     if save_to is not None:
         path = Path(save_to, re.sub(r"[^\w-]", "_", f"{case.op}-{case.name}") + ".npz")
-        case.save(path)
-        result = replace(result, saved=str(path))
+        try:
+            case.save(path := unclaimed(path))
+            result = replace(result, saved=str(path))
+        except GeError as error:  # the verdicts are still worth having
+            warnings.warn(str(error), GeWarning, stacklevel=1)
     return replace(result, failure=str(failure))
 
 

@@ -1,21 +1,20 @@
 """Whether one case passes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ge_emu.conformance.case import Case, flattened, nested
 from ge_emu.conformance.nets import is_net, run_net
-from ge_emu.errors import GeError
+from ge_emu.errors import GeError, Unsupported
 from ge_emu.passes.lowering import lower
 from ge_emu.passes.pipeline import plain_copy
-from ge_emu.runtime.onnxruntime_backend import OrtModel
 from ge_emu.runtime.session import BACKENDS
 from ge_emu.runtime.single_op import SingleOp
-from ge_emu.schema import dims
-from ge_emu.schema.dtypes import FLOAT64, FLOATS, carrier, store
+from ge_emu.schema import dims, standard
+from ge_emu.schema.dtypes import FLOAT32, FLOAT64, FLOATS, carrier, store
 from ge_emu.schema.op import Role, flatten
 from ge_emu.schema.tensor import Tensor
 
@@ -77,14 +76,12 @@ def _failures(case: Case) -> Iterator[Failure]:
         for stage in BACKENDS:
             yield from _against_bounds(stage, _outputs(op, stage), bounds)
         stage = "portable"
-        if (results := _run_portable(case, op)) is not None:
-            # onnxruntime's own Sigmoid and the like are accurate beside 1, not beside their result.
-            yield from _against_bounds(stage, results, _bounds(case, op, least_scale=1.0))
+        yield from _portable_failures(case)
     except GeError as error:
         yield Failure(stage, str(error))
 
 
-def _bounds(case: Case, op: SingleOp, least_scale: float = 0.0) -> dict[str, Bounds]:
+def _bounds(case: Case, op: SingleOp, is_portable: bool = False) -> dict[str, Bounds]:
     node, ports = op.node, nested(case.inputs)
     arrays = flatten(ports.get(p.name, [] if p.many else None) for p in node.signature.inputs)
     results, overflow = node.compute(arrays), node.op.attrs["overflow"]
@@ -97,10 +94,11 @@ def _bounds(case: Case, op: SingleOp, least_scale: float = 0.0) -> dict[str, Bou
             bounds.append(Bounds(exact, exact, exact))
             continue
         wide = np.asarray(result, FLOAT64)
-        is_double = all(
+        # ONNX's float attributes are fp32.
+        is_double = not is_portable and all(
             a is None or a.dtype == FLOAT64 or a.dtype not in FLOATS for a in [*arrays, exact]
         )
-        size = np.nan_to_num(np.abs(wide) + scale + least_scale, nan=0, posinf=0)
+        size = np.nan_to_num(np.abs(wide) + scale + is_portable, nan=0, posinf=0)
         slack = node.op.ulps * (2.0**-40 if is_double else 2.0**-23) * size + _UNDERFLOW
         bounds.append(
             Bounds(exact, *(store(wide + s * slack, tensor.dtype, overflow) for s in (-1, 1)))
@@ -127,22 +125,33 @@ def _shape_failures(op: SingleOp, bounds: dict[str, Bounds]) -> Iterator[Failure
                 )
 
 
-def _run_portable(case: Case, op: SingleOp) -> dict[str, np.ndarray] | None:
-    """None where onnxruntime cannot judge: it lacks the kernel, or has its own way with NaN."""
-    floats = [array.astype(FLOAT64) for array in case.inputs.values() if array.dtype in FLOATS]
-    if not all((np.abs(array) < 300).all() and array.size for array in floats):
-        return None
-    if op.node.op.result_dtype == FLOAT64:
-        return None
+def _ordinary(array: np.ndarray) -> np.ndarray:
+    """onnxruntime has its own way with NaN, Inf and sums that overflow."""
+    if array.dtype not in FLOATS:
+        return array
+    wide = array.astype(FLOAT64)
+    return np.where(np.abs(wide) < 300, wide, 1).astype(array.dtype)
+
+
+def _portable_failures(case: Case) -> Iterator[Failure]:
+    inputs = {name: _ordinary(array) for name, array in case.inputs.items()}
+    op = (case := replace(case, inputs=inputs)).build()
     try:
-        model = OrtModel(lower(plain_copy(op.compiled()._graph), native=False, carried=True), 1)
-    except GeError:
-        return None
-    results = model.run({name: x.astype(carrier(x.dtype)) for name, x in op.feeds.items()})
-    typed = [
-        result.astype(tensor.dtype) for result, tensor in zip(results.values(), op.node.outputs)
-    ]
-    return flattened(op.by_port(typed))
+        model = lower(plain_copy(op.compiled()._graph), native=False, carried=True)
+    except Unsupported:  # it has no such form here, and `export` says so
+        return
+    doubles = {name: x.astype(FLOAT32) for name, x in inputs.items() if x.dtype == FLOAT64}
+    if doubles and all(FLOAT32 in p.dtypes for p in op.node.input_ports if FLOAT64 in p.dtypes):
+        # Few of onnxruntime's kernels take float64: the form must be valid, and right in float32.
+        standard.has_kernels(model)
+        yield from _portable_failures(replace(case, inputs=inputs | doubles))
+        return
+    feeds = {name: x.astype(carrier(x.dtype)) for name, x in op.feeds.items()}
+    results = standard.run_anywhere(model, feeds)
+    typed = [result.astype(tensor.dtype) for result, tensor in zip(results, op.node.outputs)]
+    # onnxruntime's own Sigmoid and the like are accurate beside 1, not beside their result.
+    bounds = _bounds(case, op, is_portable=True)
+    yield from _against_bounds("portable", flattened(op.by_port(typed)), bounds)
 
 
 def _mismatch(stage: str, name: str, got: np.ndarray | None, want: np.ndarray) -> Iterator[Failure]:
@@ -195,4 +204,6 @@ def _msopst_errors(x: np.ndarray, y: np.ndarray, tolerance: float, share: float)
     scale = np.maximum(np.maximum(np.abs(x), np.abs(y)), 2.0**-14 / tolerance) + 1e-9
     errors = np.where(gap < tolerance, gap, gap / scale)
     missed = errors > tolerance
-    return missed if missed.sum() > share * missed.size else missed & (errors >= 0.1)
+    wrong = missed if missed.sum() > share * missed.size else missed & (errors >= 0.1)
+    # msopst itself lets these pass, since their error is NaN.
+    return wrong | (np.isnan(errors) & (x != y) & ~(np.isnan(x) & np.isnan(y)))

@@ -21,7 +21,7 @@ def junit_xml(results: Sequence[Result]) -> str:
     for op, group in itertools.groupby(results, lambda result: result.op):
         members = list(group)
         failures = sum(not result.passed for result in members)
-        suite = element(root, "testsuite", name=op, tests=len(members), failures=failures)
+        suite = element(root, "testsuite", name=op, tests=len(members), failures=failures, errors=0)
         for result in members:
             case = element(
                 suite, "testcase", classname=op, name=result.case, time=f"{result.seconds:.3f}"

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ge_emu.conformance.case import Case, flattened
-from ge_emu.errors import GeError, unknown_name
-from ge_emu.files import read_json
+from ge_emu.errors import GeError, counted, each_once, unknown_name
+from ge_emu.files import read_json, reading
 from ge_emu.plugins import load_file
-from ge_emu.schema.dtypes import parse_dtype, store
+from ge_emu.schema.dtypes import converted, parse_dtype, store
 from ge_emu.schema.layouts import LEFT_OUT
 from ge_emu.schema.op import find_op
 
@@ -83,13 +83,13 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
     count = max(map(len, columns), default=1)
     if any(count % len(column) for column in columns):
         raise GeError("the inputs' lists give different numbers of subcases")
-    attrs = {attr["name"]: attr["value"] for attr in entry.get("attr", ())}
+    attrs = each_once("attr", ((attr["name"], attr["value"]) for attr in entry.get("attr", ())))
     tolerance, share = entry.get("error_threshold", (0.01, 0.05))
     expect = _expectation(entry.get("calc_expect_func_file"), folder)
     for index in range(count):
         descs = [column[index * len(column) // count] for column in columns]
-        arrays = [_data(desc, rng, stored=signature.name == "TransData") for desc in descs]
-        ports = signature.spread(arrays)
+        arrays = [_data(desc, folder, rng, stored=signature.name == "TransData") for desc in descs]
+        ports = signature.spread(arrays, [desc.get("name") for desc in descs])
         expected = {}
         if expect:
             wanted = [column[index * len(column) // count] for column in outputs]
@@ -99,6 +99,9 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
             ]
             results = expect(*given, **attrs)
             results = results if isinstance(results, list | tuple) else [results]
+            described = sum(desc["type"] not in LEFT_OUT for desc in wanted)
+            if not described <= len(results) <= len(wanted) or any(r is None for r in results):
+                raise GeError(f"the expected function must give {counted(described, 'array')}")
             typed = [
                 store(result, parse_dtype(desc["type"])) for result, desc in zip(results, wanted)
             ]
@@ -119,7 +122,9 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
         )
 
 
-def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.ndarray | None:
+def _data(
+    desc: dict[str, Any], folder: Path, rng: np.random.Generator, stored: bool
+) -> np.ndarray | None:
     """In the tensor's origin shape, unless the op is about `stored` shapes."""
     if desc["type"] in LEFT_OUT or desc.get("format") in LEFT_OUT:
         return None
@@ -132,7 +137,10 @@ def _data(desc: dict[str, Any], rng: np.random.Generator, stored: bool) -> np.nd
         derivable = layout == "NC1HWC0" and "ori_shape" not in desc and len(shape) == 5
         shape = [shape[0], shape[1] * shape[4], *shape[2:4]] if derivable else desc["ori_shape"]
     if isinstance(desc.get("value"), list | int | float):
-        return np.array(desc["value"], dtype).reshape(shape)
+        return converted(desc["value"], dtype).reshape(shape)
+    if "value" in desc:  # a .bin file
+        with reading(folder / desc["value"]) as file:
+            return np.frombuffer(file.read_bytes(), dtype).reshape(shape)
     if (distribution := desc.get("data_distribute", "uniform")) not in _DISTRIBUTIONS:
         raise unknown_name("data_distribute", distribution, _DISTRIBUTIONS)
     span = desc.get("value_range", [0.1, 1.0])

@@ -166,12 +166,14 @@ class EmbeddingTable:
         if not isinstance(self.entry, ShowClickEntry):
             return np.zeros((ids.size, 0), np.float32)
         names = self.entry.show_name, self.entry.click_name
-        if feeds is None or not all(name in feeds for name in names):
+        if feeds is None:  # as in Paddle, for a model that has no such inputs
             message = f"no feeds named {names[0]!r} and {names[1]!r}: each show is 1, each click 0"
             warnings.warn(message, GeWarning, stacklevel=3)
             return np.tile(np.array([1, 0], np.float32), (ids.size, 1))
         columns = []
         for name in names:
+            if name not in feeds:
+                raise GeValueError(f"nothing was pushed: {unknown_name('feed', name, feeds)}")
             values = _as_floats(name, feeds[name]).ravel()
             if len(values) not in (ids.size, *ids.shape[:1]):
                 raise GeValueError(
@@ -187,8 +189,9 @@ class EmbeddingTable:
         """
         arguments = [(check_whole("threshold", threshold, 1, 2**16 - 1),)] * self._shard_count
         with self._lock:
+            deleted = sum(self._shards.call("shrink", arguments, changes=True))
             self._shrinks += 1
-            return sum(self._shards.call("shrink", arguments, changes=True))
+            return deleted
 
     def _state(self) -> State:
         with self._lock:
@@ -241,6 +244,8 @@ def _as_ids(given: Any) -> np.ndarray:
 
 def _as_floats(name: str, given: Any) -> np.ndarray:
     try:
+        if np.iscomplexobj(given):
+            raise TypeError("it is complex")
         with np.errstate(over="ignore"):
             array = np.asarray(given, np.float32)
     except (TypeError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Turn an ONNX model into a graph of GE ops, in place."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 import ge_emu.op_defs  # noqa: F401
-from ge_emu.errors import GeError, Unsupported, counted, listing, unknown_name
+from ge_emu.errors import GeError, Unsupported, counted, listing
 from ge_emu.frontend import opsets as opset_moves
 from ge_emu.frontend.onnx_file import set_constant, sort
 from ge_emu.schema import dims, graphs, inference, standard
@@ -29,6 +30,7 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
     """Inline functions, name every node, and leave only the shapes that can be trusted."""
     graph = model.graph
     if model.functions:
+        _align_function_opsets(model)
         try:
             InlinePass()(model)
         except (ir.passes.PassError, ValueError) as error:
@@ -51,12 +53,30 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
             value.shape = None
             value.metadata_props[graphs.SOURCE_TENSOR] = value.name or ""
     # Old exporters list the weights among the inputs. GE takes them as constants.
+    constants = [value.name for value in graph.inputs if value.const_value is not None]
+    if constants:
+        graph.metadata_props[graphs.CONSTANT_INPUTS] = json.dumps(constants)
     graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
     inputs = {value.name or "": value for value in graph.inputs}
     for name in input_shapes.keys() - inputs.keys():
-        raise GeError(f"{unknown_name('input in input_shape', name, inputs)} (E10016)")
+        raise GeError(f"{graphs.unknown_input(graph, 'input in input_shape', name)} (E10016)")
     for name, value in inputs.items():
         _set_input_shape(value, input_shapes.get(name))
+
+
+def _align_function_opsets(model: ir.Model) -> None:
+    """ONNX lets a function have another opset, as long as each of its ops means the same there."""
+    for function in model.functions.values():
+        own = dict(function.opset_imports)
+        for domain, version in own.items():
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+        for node in function.all_nodes():
+            schemas = (standard.onnx_schema(node, x) for x in (own, function.opset_imports))
+            if len({schema and schema.since_version for schema in schemas}) > 1:
+                raise GeError(
+                    f"the model is not valid ONNX: {node.op_type} in the function "
+                    f"{function.name!r} has another meaning at the model's opset"
+                )
 
 
 def _set_input_shape(value: ir.Value, given: Sequence[int] | None) -> None:
@@ -139,7 +159,8 @@ class _Importer:
         if schema is not None:
             _check_against(schema, node)
         if node.domain == "" and node.op_type == "Constant":
-            _import_constant(node)
+            with blaming(node):
+                _import_constant(node)
         elif graphs.is_control_flow(node):
             self._import_control_flow(node, source)
         elif schema is None or node.domain != "":
@@ -237,13 +258,16 @@ def _importance(node: ir.Node) -> int:
 
 
 def _import_constant(node: ir.Node) -> None:
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        fault = "needs one value and one output" if node.attributes else "has no value"
+        raise GeError(f"it {fault}")
     (value,), (attr,) = node.outputs, node.attributes.values()
-    if attr.name == "value":
+    if attr.name == "value" and attr.type == ir.AttributeType.TENSOR:
         tensor = attr.as_tensor()
     elif (dtype := _CONSTANT_TYPES.get(attr.name.removesuffix("s"))) is not None:
         tensor = graphs.constant_value(np.array(attr.value, dtype), "").const_value  # type: ignore[assignment]
     else:
-        raise GeError(f"{graphs.label(node)}: {attr.name} is not supported")
+        raise GeError(f"{attr.name} of type {attr.type.name} is not supported")
     constant = graphs.add_constant(graphs.graph_of(node), np.zeros(0), value.name or "")
     set_constant(constant, tensor)
     constant.metadata_props[graphs.ORIGIN] = node.name or ""

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import secrets
 from pathlib import Path
 
 import onnx
@@ -10,8 +9,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ge_emu.errors import GeError, listing
-from ge_emu.files import PathLike, reading, writing
+from ge_emu.files import PathLike, reading
+from ge_emu.frontend import weights
 from ge_emu.frontend.screening import screen
+from ge_emu.outputs import writing
 from ge_emu.schema import graphs, standard
 
 
@@ -55,20 +56,21 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         raise GeError(f"{name} is cut off, or is not an ONNX model: it has no outputs or no opset")
     if any(standard.holds_a_map(i.type) for i in proto.graph.input):
         raise GeError(f"{name} has map inputs, which are not supported")
-    screen(proto, Path() if isinstance(source, onnx.ModelProto) else Path(source).parent)
+    screen(proto)
     return proto
 
 
 def read_model(source: Source) -> ir.Model:
-    """The model, with its weights as arrays. External ones are mapped, not loaded."""
+    """The model, with its weights as arrays in memory."""
     if isinstance(source, Built):
         return source._as_model()
     proto = read_proto(source)
+    data = weights.ExternalData(None if isinstance(source, onnx.ModelProto) else Path(source))
     try:
-        model = ir.serde.deserialize_model(_without_map_types(proto))
-        if not isinstance(source, onnx.ModelProto):
-            ir.external_data.set_base_dir(model.graph, Path(source).parent)
-    except (ir.serde.SerdeError, ValueError) as error:
+        proto = weights.without_sparse_tensors(_without_map_types(proto), data)
+        model = ir.serde.deserialize_model(proto)
+        data.load_all(model)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -114,14 +116,10 @@ def sort(graph: ir.Graph) -> None:
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    if isinstance(tensor, ir.ExternalTensor):
-        with reading(tensor.path) as path:
-            path.stat()
     try:
         loaded = graphs.constant_value(tensor.numpy(), value.name or "")
-    except (OSError, ValueError, TypeError, AssertionError) as error:
-        place = f" from {tensor.path}" if isinstance(tensor, ir.ExternalTensor) else ""
-        raise GeError(f"cannot read the weight {value.name!r}{place}: {error}") from error
+    except (ValueError, TypeError, AssertionError) as error:
+        raise GeError(f"cannot read the weight {value.name!r}: {error}") from error
     value.const_value, value.type, value.shape = loaded.const_value, loaded.type, loaded.shape
 
 
@@ -132,37 +130,8 @@ def weight_bytes(model: ir.Model) -> int:
 
 def write_model(model: ir.Model, path: PathLike) -> None:
     """Atomically. Weights too large for one file go in a sidecar, and `model` is then changed."""
-    target, sidecar = Path(path), None
-    stale = list(target.parent.glob("*.weights"))
-    if weight_bytes(model) > MAX_INLINE_BYTES:
-        # A new name each time: the old model stays whole until the new one takes its place.
-        sidecar = target.with_name(f"{target.name}.{secrets.token_hex(4)}.weights")
-        _move_weights(model, sidecar)
-    try:
-        with writing(target) as file:
-            file.write(ir.serde.serialize_model(model).SerializeToString())
-    except BaseException:
+    is_large = weight_bytes(model) > MAX_INLINE_BYTES
+    with weights.replacing_sidecar(Path(path), is_large) as sidecar, writing(path) as file:
         if sidecar:
-            sidecar.unlink()
-        raise
-    for old in stale:
-        if old.name.rsplit(".", 2)[0] == target.name and len(old.suffixes[-2]) == 9:
-            old.unlink(missing_ok=True)
-
-
-def _move_weights(model: ir.Model, sidecar: Path) -> None:
-    with writing(sidecar) as file:
-        for value in (value for scope in model.graphs() for value in scope.initializers.values()):
-            tensor = value.const_value
-            if tensor is not None and tensor.nbytes > 1024 and tensor.dtype != ir.DataType.STRING:
-                offset = file.seek(-file.tell() % 64, 1)
-                file.write(tensor.tobytes())
-                value.const_value = ir.ExternalTensor(
-                    sidecar.name,
-                    offset,
-                    tensor.nbytes,
-                    tensor.dtype,
-                    shape=ir.Shape(tensor.shape.numpy()),
-                    name=value.name or "",
-                    base_dir=sidecar.parent,
-                )
+            weights.move_weights(model, sidecar)
+        file.write(ir.serde.serialize_model(model).SerializeToString())

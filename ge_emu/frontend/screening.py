@@ -1,8 +1,6 @@
 """What is checked in an ONNX message before anything is built from it."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import onnx
 
@@ -10,41 +8,24 @@ from ge_emu.errors import GeError
 from ge_emu.limits import MAX_NESTING, MAX_NODES
 
 
-def screen(model: onnx.ModelProto, folder: Path) -> None:
-    """Refuse a model past the limits, or one with weights outside `folder`."""
+def screen(model: onnx.ModelProto) -> None:
+    """Refuse a model past the limits, or one whose names are no text."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     counts: dict[object, int] = {}
-    root = Path(os.path.realpath(folder))
-
-    def check_tensor(tensor: onnx.TensorProto) -> None:
-        for entry in tensor.external_data:
-            if entry.key == "location" and not _is_inside(root, entry.value):
-                raise GeError(
-                    f"the weight {tensor.name!r} is in {entry.value!r}, outside the model's folder"
-                )
 
     def in_attributes(attributes: Iterable[onnx.AttributeProto], depth: int) -> int:
         count = 0
         for attribute in attributes:
             _check_text(attribute.name)
-            for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
-                check_tensor(sparse.values)
-                check_tensor(sparse.indices)
-            for tensor in (attribute.t, *attribute.tensors):
-                check_tensor(tensor)
             bodies = [attribute.g] if attribute.HasField("g") else attribute.graphs
             count += sum(in_graph(body, depth + 1) for body in bodies)
         return count
 
     def in_graph(graph: onnx.GraphProto, depth: int) -> int:
-        if graph.sparse_initializer:
-            raise GeError("the model has sparse initializers, which are not supported")
         values = (*graph.input, *graph.output, *graph.value_info)
         _check_text(graph.name, *(v.name for v in values), *(t.name for t in graph.initializer))
         for info in (*graph.input, *graph.output):
             _check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
-        for tensor in graph.initializer:
-            check_tensor(tensor)
         return in_nodes(graph.node, depth)
 
     def in_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
@@ -72,10 +53,3 @@ def _check_text(*names: object) -> None:
     for name in names:
         if not isinstance(name, str):
             raise GeError(f"the model is not valid ONNX: the name {name!r} is not UTF-8")
-
-
-def _is_inside(root: Path, location: object) -> bool:
-    """Links are followed."""
-    if not isinstance(location, str) or "\0" in location:
-        return False
-    return Path(os.path.realpath(root / location)).is_relative_to(root)

@@ -1,5 +1,6 @@
 """A model's inputs: checked, read from files, or made up."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ge_emu.array_files import read_arrays
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import check_ranges
-from ge_emu.errors import GeError, listing, unknown_name
-from ge_emu.files import reading
-from ge_emu.schema.dtypes import BFLOAT16, BOOL, FLOATS, is_among
+from ge_emu.errors import GeError, listing
+from ge_emu.files import note_input, reading
+from ge_emu.runtime import pairing
+from ge_emu.runtime.raw_files import check_raw
+from ge_emu.schema.dtypes import ALL_TYPES, BFLOAT16, BOOL, FLOATS, converted, is_among
+from ge_emu.schema.graphs import unknown_input
 
 Feeds = Mapping[str, Any]
 _SUFFIXES = (".npy", ".npz", ".bin")
@@ -26,23 +31,31 @@ def shape_text(shape: Sequence[Any] | None) -> str:
     )
 
 
-def checked(feeds: Feeds, specs: Sequence[TensorSpec]) -> dict[str, Any]:
+def checked(feeds: Feeds, specs: Sequence[TensorSpec], graph: ir.Graph) -> dict[str, Any]:
     if not isinstance(feeds, Mapping):
         raise GeError(f"the inputs must be a dict of arrays by name, not {type(feeds).__name__}")
     names = [spec.name for spec in specs]
     for name in feeds:
         if name not in names:
-            raise unknown_name("input", name, names)
+            raise unknown_input(graph, "input", name)
     if missing := [name for name in names if name not in feeds]:
         raise GeError(f"no value is given for the input {listing(list(map(repr, missing)))}")
     return {spec.name: _checked(feeds[spec.name], spec) for spec in specs}
+
+
+def _has_dtype(given: Any) -> bool:
+    """An array, or lists of arrays. Python's numbers take the input's dtype if it holds them."""
+    if isinstance(given, list | tuple) and given:
+        return not isinstance(given[0], np.generic) and _has_dtype(given[0])
+    return hasattr(given, "dtype")
 
 
 def _checked(given: Any, spec: TensorSpec) -> Any:
     if spec.dtype is None:
         return given
     try:
-        array = np.asarray(given, None if hasattr(given, "dtype") else spec.dtype)
+        is_untyped = spec.dtype in ALL_TYPES and not _has_dtype(given)
+        array = converted(given, spec.dtype) if is_untyped else np.asarray(given)
     except (TypeError, ValueError) as error:
         raise GeError(f"input {spec.name!r} is not an array of {spec.dtype}: {error}") from error
     is_text = spec.dtype.kind == "O" and array.dtype.kind in "US"
@@ -60,14 +73,14 @@ class Admission:
     """The inputs that a compiled model takes, with its gears and ranges."""
 
     def __init__(self, model: CompiledModel) -> None:
-        self._ranges = model._build.ranges
+        self._ranges, self._graph = model._build.ranges, model._graph
         self._gears = {gear._build.gear: gear.inputs for gear in model.gears or [model]}
         # With gears, a wrong size gets their list for an answer.
         self._specs = [replace(spec, shape=None) if model.gears else spec for spec in model.inputs]
 
     def checked(self, feeds: Feeds) -> tuple[int, dict[str, Any]]:
         """Which gear takes them, and the arrays."""
-        arrays = checked(feeds, self._specs)
+        arrays = checked(feeds, self._specs, self._graph)
         shapes = {name: getattr(array, "shape", ()) for name, array in arrays.items()}
         check_ranges(self._ranges, shapes)
         for index, specs in enumerate(self._gears.values()):
@@ -124,57 +137,83 @@ def _read_raw(path: Path, spec: TensorSpec) -> np.ndarray:
             f"{path} has {len(data)} bytes, but input {spec.name!r}, {spec.dtype} "
             f"{shape_text(spec.shape)}, takes {'a multiple of ' if -1 in shape else ''}{unit}"
         )
+    check_raw(path, data, spec.dtype, has_room=-1 in shape)
     array = np.frombuffer(data, np.uint8 if spec.dtype == BOOL else spec.dtype)
+    if spec.dtype == BOOL and array.max(initial=0) > 1:
+        raise GeError(f"{path} must hold bool, but has bytes other than 0 and 1")
     return array.astype(spec.dtype).reshape(shape)
-
-
-def read_feeds(files: Sequence[tuple[str | None, Path]], specs: Sequence[TensorSpec]) -> Feeds:
-    """A file with no name feeds the next input that has none. A .npz names its own."""
-    by_name, feeds = {spec.name: spec for spec in specs}, {}
-    for name, path in sorted(files, key=lambda file: (file[0] is None, file[1].suffix != ".npz")):
-        loaded = None if path.suffix.lower() == ".bin" else read_arrays(path)
-        if not isinstance(loaded, dict):
-            name = name or next((n for n in by_name if n not in feeds), None)
-            if name is None:
-                raise GeError(
-                    f"{path} is one file too many: the inputs are {listing(list(by_name))}"
-                )
-            loaded = {name: _read_raw(path, by_name[name]) if loaded is None else loaded}
-        for name, array in loaded.items():
-            if name in feeds:
-                raise GeError(f"{path} gives the input {name!r} a second time")
-            # numpy saves bfloat16 as plain pairs of bytes.
-            is_bfloat = name in by_name and by_name[name].dtype == BFLOAT16 and array.dtype == "V2"
-            feeds[name] = array.view(BFLOAT16) if is_bfloat else array
-    try:
-        return checked(feeds, specs)
-    except GeError as error:
-        raise GeError(f"{listing([str(path) for _, path in files])}: {error}") from None
 
 
 class FeedFiles:
     """The samples that `[NAME=]PATH` arguments give, read one at a time.
 
-    A folder holds one file for each sample; several folders are paired in natural order.
+    A folder holds one file for each sample. A .npz names its own inputs.
     """
 
-    def __init__(self, arguments: Sequence[str], specs: Sequence[TensorSpec]) -> None:
-        self._specs, columns = specs, []
+    def __init__(self, arguments: Sequence[str], model: CompiledModel) -> None:
+        self._specs, self._graph = {spec.name: spec for spec in model.inputs}, model._graph
+        self._arguments: list[tuple[str | None, Path]] = []
         for argument in arguments:
-            name = next((s.name for s in specs if argument.startswith(f"{s.name}=")), None)
+            name = next((name for name in self._specs if argument.startswith(f"{name}=")), None)
             path = Path(argument.removeprefix(f"{name}=") if name else argument)
             if name is None and "=" in argument and not path.exists():
-                raise unknown_name("input", argument.partition("=")[0], (s.name for s in specs))
-            columns.append([(name, file) for file in files_in(path)])
-        count = max(map(len, columns))
-        if any(len(column) not in (1, count) for column in columns):
+                raise unknown_input(self._graph, "input", argument.partition("=")[0])
+            self._arguments.append((name, path))
+        columns = [files_in(path) for _, path in self._arguments]
+        longest = max(columns, key=len)
+        columns = [
+            pairing.in_step(longest, column) if path.is_dir() and len(longest) > 1 else column
+            for column, (_, path) in zip(columns, self._arguments)
+        ]
+        if any(len(column) not in (1, len(longest)) for column in columns):
             raise GeError(f"the folders hold different numbers of files: {list(map(len, columns))}")
-        self._samples = list(zip(*(column * (count // len(column)) for column in columns)))
+        self._samples = list(zip(*(column * (len(longest) // len(column)) for column in columns)))
+        # It looks into folders, which may be large.
+        self._inputs_of = functools.cache(
+            functools.partial(pairing.assign_inputs, list(self._specs))
+        )
+        self.deduced_shapes: dict[Path, tuple[int, ...]] = {}  # of .bin files, from their length
+
+    def _read(self, files: Sequence[Path]) -> Feeds:
+        feeds: dict[str, np.ndarray] = {}
+
+        def feed(name: str, path: Path, array: np.ndarray | None) -> None:
+            if name in feeds:
+                raise GeError(f"{path} gives the input {name!r} a second time")
+            spec = self._specs.get(name)
+            if array is None:
+                array = _read_raw(path, self._specs[name])
+                if spec and spec.shape != array.shape:
+                    self.deduced_shapes[path] = array.shape
+            # numpy saves bfloat16 as plain pairs of bytes.
+            is_bfloat = spec is not None and spec.dtype == BFLOAT16 and array.dtype == "V2"
+            feeds[name] = array.view(BFLOAT16) if is_bfloat else array
+
+        unnamed = []
+        for (name, argument), path in zip(self._arguments, files):
+            loaded = None if path.suffix.lower() == ".bin" else read_arrays(path)
+            if isinstance(loaded, dict):
+                if name and len(loaded) != 1 and name not in loaded:
+                    raise GeError(f"{path} has no array {name!r}, but {listing(list(loaded))}")
+                for key, array in loaded.items():
+                    feed(name if name and len(loaded) == 1 else key, path, array)
+            elif name:
+                feed(name, path, loaded)
+            else:
+                unnamed.append((argument, path, loaded))
+        free = [name for name in self._specs if name not in feeds]
+        arguments = tuple(argument for argument, _, _ in unnamed)
+        for name, (_, path, loaded) in zip(self._inputs_of(arguments, tuple(free)), unnamed):
+            feed(name, path, loaded)
+        try:
+            return checked(feeds, list(self._specs.values()), self._graph)
+        except GeError as error:
+            raise GeError(f"{listing(list(map(str, files)))}: {error}") from None
 
     @property
     def names(self) -> list[str]:
         """A distinct name for each sample, from its files."""
-        columns = ([path.stem for _, path in column] for column in zip(*self._samples))
+        columns = ([path.stem for path in column] for column in zip(*self._samples))
         distinct = next((names for names in columns if len(set(names)) == len(self)), None)
         return distinct or [str(index) for index in range(len(self))]
 
@@ -182,16 +221,20 @@ class FeedFiles:
         return len(self._samples)
 
     def __iter__(self) -> Iterator[Feeds]:
-        return (read_feeds(files, self._specs) for files in self._samples)
+        return map(self._read, self._samples)
 
 
 def files_in(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
+    """They count as read from now on, so that no result takes the place of a later one."""
     if not path.is_dir():
+        note_input(path)
         return [path]
     with reading(path):
         files = [f for f in path.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
     if not files:
         raise GeError(f"{path} holds no {' or '.join(suffixes)} file")
+    for file in files:
+        note_input(file)
     return sorted(
         files,
         key=lambda f: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", f.name))],

@@ -102,3 +102,35 @@ def store(values: Any, dtype: DType, overflow: str = INF_NAN) -> np.ndarray:
         array = np.where(np.isnan(wide), 0, np.clip(wide, -limit, limit))
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def converted(given: Any, dtype: DType) -> np.ndarray:
+    """A user's numbers in this dtype. Floats may round; a ValueError names any other change."""
+    array = np.asarray(given)
+    if array.dtype == dtype:
+        return array
+    # Python compares integers of any size with floats exactly, and numpy does not.
+    is_float = array.dtype in FLOATS and dtype in FLOATS
+    exact = array if is_float else np.asarray(given, object)
+    if array.dtype.kind not in "biufO" and array.dtype not in FLOATS:
+        raise ValueError(f"it holds {array.dtype}")
+    try:
+        with np.errstate(all="ignore"):
+            result = (
+                array.astype(dtype) if is_float or dtype not in INTEGERS else _whole(exact, dtype)
+            )
+    except (TypeError, OverflowError) as error:
+        raise ValueError(str(error)) from error
+    if is_float:
+        changed = np.isinf(result) & np.isfinite(array)
+    else:
+        back = (result.astype(FLOAT64) if dtype in FLOATS else result).astype(object)
+        changed = np.asarray(back != exact)
+    if changed.any():
+        raise ValueError(f"{dtype} cannot hold {np.asarray(exact)[changed].tolist()[0]!r}")
+    return result
+
+
+def _whole(numbers: np.ndarray, dtype: DType) -> np.ndarray:
+    limits = np.iinfo(dtype)
+    return np.asarray(np.clip(numbers, limits.min, limits.max), object).astype(dtype)

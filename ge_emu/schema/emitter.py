@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ge_emu.schema import dims, graphs
@@ -12,7 +13,7 @@ from ge_emu.schema.dtypes import FLOAT32, INT64, DType, carrier, largest, onnx_t
 from ge_emu.schema.layouts import Blocked
 from ge_emu.schema.op import DOMAIN
 from ge_emu.schema.program import UNROUNDED, Program
-from ge_emu.schema.tensor import Tensor, dtype_of, holds
+from ge_emu.schema.tensor import Tensor, Unknown, dtype_of, holds
 
 
 def host_value(value: ir.Value, name: str) -> ir.Value:
@@ -112,6 +113,12 @@ class Emitter:
             packed_depth=packed[0],
             packed_columns=packed[1],
         )
+
+    def require_dtype(self, op_type: str, x: Tensor) -> None:
+        """The op has no standard form unless this ONNX op takes x's dtype."""
+        allowed = onnx.defs.get_schema(op_type, self.opset).inputs[0].types
+        if f"tensor({onnx_type(carrier(x.dtype)).name.lower()})" not in allowed:
+            raise Unknown
 
     def constant(self, array: np.ndarray) -> ir.Value:
         """A constant in exactly this dtype."""

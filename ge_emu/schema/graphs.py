@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.errors import GeError, unknown_name
 from ge_emu.schema.op import DOMAIN, REGISTRY
 
 # Keys in `metadata_props`, which are saved with the model.
@@ -17,6 +18,7 @@ SOURCE_TENSOR = "ge_emu.tensor"  # on a value: the source model's name for it
 ENGINE = "ge_emu.engine"  # on a node that does not run on the AI Core
 KERNEL = "ge_emu.kernel"  # equal on the nodes that the chip runs as one kernel
 OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an attribute
+CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.
@@ -82,6 +84,15 @@ def is_inserted(node: ir.Node | None, op_type: str) -> bool:
 
 def label(node: ir.Node) -> str:
     return f"node {node.name!r} ({node.op_type})"
+
+
+def unknown_input(graph: ir.Graph, what: str, name: str) -> GeError:
+    if name in json.loads(graph.metadata_props.get(CONSTANT_INPUTS, "[]")):
+        return GeError(
+            f"the input {name!r} has an initializer, so atc makes it a constant: "
+            "to feed it, remove that initializer from the model"
+        )
+    return unknown_name(what, name, (value.name or "" for value in graph.inputs))
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:

@@ -123,6 +123,8 @@ class Op:
         if not self.onnx:
             raise Unknown
         g, *inputs = args
+        if inputs and isinstance(inputs[0], Tensor):
+            g.require_dtype(self.onnx, inputs[0])
         attrs = {a.onnx or a.name: self.attrs[a.name] for a in self.signature.attributes}
         return g.node(self.onnx, flatten(inputs), attrs, len(self.signature.outputs))
 

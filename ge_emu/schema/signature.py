@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.errors import GeError, Unsupported
-from ge_emu.schema.dtypes import ALL_TYPES, GE_CODES, DType, parse_dtype
+from ge_emu.schema.dtypes import ALL_TYPES, FLOAT32, GE_CODES, DType, converted, parse_dtype
 
 T = TypeVar("T")
 
@@ -75,13 +75,13 @@ class Attr(_Named, Generic[T]):
 
     def convert(self, value: Any) -> T:
         try:
-            converted = _convert(value, self.kind)
+            result = _convert(value, self.kind)
         except (TypeError, ValueError, OverflowError):
             raise GeError(f"attribute {self.name} takes {self.kind_name}, not {value!r}") from None
-        if self.choices and converted not in self.choices:
+        if self.choices and result not in self.choices:
             choices = ", ".join(map(str, self.choices))
             raise Unsupported(f"attribute {self.name} is {value!r}; the choices are: {choices}")
-        return converted
+        return result
 
     def to_ir(self, value: Any) -> ir.Attr:
         if self.kind is np.ndarray:
@@ -127,7 +127,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, str) != (kind is str) or (kind in (int, bool) and int(value) != value):
         raise TypeError
     # ONNX keeps float attributes in fp32: a model must compute the same before and after saving.
-    return float(np.float32(value)) if kind is float else kind(value)
+    return float(converted(float(value), FLOAT32)) if kind is float else kind(value)
 
 
 class Input(_Named):
@@ -187,8 +187,19 @@ class Signature:
         lists = [port for port in self.inputs if port.many]
         return [] if lists == list(self.inputs[-1:]) else lists
 
-    def spread(self, items: Sequence[Any]) -> dict[str, Any]:
-        """Inputs by port, from a flat list. A list port takes what the later ports leave."""
+    def spread(self, items: Sequence[Any], names: Sequence[object] = ()) -> dict[str, Any]:
+        """Inputs by port, from a flat list. A list port takes what the later ports leave.
+
+        The items' `names` may be anything, except those of other ports than they come to.
+        """
+        known = [port.name for port in self.inputs]
+        for port_name, given in self.spread(names).items() if any(names) else ():
+            for name in given if isinstance(given, list) else [given]:
+                if name != port_name and name in known:
+                    raise GeError(
+                        f"the input named {name} is in the place of {port_name}: "
+                        f"{self.name} takes {', '.join(known)}, in that order"
+                    )
         ports, rest = {}, list(items)
         for position, port in enumerate(self.inputs):
             taken = len(rest) - (len(self.inputs) - position - 1) if port.many else 1

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import _pybind_state
 
 from ge_emu.errors import GeError
@@ -65,6 +66,25 @@ def loads(model: ir.Model) -> bool:
     except ORT_ERRORS:
         return False
     return True
+
+
+def has_kernels(model: ir.Model) -> bool:
+    """Whether onnxruntime can run a valid model. An invalid one is an error."""
+    with ort_errors("it is not valid ONNX"), contextlib.suppress(_pybind_state.NotImplemented):
+        return bool(open_session(serialized(model), session_options()))
+    return False
+
+
+def run_anywhere(model: ir.Model, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+    """In onnxruntime, or where that lacks a kernel, in onnx's own evaluator."""
+    if has_kernels(model):
+        with ort_errors("onnxruntime cannot run it"):
+            return open_session(serialized(model), session_options()).run(None, feeds)
+    try:
+        evaluator = ReferenceEvaluator(ir.serde.serialize_model(model))
+        return list(map(np.asarray, evaluator.run(None, dict(feeds))))
+    except Exception as error:
+        raise GeError(f"onnx's evaluator cannot run it: {error!r}") from error
 
 
 @functools.cache

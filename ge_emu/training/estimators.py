@@ -5,9 +5,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -18,6 +18,15 @@ from ge_emu.builder import layers
 from ge_emu.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
 from ge_emu.files import PathLike
 from ge_emu.op_defs.sdca_losses import LOSSES
+from ge_emu.outputs import check_folder
+from ge_emu.training.conventions import (
+    Estimator,
+    column_names,
+    finite,
+    like_sklearns,
+    matrix,
+    seed_of,
+)
 from ge_emu.training.solver import Problem, Progress, Solver
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
@@ -29,7 +38,7 @@ class _NoProbabilities(GeError, AttributeError):
 
 
 @dataclass(kw_only=True, eq=False)
-class _Sdca:
+class _Sdca(Estimator):
     loss: str
     l1: float = 0.0
     l2: float = 1.0
@@ -39,30 +48,8 @@ class _Sdca:
     adaptive: bool = False
     partitions: int = 1
     ray: bool | str = False
-    random_state: int | None = 0
+    random_state: int | np.random.RandomState | np.random.Generator | None = 0
     verbose: bool = False
-
-    _classifies: ClassVar[bool]
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def set_params(self, **params: Any) -> Self:
-        for name in params.keys() - self.get_params().keys():
-            raise GeValueError(unknown_name("parameter", name, self.get_params()))
-        vars(self).update(params)
-        return self
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn import utils
-
-        return utils.Tags(
-            estimator_type="classifier" if self._classifies else "regressor",
-            target_tags=utils.TargetTags(required=True),
-            input_tags=utils.InputTags(sparse=True),
-            classifier_tags=utils.ClassifierTags() if self._classifies else None,
-            regressor_tags=None if self._classifies else utils.RegressorTags(),
-        )
 
     @property
     def _loss_type(self) -> str:
@@ -98,10 +85,19 @@ class _Sdca:
     ) -> Self:
         """Goes on from `checkpoint` if it exists, and keeps it up to date."""
         self._check_params()
-        x, y = _matrix(X), np.asarray(y)
-        y = y[:, 0] if y.shape[1:] == (1,) else y
+        if y is None:
+            raise GeValueError("fit requires y to be passed, but the target y is None")
+        x, y, names = matrix(X), np.asarray(y), column_names(X)
+        if y.shape[1:] == (1,):
+            message = "A column-vector y was passed when a 1d array was expected"
+            warnings.warn(message, like_sklearns(GeWarning, "DataConversionWarning"), stacklevel=2)
+            y = y[:, 0]
+        if not x.shape[1]:
+            raise GeValueError(
+                f"X has 0 feature(s) (shape={x.shape}) while a minimum of 1 is required."
+            )
         weights = np.ones(x.shape[0]) if sample_weight is None else sample_weight
-        weights = _finite("sample_weight", weights)
+        weights = finite("sample_weight", weights)
         if not min(x.shape) or y.shape != x.shape[:1] or weights.shape != y.shape:
             raise GeValueError(
                 f"X is {list(x.shape)}, y is {list(y.shape)} and the weights are "
@@ -118,7 +114,7 @@ class _Sdca:
         single = (array.astype(np.float32) for array in (x, labels, weights))
         settings = self._loss_type, float(self.l1), float(self.l2), bool(self.fit_intercept)
         problem = Problem(*single, *settings)  # type: ignore[call-arg, arg-type]
-        seed = check_whole("random_state", self.random_state or 0, 0)
+        seed = seed_of(self.random_state)
         solver = Solver(problem, self.partitions, self.ray, bool(self.adaptive), seed)
         progress = self._solve(solver, checkpoint, callback)
 
@@ -128,14 +124,15 @@ class _Sdca:
         self.intercept_: Any = intercept if self._classifies else float(intercept[0])
         if self._classifies:
             self.classes_ = np.unique(y)
-        self.n_features_in_, self.n_iter_ = x.shape[1], progress.round
+        self._note_features(names, x.shape[1])
+        self.n_iter_ = progress.round
         self.objective_, self.gap_ = progress.objective, float(progress.gap)
         if self.gap_ > self.tol:
             message = (
                 f"the gap is still {self.gap_:.2g} after {self.n_iter_} rounds: "
                 "standardise the features, or raise l2 or max_iter"
             )
-            warnings.warn(message, GeWarning, stacklevel=2)
+            warnings.warn(message, like_sklearns(GeWarning, "ConvergenceWarning"), stacklevel=2)
         return self
 
     def _solve(
@@ -147,6 +144,7 @@ class _Sdca:
         if checkpoint is not None:
             # Writing it at once shows a path that cannot be written before any work is done.
             (solver.resume if Path(checkpoint).exists() else solver.save)(checkpoint)
+            check_folder(Path(checkpoint).parent)
         saved, shown, progress = time.monotonic(), -math.inf, solver.progress
         try:
             while progress.gap > self.tol and progress.round < self.max_iter:
@@ -158,25 +156,17 @@ class _Sdca:
                     print(line.format_map(vars(progress)), file=sys.stderr)
                     shown = now
                 if checkpoint is not None and now - saved > _SECONDS_BETWEEN_CHECKPOINTS:
-                    solver.save(checkpoint)
+                    _keep(solver, checkpoint)
                     saved = time.monotonic()
                 if callback is not None:
                     callback(progress)
         finally:
             if checkpoint is not None:
-                solver.save(checkpoint)
+                _keep(solver, checkpoint)
         return progress
 
-    def _check_fitted(self) -> None:
-        if not hasattr(self, "coef_"):
-            raise GeError(f"this {type(self).__name__} is not fitted yet: call fit first")
-
     def _scores(self, X: Any) -> np.ndarray:
-        self._check_fitted()
-        x = _matrix(X)
-        if x.shape[1] != self.n_features_in_:
-            raise GeValueError(f"X has {x.shape[1]} features, not {self.n_features_in_}")
-        return x @ self.coef_.T + self.intercept_
+        return self._features(X) @ self.coef_.T + self.intercept_
 
     def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
         raise NotImplementedError
@@ -201,8 +191,8 @@ class SdcaClassifier(_Sdca):
     _classifies = True
 
     def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-        if y.dtype.kind == "f" and (_finite("y", y) % 1).any():
-            raise GeValueError("the labels have fractions, so they are no classes: use a regressor")
+        if y.dtype.kind in "fc" and (finite("y", y) % 1).any():
+            raise GeValueError("the labels have fractions, so they are continuous: use a regressor")
         try:
             classes, codes = np.unique(y, return_inverse=True)
         except TypeError as error:
@@ -210,7 +200,7 @@ class SdcaClassifier(_Sdca):
                 f"the labels must be of one kind, with none missing: {error}"
             ) from None
         if len(np.unique(codes[weights > 0])) < 2:
-            raise GeValueError("a classifier needs examples of at least two classes")
+            raise GeValueError("a classifier needs examples of at least two classes, not one class")
         return codes == np.arange(len(classes) == 2, len(classes))[:, None], 0.0
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -257,7 +247,7 @@ class SdcaRegressor(_Sdca):
     _classifies = False
 
     def _labels(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-        y = _finite("y", y)
+        y = finite("y", y)
         is_shifted = self.fit_intercept and self._loss_type == "squared_loss"
         mean = float(np.average(y, weights=weights)) if is_shifted else 0.0
         return (y - mean)[None], mean
@@ -278,30 +268,15 @@ class SdcaRegressor(_Sdca):
         return {"prediction": layers.reshape(scores, [-1])}
 
 
+def _keep(solver: Solver, checkpoint: PathLike) -> None:
+    """A disk that fills up must not cost the fit itself."""
+    try:
+        solver.save(checkpoint)
+    except GeError as error:
+        warnings.warn(f"the checkpoint is out of date: {error}", GeWarning, stacklevel=4)
+
+
 def _one_each(y: Any, x: Any) -> np.ndarray:
     if np.size(y) != np.shape(x)[0]:
         raise GeValueError(f"y has {np.size(y)} labels, for {np.shape(x)[0]} examples")
     return np.ravel(y)
-
-
-def _finite(name: str, given: Any) -> np.ndarray:
-    try:
-        array = np.asarray(given, np.float64)
-    except (TypeError, ValueError) as error:
-        raise GeValueError(f"{name} must be an array of numbers: {error}") from error
-    if not max(array.max(initial=0), -array.min(initial=0)) <= np.finfo(np.float32).max:
-        raise GeValueError(f"{name} has a NaN, an Inf or a number too large for float32")
-    return array
-
-
-def _matrix(given: Any) -> Any:
-    """float64, dense or CSR with no repeated entries."""
-    if sparse.issparse(given):
-        x = sparse.csr_array(given, dtype=np.float64, copy=True)
-        x.sum_duplicates()
-        _finite("X", x.data)
-    else:
-        x = _finite("X", given)
-    if x.ndim != 2:
-        raise GeValueError(f"X must be [examples, features], not {list(x.shape)}")
-    return x

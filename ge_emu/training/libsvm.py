@@ -13,7 +13,7 @@ MAX_INDEX = 2**27
 
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _PAIR = rf"[0-9]+:{_NUMBER}"
-_LINE = re.compile(rf"({_NUMBER})(?:\s+qid:[0-9]+)?((?:\s+{_PAIR})*+)")
+_LINE = re.compile(rf"({_NUMBER})(?:\s+qid:[-+]?[0-9]+)?((?:\s+{_PAIR})*+)")
 
 
 def read(path: PathLike) -> tuple[sparse.csr_array, np.ndarray]:
@@ -45,6 +45,6 @@ def _fault(text: str) -> str:
     label, *pairs = text.split()
     if not re.fullmatch(_NUMBER, label):
         return f"a line starts with one number, its label, not {label!r}{punctuation_hint(label)}"
-    pairs = pairs[bool(re.fullmatch("qid:[0-9]+", pairs[0])) :]
+    pairs = pairs[bool(re.fullmatch("qid:[-+]?[0-9]+", pairs[0])) :]
     wrong = next(pair for pair in pairs if not re.fullmatch(_PAIR, pair))
     return f"expected index:value, such as 3:0.5, but found {wrong!r}{punctuation_hint(wrong)}"

@@ -1,6 +1,9 @@
 // Picks the kernels' instruction set. Each set is a library of its own, beside this one: linked
 // together, one set's copy of an inline function could be chosen for all of them.
 #include <dlfcn.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
@@ -14,7 +17,10 @@ namespace {
 std::vector<std::string> supported_sets() {
   std::vector<std::string> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  // Older compilers' __builtin_cpu_supports does not know F16C.
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
       sets.push_back("avx512");

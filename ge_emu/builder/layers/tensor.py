@@ -9,7 +9,7 @@ import numpy as np
 from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.program import Variable
-from ge_emu.schema.dtypes import FLOAT32, INT64, INTEGERS
+from ge_emu.schema.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, converted
 
 
 def _binary(layer_type: str, op_type: str) -> Callable[..., Any]:
@@ -31,11 +31,10 @@ def _binary(layer_type: str, op_type: str) -> Callable[..., Any]:
         def operand(given: Any) -> Any:
             if isinstance(given, Variable):
                 return given
-            if tensor.dtype in INTEGERS:
-                limits = np.iinfo(tensor.dtype)
-                if given % 1 or not limits.min <= given <= limits.max:
-                    raise helper.error(f"{given} is no {tensor.dtype}: cast {tensor!r} first")
-            return np.array(given, tensor.dtype)
+            try:
+                return converted(float(given) if tensor.dtype in FLOATS else given, tensor.dtype)
+            except ValueError:
+                raise helper.error(f"{given} is no {tensor.dtype}: cast {tensor!r} first") from None
 
         return helper.append_op(op_type, {"x1": operand(x), "x2": operand(y)})
 

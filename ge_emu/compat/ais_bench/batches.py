@@ -15,8 +15,11 @@ from ge_emu.compat.ais_bench.descriptors import fixed_bytes
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import parse_input_shape
 from ge_emu.errors import GeError, GeWarning, counted, listing, unknown_name
-from ge_emu.files import reading, writing
+from ge_emu.files import reading
+from ge_emu.outputs import writing
+from ge_emu.runtime import pairing
 from ge_emu.runtime.feeds import files_in, shape_text
+from ge_emu.runtime.raw_files import check_raw
 
 Specs = list[TensorSpec]
 
@@ -86,17 +89,20 @@ def made_up(specs: Specs, is_random: bool) -> Batch:
 
 
 def samples_of(argument: str, specs: Specs) -> list[tuple[Path, ...]]:
-    """One folder for each input, or files that take the inputs in turn."""
+    """One folder for each input, or a list that gives each input a run of its files."""
     paths = [Path(part.strip()) for part in argument.split(",")]
+    columns = [files_in(path, (".bin", ".npy")) for path in paths]
     if any(path.is_dir() for path in paths):
-        columns = [files_in(path, (".bin", ".npy")) for path in paths]
+        columns = [pairing.in_step(columns[0], column) for column in columns]
     else:
-        columns = [paths[first :: len(specs)] for first in range(len(specs))]
+        length = -(-len(paths) // len(specs)) if specs else 1
+        columns = [paths[start : start + length] for start in range(0, len(paths), length)]
     if len(columns) != len(specs) or len(set(map(len, columns))) > 1:
         raise GeError(
             f"the model has {counted(len(specs), 'input')}, and each needs the same number of "
             f"files, but --input gives {listing([str(len(column)) for column in columns])}"
         )
+    _check_order(paths, [spec.name for spec in specs])
     samples = list(zip(*columns))
     stems: dict[str, Path] = {}
     for first, *_ in samples:
@@ -108,6 +114,21 @@ def samples_of(argument: str, specs: Specs) -> list[tuple[Path, ...]]:
     return samples
 
 
+def _check_order(paths: list[Path], inputs: list[str]) -> None:
+    """ais_bench goes by place alone, so following the names would hide a fault in the recipe."""
+    for place, claim in enumerate(pairing.claims_of(paths, inputs)):
+        fed = inputs[place * len(inputs) // len(paths)]
+        if claim and claim.input != fed:
+            message = (
+                f"{paths[place]} is named after the input {claim.input!r}, but ais_bench feeds it "
+                f"to {fed!r}: list all files of each input in turn, for {listing(inputs)}"
+            )
+            if claim.is_exact:
+                raise GeError(message)
+            warnings.warn(message, GeWarning, stacklevel=1)
+            return
+
+
 def stem_of(path: Path) -> str:
     return path.name.partition(".")[0]
 
@@ -115,7 +136,12 @@ def stem_of(path: Path) -> str:
 def _read(path: Path, spec: TensorSpec) -> np.ndarray:
     if path.suffix.lower() != ".npy":
         with reading(path):
-            return np.frombuffer(path.read_bytes(), np.uint8)
+            data = path.read_bytes()
+        assert spec.dtype is not None
+        # A wider dtype can pass for more samples of a batch, and a narrower one for fewer.
+        is_batch = bool(spec.shape) and spec.shape[0] != 1  # type: ignore[index]
+        check_raw(path, data, spec.dtype, has_room=is_batch)
+        return np.frombuffer(data, np.uint8)
     array = read_arrays(path)
     if isinstance(array, dict) or array.dtype != spec.dtype:
         found = "a .npz file" if isinstance(array, dict) else array.dtype

@@ -49,4 +49,4 @@ class Tensor:
         """There is none."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._array, dtype, copy=copy)
+        return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ge_emu.errors import GeError, listing, punctuation_hint, unknown_name
+from ge_emu.errors import GeError, each_once, listing, punctuation_hint, unknown_name
 
 Flags = dict[str, str]
 
@@ -135,16 +135,16 @@ def compile_options(flags: Flags) -> tuple[dict[str, Any], list[str]]:
 
     switches = as_atc_would({"ALL": False}, "")[0] if flags.get("oo_level") == "O1" else {}
     switches |= {step: flags[name] == "true" for name, step in _SWITCHES.items() if name in flags}
-    others = []
+    entries = []
     for entry in filter(str.strip, flags.get("optimization_switch", "").split(";")):
         if not (match := re.fullmatch(r"\s*(\w+)\s*:\s*(on|off)\s*", entry, re.ASCII)):
             raise GeError(
                 f"--optimization_switch: {entry!r} is not PASS:on or PASS:off (E10001)"
                 + punctuation_hint(entry)
             )
-        if match[1] in pipeline.switch_names():
-            switches[match[1]] = STATES[match[2]]
-        else:
-            others.append(match[1])
+        entries.append((match[1], STATES[match[2]]))
+    stated, known = each_once("--optimization_switch", entries), pipeline.switch_names()
+    switches |= {name: state for name, state in stated.items() if name in known}
+    others = [name for name in stated if name not in known]
     notes = [f"not emulated, so its switch has no effect here: {listing(others)}"] * bool(others)
     return options | {"fusion_switch": switches}, notes

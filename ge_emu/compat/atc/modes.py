@@ -18,8 +18,8 @@ from ge_emu.compiler.dump import ge_graph
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import read_source, summaries
 from ge_emu.errors import GeError, listing
-from ge_emu.files import write_text
 from ge_emu.frontend.onnx_file import read_model
+from ge_emu.outputs import Destination, check_folder, reserve
 from ge_emu.passes import pipeline
 from ge_emu.runtime.feeds import shape_text
 from ge_emu.schema.findings import ERROR
@@ -70,14 +70,20 @@ def run(flags: Flags, say: Printer, tell: Printer) -> bool:
         return _single_ops(flags, options, say)
     if flags["output"].endswith("/"):
         raise GeError("--output must end in the model's name, not in a folder (E10001)")
+    reserve(path := f"{flags['output']}.om")
     if not _precheck(flags, options, tell, always_report=False):
         return False
     model = ge_emu.compile(flags["model"], **options)
-    model.save(path := f"{flags['output']}.om")
+    model.save(path)
     if flags.get("export_compile_stat") != "0" and (result := fusion_result(model)):
         root = os.environ.get("ASCEND_WORK_PATH")
         folder = Path(root, "FE", str(os.getpid())) if root else Path()
-        write_text(folder / "fusion_result.json", json.dumps(result, indent=4) + "\n")
+        try:
+            Destination(None, folder / "fusion_result.json").write(
+                json.dumps(result, indent=4) + "\n"
+            )
+        except GeError as error:  # nobody asked for it, and the model is saved
+            tell(f"warning: {error}")
     if flags.get("display_model_info") == "1":
         say("\n".join(model_info(model)))
     say(f"Wrote {path}. It is in ge-emu's format, which no card can run.")
@@ -99,7 +105,7 @@ def _precheck(flags: Flags, options: Any, tell: Printer, always_report: bool) ->
         tell(f"error: {line}")
     if always_report or not findings.passed:
         report = json.dumps(findings.to_check_result(), indent=4) + "\n"
-        write_text(flags.get("check_report", "check_result.json"), report)
+        Destination(flags.get("check_report"), "check_result.json").write(report)
     elif "check_report" in flags:
         tell("note: --check_report is written only in mode 3, or if the check fails")
     return findings.passed
@@ -108,6 +114,7 @@ def _precheck(flags: Flags, options: Any, tell: Printer, always_report: bool) ->
 def _single_ops(flags: Flags, options: dict[str, Any], say: Printer) -> bool:
     if others := [f"--{n}" for n in flags if n in MODELLED and n not in _WITH_SINGLEOP]:
         raise GeError(f"--singleop cannot go with {listing(others)} (E10047)")
+    check_folder(flags["output"])
     for name, model in list(compile_each(flags["singleop"], options)):
         model.save(path := Path(flags["output"], f"{name}.om"))
         say(f"Wrote {path}")
@@ -116,6 +123,7 @@ def _single_ops(flags: Flags, options: dict[str, Any], say: Printer) -> bool:
 
 def _to_json(flags: Flags) -> bool:
     required(flags, "om", "json")
+    destination = Destination(flags["json"], f"{Path(flags['om']).stem}.json")
     if "framework" in flags:
         models = [read_model(flags["om"]).graph]
     else:
@@ -127,7 +135,7 @@ def _to_json(flags: Flags) -> bool:
         for op in ops:
             op["type"] = op.pop("op_type").removeprefix("ge:")
         graphs.append({"name": graph.name, "op": ops})
-    write_text(flags["json"], json.dumps({"graph": graphs}, indent=4) + "\n")
+    destination.write(json.dumps({"graph": graphs}, indent=4) + "\n")
     return True
 
 

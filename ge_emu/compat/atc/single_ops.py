@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 import ge_emu
 from ge_emu.builder import LayerHelper, Program, Variable, data, program_guard, unique_name
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.errors import GeError, each_once, unknown_name
 from ge_emu.files import PathLike, read_json
 from ge_emu.schema import dims
-from ge_emu.schema.dtypes import GE_CODES, parse_dtype
+from ge_emu.schema.dtypes import GE_CODES, converted, parse_dtype
 from ge_emu.schema.layouts import FORMAT_CODES, LEFT_OUT, PLAIN, Blocked, FractalNz, FractalZ
 from ge_emu.schema.op import find_op, flatten
 
@@ -53,7 +51,7 @@ def _program(entry: Desc) -> tuple[Program, dict[str, list[Any]]]:
         op = find_op(entry["op"])
     except GeError as error:
         raise GeError(f"{error} (E10501)") from None
-    attrs = {attr["name"]: attr["value"] for attr in entry.get("attr", ())}
+    attrs = each_once("attr", ((attr["name"], attr["value"]) for attr in entry.get("attr", ())))
     for desc in filter(_present, [*entry["input_desc"], *entry["output_desc"]]):
         if desc["format"] not in FORMAT_CODES:
             raise unknown_name("format", desc["format"], FORMAT_CODES)
@@ -76,7 +74,7 @@ def _program(entry: Desc) -> tuple[Program, dict[str, list[Any]]]:
         def given(index: int, desc: Desc) -> Any:
             dtype, stored = parse_dtype(desc["type"]), desc["format"]
             if desc.get("is_const"):
-                return np.array(desc["const_value"], dtype).reshape(desc["shape"])
+                return converted(desc["const_value"], dtype).reshape(desc["shape"])
             x = data(f"input{index}", desc["shape"], dtype)
             if "shape_range" in desc:
                 spans = iter(desc["shape_range"])
@@ -90,7 +88,8 @@ def _program(entry: Desc) -> tuple[Program, dict[str, list[Any]]]:
             return x
 
         inputs = [given(i, d) if _present(d) else None for i, d in enumerate(entry["input_desc"])]
-        results = flatten([helper.append_op(entry["op"], op.signature.spread(inputs), attrs=attrs)])
+        ports = op.signature.spread(inputs, [desc.get("name") for desc in entry["input_desc"]])
+        results = flatten([helper.append_op(entry["op"], ports, attrs=attrs)])
         if len(entry["output_desc"]) > len(results):
             raise GeError(f"{entry['op']} has {len(results)} outputs here")
         outputs = {}

@@ -1,0 +1,187 @@
+"""A model's weights that are not plainly in its file: external data, and sparse tensors."""
+
+import contextlib
+import copy
+import fcntl
+import math
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ge_emu.errors import GeError
+from ge_emu.files import reading
+from ge_emu.limits import MAX_FOLDED_GROWTH
+from ge_emu.outputs import write_errors, writing
+
+
+class ExternalData:
+    """Reads each range of a file once. A mapped file would change, or die, under a live session."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        # In Hugging Face's cache, the model and its data are both links into another folder.
+        folders = [model_path.parent, model_path.resolve().parent] if model_path else [Path()]
+        self._folders = [Path(os.path.realpath(folder)) for folder in folders]
+        self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
+
+    def _path(self, tensor: ir.ExternalTensor) -> Path:
+        location = tensor.location
+        if isinstance(location, str) and "\0" not in location:
+            places = [folder / location for folder in self._folders]
+            path = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
+            if any(map(path.is_relative_to, self._folders)):
+                return path
+        raise GeError(f"the weight {tensor.name!r} is in {location!r}, outside the model's folder")
+
+    def _bytes(self, tensor: ir.ExternalTensor) -> np.ndarray:
+        path, start, size = key = self._path(tensor), tensor.offset or 0, tensor.nbytes
+        if key not in self._ranges:
+            with reading(path):
+                fits = 0 <= start <= path.stat().st_size - size and path.is_file()
+                if not fits or size < 0 or (tensor.length or size) != size:
+                    raise GeError(
+                        f"cannot read the weight {tensor.name!r} from {path}: "
+                        f"it does not have its {size} bytes at offset {start}"
+                    )
+                self._ranges[key] = np.fromfile(path, np.uint8, size, offset=start)
+                self._ranges[key].flags.writeable = False
+        return self._ranges[key]
+
+    def loaded(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        data, shape = self._bytes(tensor), tensor.shape.numpy()
+        if tensor.dtype.bitwidth < 8:
+            packed = onnx.TensorProto(data_type=tensor.dtype, dims=shape, raw_data=data.tobytes())
+            return ir.serde.deserialize_tensor(packed)
+        return ir.Tensor(data.view(tensor.dtype.numpy()).reshape(shape), name=tensor.name)
+
+    def load_all(self, model: ir.Model) -> None:
+        functions = list(model.functions.values())
+        attribute_sets = [function.attributes for function in functions]
+        for top in (model.graph, *(function.graph for function in functions)):
+            for graph in (top, *top.subgraphs()):
+                attribute_sets += [node.attributes for node in graph]
+                for value in graph.initializers.values():
+                    assert value.const_value is not None
+                    value.const_value = self.loaded(value.const_value)
+        for attributes in attribute_sets:
+            for name, attr in attributes.items():
+                if attr.value is not None and attr.type == ir.AttributeType.TENSOR:
+                    attributes[name] = ir.AttrTensor(name, self.loaded(attr.value))
+                elif attr.value is not None and attr.type == ir.AttributeType.TENSORS:
+                    attributes[name] = ir.AttrTensors(name, list(map(self.loaded, attr.value)))
+
+
+def _scopes(scopes: Iterable[onnx.GraphProto | onnx.FunctionProto]) -> Iterator[onnx.GraphProto]:
+    for scope in scopes:
+        yield scope  # type: ignore[misc]
+        yield from _scopes(a.g for node in scope.node for a in node.attribute if a.HasField("g"))
+
+
+def _sparse_parts(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
+    for scope in _scopes([model.graph, *model.functions]):
+        if getattr(scope, "sparse_initializer", None):
+            yield scope
+        for node in scope.node:
+            if node.op_type == "Constant":
+                yield from (a for a in node.attribute if a.HasField("sparse_tensor"))
+
+
+def without_sparse_tensors(model: onnx.ModelProto, data: ExternalData) -> onnx.ModelProto:
+    """onnx-ir has none, and onnxruntime too makes them dense as it loads."""
+    if next(_sparse_parts(model), None) is None:
+        return model
+    model, room = copy.deepcopy(model), MAX_FOLDED_GROWTH
+
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        nonlocal room
+        name, shape = sparse.values.name, tuple(sparse.dims)
+        if (room := room - abs(math.prod(shape))) < 0:
+            raise GeError(f"the sparse weights have more than {MAX_FOLDED_GROWTH} elements")
+        values, indices = (
+            data.loaded(ir.serde.deserialize_tensor(part)).numpy()
+            for part in (sparse.values, sparse.indices)
+        )
+        array = np.zeros(shape, values.dtype)
+        places = (indices.T, shape) if indices.ndim == 2 else ([indices], array.size)
+        if values.shape != indices.shape[:1]:
+            raise ValueError(f"the sparse weight {name!r} needs an index for each value")
+        array.flat[np.ravel_multi_index(*places)] = values
+        return onnx.numpy_helper.from_array(array, name)
+
+    for part in list(_sparse_parts(model)):
+        if isinstance(part, onnx.AttributeProto):
+            part.CopyFrom(onnx.helper.make_attribute("value", dense(part.sparse_tensor)))
+        else:
+            part.initializer.extend(map(dense, part.sparse_initializer))
+            part.ClearField("sparse_initializer")
+    return model
+
+
+def _is_sidecar_name(name: str, target: Path) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.weights", name))
+
+
+def _sidecars_of(target: Path) -> set[str]:
+    """Those that the file reads, if we wrote it. A name alone proves nothing."""
+    with contextlib.suppress(OSError, DecodeError):
+        has_any = any(_is_sidecar_name(p.name, target) for p in target.parent.glob("*.weights"))
+        if has_any and target.is_file():
+            model = onnx.ModelProto.FromString(target.read_bytes())
+            tensors = [t for scope in _scopes([model.graph]) for t in scope.initializer]
+            if model.producer_name == "ge-emu":
+                return {e.value for t in tensors for e in t.external_data if e.key == "location"}
+    return set()
+
+
+@contextlib.contextmanager
+def replacing_sidecar(target: Path, is_needed: bool) -> Iterator[Path | None]:
+    """Around the save of a model: yields a name for its weights, and deletes those it outdates.
+
+    The name is new each time, so the old model stays whole until the new one takes its place. A
+    journal lists both, so that a later save can clear up after one that was killed.
+    """
+    journal = target.with_name(f".{target.name[:200]}.ge-emu-journal")
+    sidecar = target.with_name(f"{target.name}.{secrets.token_hex(4)}.weights")
+    with write_errors(target):
+        if not (is_needed or _sidecars_of(target) or journal.exists()):
+            yield None
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with journal.open("a+", errors="surrogateescape") as file:
+            with contextlib.suppress(OSError):  # two saves of one name take turns
+                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                print(*_sidecars_of(target), sidecar.name, sep="\n", file=file, flush=True)
+                yield sidecar if is_needed else None
+            finally:
+                file.seek(0)
+                for name in set(file.read().splitlines()) - _sidecars_of(target):
+                    if _is_sidecar_name(name, target):
+                        target.with_name(name).unlink(missing_ok=True)
+                journal.unlink(missing_ok=True)
+
+
+def move_weights(model: ir.Model, sidecar: Path) -> None:
+    with writing(sidecar) as file:
+        for value in (value for scope in model.graphs() for value in scope.initializers.values()):
+            tensor = value.const_value
+            if tensor is not None and tensor.nbytes > 1024 and tensor.dtype != ir.DataType.STRING:
+                offset = file.seek(-file.tell() % 64, 1)
+                file.write(tensor.tobytes())
+                value.const_value = ir.ExternalTensor(
+                    sidecar.name,
+                    offset,
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=ir.Shape(tensor.shape.numpy()),
+                    name=value.name or "",
+                    base_dir=sidecar.parent,
+                )

@@ -1,0 +1,107 @@
+"""Which file feeds which input, and which files make up a sample. Names count before places."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ge_emu.errors import GeError, listing
+
+Words = tuple[str, ...]
+
+
+def _words(name: str) -> Words:
+    """`Input_IDs.007` is input, ids, 7: a file's name cannot hold every tensor's as it is."""
+    return tuple(word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", name.casefold()))
+
+
+class Claim(NamedTuple):
+    input: str
+    is_exact: bool  # the path has that very name, and not just a longer one that holds it
+
+
+def claim_of(path: Path, inputs: Sequence[str]) -> Claim | None:
+    """The input that a file or a folder is named after, or else the folder that it is in."""
+    own = path.name if path.is_dir() else path.stem
+    if own in inputs:
+        return Claim(own, True)
+    for words in (_words(own), _words(path.parent.name)):
+        spans = {words[a:b] for b in range(len(words) + 1) for a in range(b)}
+        # Exporters number tensors, and people number samples.
+        held = {n: w for n in inputs if (w := _words(n)) in spans and not "".join(w).isdecimal()}
+        best = [n for n, w in held.items() if not any(set(w) < set(o) for o in held.values())]
+        if len(best) == 1:
+            return Claim(best[0], held[best[0]] == words)
+    return None
+
+
+def _folder_claim(folder: Path, inputs: Sequence[str]) -> Claim | None:
+    """What the files in a folder are all named after."""
+    files = sorted(file for file in folder.iterdir() if file.name[0] != ".")[:8]
+    claims = {claim_of(file, inputs) for file in files}
+    return claims.pop() if len(claims) == 1 else None
+
+
+def claims_of(paths: Sequence[Path], inputs: Sequence[str]) -> list[Claim | None]:
+    """A word that all the paths share, as in input_0 and input_1, tells none from another."""
+    claims = [
+        claim_of(path, inputs) or (_folder_claim(path, inputs) if path.is_dir() else None)
+        for path in paths
+    ]
+    is_shared = len(paths) > 1 and len(set(claims)) == 1 and claims[0] is not None
+    if is_shared and (len({path.parent for path in paths}) == 1 or not claims[0].is_exact):  # type: ignore[union-attr]
+        return [None] * len(paths)
+    return claims
+
+
+def assign_inputs(inputs: Sequence[str], paths: Sequence[Path], free: Sequence[str]) -> list[str]:
+    """For each path, one of the `free` inputs. The rest of `inputs` have their values already."""
+    if len(paths) > len(free):
+        raise GeError(f"{paths[len(free)]} is one file too many: the inputs are {listing(inputs)}")
+    named: dict[int, str] = {}
+    for place, claim in enumerate(claims_of(paths, inputs)):
+        if claim and claim.input in free and claim.input not in named.values():
+            named[place] = claim.input
+        elif claim and (claim.is_exact or claim.input in free):
+            raise GeError(
+                f"by its name, {paths[place]} gives the input {claim.input!r} a second time: "
+                "say which input it feeds, as NAME=PATH"
+            )
+    rest = [name for name in free if name not in named.values()]
+    unnamed = [str(path) for place, path in enumerate(paths) if place not in named]
+    if named and unnamed and len(rest) > 1:
+        raise GeError(
+            f"{paths[next(iter(named))]} is named after an input, but {listing(unnamed)} could "
+            f"feed any of {listing(rest)}: say which, as NAME=PATH"
+        )
+    return [named[place] if place in named else rest.pop(0) for place in range(len(paths))]
+
+
+def _sample_keys(files: Sequence[Path]) -> list[Words]:
+    """Each name, without the words that start or end them all."""
+    names = [_words(file.stem) for file in files]
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while min(map(len, names)) > 1 and len({name[end] for name in names}) == 1:
+            names = [name[rest] for name in names]
+    return names
+
+
+def in_step(first: Sequence[Path], other: Sequence[Path]) -> list[Path]:
+    """The files of another folder, in the order of the samples in the first."""
+    stems = [[file.stem for file in files] for files in (first, other)]
+    keys: tuple[Sequence[object], Sequence[object]]
+    for keys in ((stems[0], stems[1]), (_sample_keys(first), _sample_keys(other))):
+        wanted, found = set(keys[0]), set(keys[1])
+        if wanted == found and len(found) == len(first) == len(other):
+            return list(map(dict(zip(keys[1], other)).__getitem__, keys[0]))
+        if wanted != found and wanted & found:
+            lone = next(
+                file
+                for file, key in zip((*first, *other), (*keys[0], *keys[1]))
+                if key not in wanted or key not in found
+            )
+            raise GeError(
+                f"the files in {first[0].parent} and {other[0].parent} have names in common, "
+                f"but {lone} has no partner"
+            )
+    return list(other)
