@@ -197,7 +197,7 @@ def transformer_block(width=48):
     scores = net.Div(net.MatMul(queries, net.Transpose(heads, perm=[0, 2, 3, 1])), np.float32(8))
     mixed = net.Transpose(net.MatMul(net.Softmax(scores, axis=3), queries), perm=[0, 2, 1, 3])
     hidden = dense(net.Reshape(mixed, net.Shape(x)), width, 200)
-    gelu = net.Mul(net.Mul(hidden, net.Add(net.Erf(net.Div(hidden, root)), one)), one / 2)
+    gelu = net.Mul(net.Mul(hidden, net.Add(net.Erf(net.Div(hidden, root)), one)), np.float32(0.5))
     return net.model(net.Add(dense(gelu, 200, width), x)), net.feeds
 
 

@@ -18,9 +18,9 @@ def test_a_golden_case(path, backend):
     meta, results = json.loads(case["meta"].item()), run_case(path, backend)
     assert {f"out.{name}" for name in results} == {name for name in case if name.startswith("out.")}
     for name, got in results.items():
-        np.testing.assert_allclose(
-            got, case[f"out.{name}"], meta["rtol"], meta["atol"], strict=True
-        )
+        want = case[f"out.{name}"]
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        np.testing.assert_allclose(got, want, meta["rtol"], meta["atol"])
 
 
 def test_the_harness_reads_nets_too(tmp_path):

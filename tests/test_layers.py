@@ -244,7 +244,9 @@ def test_global_pooling_works(size, pool_type, reduce):
 def test_conv_act_applies_without_batch_norm_and_in_float64():
     x = normal(1, 1, 4, 4).astype(np.float64)
     y = nets.img_conv_group(data("x", x.shape, "float64"), [1, 1], 1, 0, 1, ["relu", "tanh"], ONES)
-    np.testing.assert_allclose(result(y, x=x), np.tanh(np.maximum(x, 0)), rtol=1e-12, strict=True)
+    got = result(y, x=x)
+    assert (got.dtype, got.shape) == (x.dtype, x.shape)
+    np.testing.assert_allclose(got, np.tanh(np.maximum(x, 0)), rtol=1e-12)
 
 
 def test_what_paddle_lets_pass_is_an_error():

@@ -117,10 +117,12 @@ def thresholds(limits: Iterable[str] | None) -> Any:
 
 def progress(items: Any, what: str) -> Iterator[Any]:
     """Yields the items of a collection, with a bar on stderr if there are several."""
+    if len(items) < 2:
+        return iter(items)
     from rich.console import Console
     from rich.progress import track
 
-    return iter(track(items, what, console=Console(stderr=True), disable=len(items) < 2))
+    return iter(track(items, what, console=Console(stderr=True)))
 
 
 def _printable(text: object) -> str:

@@ -14,12 +14,22 @@ from ge_emu.passes.pipeline import plain_copy
 from ge_emu.runtime.session import BACKENDS
 from ge_emu.runtime.single_op import SingleOp
 from ge_emu.schema import dims, standard
-from ge_emu.schema.dtypes import FLOAT32, FLOAT64, FLOATS, carrier, store
+from ge_emu.schema.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INDEX_TYPES,
+    INT32,
+    INTEGERS,
+    carrier,
+    store,
+)
 from ge_emu.schema.op import Role, flatten
 from ge_emu.schema.tensor import Tensor
 
 # fp32 loses precision below its smallest normal number, and kernels may flush there.
 _UNDERFLOW = float(np.finfo(np.float32).tiny)
+_RARE = (FLOAT64, *(dtype for dtype in INTEGERS if dtype not in INDEX_TYPES))
 
 
 @dataclass(frozen=True)
@@ -140,12 +150,18 @@ def _portable_failures(case: Case) -> Iterator[Failure]:
         model = lower(plain_copy(op.compiled()._graph), native=False, carried=True)
     except Unsupported:  # it has no such form here, and `export` says so
         return
-    doubles = {name: x.astype(FLOAT32) for name, x in inputs.items() if x.dtype == FLOAT64}
-    if doubles and all(FLOAT32 in p.dtypes for p in op.node.input_ports if FLOAT64 in p.dtypes):
-        # Few of onnxruntime's kernels take float64: the form must be valid, and right in float32.
-        standard.has_kernels(model)
-        yield from _portable_failures(replace(case, inputs=inputs | doubles))
-        return
+    # onnxruntime has few kernels for rare dtypes. The form must be valid, and right in a usual one.
+    if not standard.has_kernels(model) or any(x.dtype == FLOAT64 for x in inputs.values()):
+        ports = {port.name: port.dtypes for port in op.node.signature.inputs}
+        usual = {
+            n: FLOAT32 if x.dtype in FLOATS else INT32
+            for n, x in inputs.items()
+            if x.dtype in _RARE
+        }
+        if usual and all(dtype in ports[n.partition(".")[0]] for n, dtype in usual.items()):
+            twins = {name: inputs[name].astype(dtype) for name, dtype in usual.items()}
+            yield from _portable_failures(replace(case, inputs=inputs | twins))
+            return
     feeds = {name: x.astype(carrier(x.dtype)) for name, x in op.feeds.items()}
     results = standard.run_anywhere(model, feeds)
     typed = [result.astype(tensor.dtype) for result, tensor in zip(results, op.node.outputs)]

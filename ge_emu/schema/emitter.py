@@ -1,5 +1,6 @@
 """Writes the graph that onnxruntime runs. An op's `lower` and `native` get one as `g`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,13 @@ def host_value(value: ir.Value, name: str) -> ir.Value:
     dtype = dtype_of(value)
     type_ = value.type if dtype is None else ir.TensorType(onnx_type(carrier(dtype)))
     return ir.Value(name=name, type=type_, shape=dims.unnamed(value.shape))
+
+
+@functools.cache
+def _first_input_types(op_type: str, opset: int) -> list[str]:
+    schema = onnx.defs.get_schema(op_type, opset)
+    variables = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    return list(variables.get(schema.inputs[0].type_str, [schema.inputs[0].type_str]))
 
 
 class Emitter:
@@ -116,7 +124,7 @@ class Emitter:
 
     def require_dtype(self, op_type: str, x: Tensor) -> None:
         """The op has no standard form unless this ONNX op takes x's dtype."""
-        allowed = onnx.defs.get_schema(op_type, self.opset).inputs[0].types
+        allowed = _first_input_types(op_type, self.opset)
         if f"tensor({onnx_type(carrier(x.dtype)).name.lower()})" not in allowed:
             raise Unknown
 

@@ -1,5 +1,6 @@
 """Each op as an ONNX schema, so that onnx.checker and onnx.shape_inference see through it."""
 
+import atexit
 import contextlib
 import inspect
 from collections.abc import Sequence
@@ -58,6 +59,14 @@ def register_schema(op: type[Op]) -> None:
     if onnx.defs.has(signature.name, DOMAIN):
         onnx.defs.deregister_schema(signature.name, 1, DOMAIN)
     onnx.defs.register_schema(schema)
+
+
+@atexit.register
+def _deregister_schemas() -> None:
+    """Older onnx releases crash as they free Python's callbacks after Python has ended."""
+    for schema in onnx.defs.get_all_schemas():
+        if schema.domain == DOMAIN:
+            onnx.defs.deregister_schema(schema.name, 1, DOMAIN)
 
 
 def _option(port: Any) -> Any:

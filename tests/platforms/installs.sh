@@ -8,7 +8,7 @@ checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python=${PYTHON:-python3}
-mapfile -t oldest < <(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2.*/p' pyproject.toml)
+mapfile -t oldest < <(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2.*/p' pyproject.toml)
 git clone --quiet . "$work/source"
 cd "$work"
 "$python" -m venv tools
