@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 NATIVE := $(shell find native -type f)
 
-.PHONY: demo test lint browser clean
+.PHONY: demo test lint docs browser clean
 
 demo: $(VENV)/.installed
 	$(BIN)/ge-emu demo --output build/demo
@@ -13,7 +13,8 @@ demo: $(VENV)/.installed
 test: lint browser
 	$(BIN)/pytest -n auto --dist loadgroup -q
 
-# mypy must see the folders where they are installed, so it gets a tree of links.
+# mypy and import-linter must see the folders where they are installed, so they get a tree of
+# links. -S hides the editable install, which would show them the whole checkout.
 lint: $(VENV)/.installed $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,6 +22,12 @@ lint: $(VENV)/.installed $(VENV)/.tools
 	ln -s $(addprefix ../../../,$(wildcard ge_emu/*) op_defs passes models) build/typecheck/ge_emu
 	cd build/typecheck && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../mypy ge_emu
+	ln -s ../../pyproject.toml build/typecheck
+	cd build/typecheck && PYTHONPATH=$$(echo $(abspath $(VENV))/lib/python*/site-packages) \
+		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports --no-cache
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/tables.py
 
 # The report's tests need Chromium. Where it cannot be installed they are skipped, but not in CI.
 browser:

@@ -3,17 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ge_emu.errors import GeError, GeWarning
-from ge_emu.privacy import silence_onnxruntime as _silence_onnxruntime
+from ge_emu.base.errors import GeError, GeWarning
+from ge_emu.base.privacy import silence_onnxruntime as _silence_onnxruntime
 
 if TYPE_CHECKING:
     from ge_emu import backend, builder, conformance, extend, models, training
-    from ge_emu.analysis.check import check
     from ge_emu.analysis.compare import compare
-    from ge_emu.analysis.tune import tune
-    from ge_emu.compiler.model import CompiledModel, load
-    from ge_emu.compiler.stages import compile
-    from ge_emu.frontend.reg_op import parse_reg_op
+    from ge_emu.analysis.metrics import Metrics
+    from ge_emu.analysis.result import Comparison, RangeEvent, Row
+    from ge_emu.analysis.tune import Tuning, tune
+    from ge_emu.ascend_files.reg_op import OpSignature, parse_reg_op
+    from ge_emu.base.findings import Finding, NearMiss
+    from ge_emu.compiler.chip_view.kernels import Group, Kernel, StoredTensor
+    from ge_emu.compiler.chip_view.memory import Block, MemoryPlan
+    from ge_emu.compiler.model import CompiledModel, TensorSpec, load
+    from ge_emu.compiler.stages import check, compile
+    from ge_emu.compiler.verdict import Findings
+    from ge_emu.options import Options
     from ge_emu.runtime.library import library_path
     from ge_emu.runtime.session import Session
     from ge_emu.runtime.single_op import run_op
@@ -23,46 +29,32 @@ _silence_onnxruntime()
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    "CompiledModel": "compiler.model",
-    "Session": "runtime.session",
-    "check": "analysis.check",
-    "compare": "analysis.compare",
-    "compile": "compiler.stages",
-    "library_path": "runtime.library",
-    "load": "compiler.model",
-    "parse_reg_op": "frontend.reg_op",
-    "run_op": "runtime.single_op",
-    "tune": "analysis.tune",
+    "analysis.compare": ["compare"],
+    "analysis.metrics": ["Metrics"],
+    "analysis.result": ["Comparison", "RangeEvent", "Row"],
+    "analysis.tune": ["Tuning", "tune"],
+    "ascend_files.reg_op": ["OpSignature", "parse_reg_op"],
+    "base.findings": ["Finding", "NearMiss"],
+    "compiler.chip_view.kernels": ["Group", "Kernel", "StoredTensor"],
+    "compiler.chip_view.memory": ["Block", "MemoryPlan"],
+    "compiler.model": ["CompiledModel", "TensorSpec", "load"],
+    "compiler.stages": ["check", "compile"],
+    "compiler.verdict": ["Findings"],
+    "options": ["Options"],
+    "runtime.library": ["library_path"],
+    "runtime.session": ["Session"],
+    "runtime.single_op": ["run_op"],
 }
+_NAMES = {name: home for home, names in _HOMES.items() for name in names}
 _MODULES = ("backend", "builder", "conformance", "extend", "models", "training")
-
-__all__ = [
-    "CompiledModel",
-    "GeError",
-    "GeWarning",
-    "Session",
-    "backend",
-    "builder",
-    "check",
-    "compare",
-    "compile",
-    "conformance",
-    "extend",
-    "library_path",
-    "load",
-    "models",
-    "parse_reg_op",
-    "run_op",
-    "training",
-    "tune",
-]
+__all__ = ["GeError", "GeWarning", *_NAMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"ge_emu.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"ge_emu.{_HOMES[name]}"), name)
+    if name in _NAMES:
+        return getattr(importlib.import_module(f"ge_emu.{_NAMES[name]}"), name)
     raise AttributeError(f"module 'ge_emu' has no attribute {name!r}")
 
 

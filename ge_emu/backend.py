@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.compiler.options import Options
 from ge_emu.compiler.stages import compile
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.graph.standard import IR_VERSION, runnable_opset
+from ge_emu.options import TABLE
 from ge_emu.runtime.session import Session
-from ge_emu.schema.standard import IR_VERSION, runnable_opset
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -43,10 +43,10 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.
     """Takes the options of `compile` and of `Session`. ONNX's test runner adds tolerances."""
     if not supports_device(device):
         raise GeError(f"ge-emu runs on the CPU, not on {device}")
-    known = [*Options.__annotations__, "backend", "threads", "rtol", "atol", "opset_version"]
+    known = [*TABLE, "backend", "threads", "rtol", "atol", "opset_version"]
     for name in kwargs.keys() - set(known):
         raise unknown_name("option", name, known)
-    options: Any = {key: value for key, value in kwargs.items() if key in Options.__annotations__}
+    options: Any = {key: value for key, value in kwargs.items() if key in TABLE}
     compiled = compile(model, **({"soc": "ideal"} | options))
     return _Prepared(
         compiled, Session(compiled, kwargs.get("backend", "onnxruntime"), kwargs.get("threads"))

@@ -1,11 +1,13 @@
 """What users' own ops and passes are written with. docs/extending.md shows how."""
 
-from ge_emu.frontend.declared_ops import check_definition, define_op
+from ge_emu.ascend_files.declared_ops import check_definition, define_op
+from ge_emu.dialect.op import Op
+from ge_emu.dialect.signature import Attr, Input, Output
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph.dtypes import ALL_TYPES, FLOATS, INDEX_TYPES, INTEGERS, NUMBERS
 from ge_emu.passes.base import Pass, Rewrite
-from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INDEX_TYPES, INTEGERS, NUMBERS
-from ge_emu.schema.op import Op
-from ge_emu.schema.signature import Attr, Input, Output
-from ge_emu.schema.writer import Writer
+from ge_emu.passes.fusion import Fusion
+from ge_emu.passes.pattern import is_number, is_scalar
 
 __all__ = [
     "ALL_TYPES",
@@ -14,6 +16,7 @@ __all__ = [
     "INTEGERS",
     "NUMBERS",
     "Attr",
+    "Fusion",
     "Input",
     "Op",
     "Output",
@@ -22,4 +25,6 @@ __all__ = [
     "Writer",
     "check_definition",
     "define_op",
+    "is_number",
+    "is_scalar",
 ]

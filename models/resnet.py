@@ -1,8 +1,8 @@
 """ResNet-18, with its parameters named as in timm and torchvision."""
 
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import PathLike
 from ge_emu.builder import Program, Variable, data, layers, program_guard, unique_name, weight_files
-from ge_emu.errors import GeError
-from ge_emu.files import PathLike
 
 HUB_MODEL = "timm/resnet18.a1_in1k"
 

@@ -1,5 +1,7 @@
 """Every op's one definition, a file for each family. Importing this package registers them."""
 
+from ge_emu.dialect.onnx_schemas import register_schema
+from ge_emu.dialect.op import for_every_op
 from ge_emu.op_defs import (  # noqa: F401
     activation,
     aipp,
@@ -28,7 +30,5 @@ from ge_emu.op_defs import (  # noqa: F401
     unary,
     view,
 )
-from ge_emu.schema.onnx_schemas import register_schema
-from ge_emu.schema.op import for_every_op
 
 for_every_op(register_schema)

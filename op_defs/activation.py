@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.unary import Unary, erf
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.toolkit import (
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Elementwise,
     Emitter,
     Input,
     Output,
-    Program,
     Tensor,
+    VectorProgram,
 )
+from ge_emu.op_defs.unary import Unary, erf
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -34,7 +34,7 @@ class LeakyRelu(Unary):
     def reference(self, x: Array) -> Array:
         return np.where(x < 0, x * self.negative_slope, x)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("if_negative", x, p("mul", x, self.negative_slope), x)
 
 
@@ -49,11 +49,11 @@ class PRelu(Elementwise):
     def reference(self, x: Array, weight: Array) -> Array:
         return np.where(x < 0, x * weight, x)
 
-    def vectorize(self, p: Program, x: Tensor, weight: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor, weight: Tensor) -> Any:
         return p("if_negative", x, p("mul", x, weight), x)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape()
         return {"x": draw.tensor(shape), "weight": draw.tensor(draw.stretched(shape))}
 
@@ -67,7 +67,7 @@ class Elu(Unary):
     def reference(self, x: Array) -> Array:
         return np.where(x < 0, self.alpha * np.expm1(x), x)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("if_negative", x, p("mul", p("expm1", x), self.alpha), x)
 
     def error_scale(self, x: Array) -> float:
@@ -84,7 +84,7 @@ class Selu(Elu):
     def reference(self, x: Array) -> Array:
         return self.gamma * super().reference(x)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("mul", super().vectorize(p, x), self.gamma)
 
 
@@ -96,7 +96,7 @@ class Celu(Elu):
     def reference(self, x: Array) -> Array:
         return np.where(x < 0, self.alpha * np.expm1(x / self.alpha), x)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("if_negative", x, p("mul", p("expm1", p("div", x, self.alpha)), self.alpha), x)
 
 
@@ -109,7 +109,7 @@ class Mish(Unary):
     def reference(self, x: Array) -> Array:
         return x * np.tanh(np.logaddexp(0, x))
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("mul", x, p("tanh", p("softplus", x)))
 
 
@@ -121,7 +121,7 @@ class Softsign(Unary):
     def reference(self, x: Array) -> Array:
         return x / (1 + np.abs(x))
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("div", x, p("add", p("abs", x), 1.0))
 
 
@@ -137,7 +137,7 @@ class HardSigmoid(Elementwise):
     def reference(self, x: Array) -> Array:
         return np.clip(self.alpha * x + self.beta, 0, 1)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("clip", p("muladd", x, self.alpha, self.beta), 0.0, 1.0)
 
     def error_scale(self, x: Array) -> float:
@@ -152,7 +152,7 @@ class HardSwish(Unary):
     def reference(self, x: Array) -> Array:
         return x * np.clip(x / 6 + 0.5, 0, 1)
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("mul", x, p("div", p("clip", p("add", x, 3.0), 0.0, 6.0), 6.0))
 
 
@@ -168,7 +168,7 @@ class Shrink(Elementwise):
     def reference(self, x: Array) -> Array:
         return np.where(x < -self.lambd, x + self.bias, np.where(x > self.lambd, x - self.bias, 0))
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         above = p("if_negative", p("sub", self.lambd, x), p("sub", x, self.bias), 0.0)
         return p("if_negative", p("add", x, self.lambd), p("add", x, self.bias), above)
 
@@ -191,7 +191,7 @@ class Gelu(Unary):
             return x * (1 + np.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x**3))) / 2
         return x * (1 + erf(x / math.sqrt(2))) / 2
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is 1 / (1 + 2^(-2u / ln 2))
             linear = -2 * _TANH_SCALE / math.log(2)
             return p("gelu", x, linear * _TANH_CUBIC, linear)
@@ -206,7 +206,7 @@ class Gelu(Unary):
         return g.Mul(g.Mul(x, 0.5), g.Add(odd, 1.0))
 
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
-        return {} if chip.is_ideal else {"approximate": "tanh"}
+        return {"approximate": "tanh"} if chip.tanh_gelu else {}
 
     def error_scale(self, x: Array) -> Array:
         return np.minimum(np.abs(x), 6)

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.dtypes import store
-from ge_emu.schema.toolkit import (
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect import (
     CARRIED,
     FLOAT16,
     FLOAT32,
@@ -14,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -24,6 +23,7 @@ from ge_emu.schema.toolkit import (
     Tensor,
     dims,
 )
+from ge_emu.graph.dtypes import store
 
 UINT8 = np.dtype(np.uint8)
 NV12, XRGB = "YUV420SP_U8", "XRGB8888_U8"
@@ -55,7 +55,7 @@ class Aipp(Op):
     writes_blocks = property(lambda self: self.data_format == "NCHW")
 
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
-        is_narrow = self.dtype in CARRIED and not chip.is_ideal
+        is_narrow = self.dtype in CARRIED and chip.fp16_aipp
         return {"result_dtype": "float16", "fp16_parameters": True} if is_narrow else {}
 
     @property
@@ -156,7 +156,7 @@ class Aipp(Op):
         return 255 * float(self.normalisation()[1].max())
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         kind, (height, width) = draw.choice(*BYTES_IN_A_ROW), draw.integers(2, 2, 5)
         shape = draw.integer(1, 2), height * (3 if kind == NV12 else 2), 2 * width
         is_grey = kind == "YUV400_U8"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     FLOATS,
     INT64,
     INTEGERS,
@@ -13,15 +13,15 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Elementwise,
     Emitter,
     GeError,
     Input,
     Output,
-    Program,
     SourceNode,
     Tensor,
+    VectorProgram,
     holds,
     imports,
 )
@@ -33,7 +33,7 @@ class Binary(Elementwise, abstract=True):
     y = Output(like=x1)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape()
         return {port.name: draw.tensor(draw.stretched(shape)) for port in cls.signature.inputs}
 
@@ -79,7 +79,7 @@ class Division(Binary, abstract=True):
             raise GeError("integer division by zero")
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         case = super().draw_case(draw)
         if draw.dtype in INTEGERS:
             case["x2"][case["x2"] == 0] = 3
@@ -107,7 +107,7 @@ class Mod(Division):
         return np.fmod(x1, x2) if self.fmod else np.mod(x1, x2)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return super().draw_case(draw) | {"fmod": draw.dtype in FLOATS or draw.flag()}
 
 
@@ -120,7 +120,7 @@ class Pow(Binary):
     def reference(self, x1: Array, x2: Array) -> Array:
         return np.power(x1.astype(np.float64), x2.astype(np.float64))
 
-    def vectorize(self, p: Program, x1: Tensor, x2: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x1: Tensor, x2: Tensor) -> Any:
         if holds(
             lambda: x2.is_scalar_constant and x2.rank <= x1.rank and x2.value.item() in (2, 3)
         ):
@@ -129,7 +129,7 @@ class Pow(Binary):
         return p("pow", x1, x2)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         exponent = np.array(draw.choice(0, 2, 3), draw.choice(draw.dtype, INT64))
         case = super().draw_case(draw)
         return case if draw.dtype in FLOATS and draw.flag() else case | {"x2": exponent}
@@ -153,7 +153,7 @@ class ClipByValue(Elementwise):
         return g.Min(g.Max(x, low), high)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor()
         low, high = (draw.tensor(draw.choice([], draw.stretched(x.shape))) for _ in range(2))
         return {"x": x, "clip_value_min": low, "clip_value_max": high}
@@ -169,7 +169,7 @@ class AccumulateNV2(Elementwise):
     def reference(self, x: list[Array]) -> Array:
         return functools.reduce(np.add, x)
 
-    def vectorize(self, p: Program, x: list[Tensor]) -> Any:
+    def vectorize(self, p: VectorProgram, x: list[Tensor]) -> Any:
         total: Any = x[0]
         for term in x[1:]:
             total = p("add", total, term)

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.layouts import C0
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     INDEX_TYPES,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -26,6 +25,7 @@ from ge_emu.schema.toolkit import (
     holds,
     imports,
 )
+from ge_emu.graph.layouts import C0
 
 
 class ConcatD(Op):
@@ -66,7 +66,7 @@ class ConcatD(Op):
         return g.kernel("HostConcat", x, channels=[part.shape[1] for part in x])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape(1, 4, empty=False)
         axis, sizes = draw.axis(len(shape)), [draw.choice(16, draw.size(True)) for _ in range(3)]
         parts = [draw.tensor(dims.with_dim(shape, axis, n)) for n in sizes[: draw.integer(1, 3)]]
@@ -98,7 +98,7 @@ class Split(Op):
         )
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape, count = draw.shape(1), draw.integer(1, 3)
         axis = draw.axis(len(shape))
         shape[axis] = count * draw.integer(2, 5) - draw.integer(0, 1)
@@ -128,7 +128,7 @@ class SplitV(Op):
         return g.nodes("Split", [x, g.flat(size_splits)], self.num_split, axis=split_dim.ints[0])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape, sizes = draw.shape(1), draw.integers(draw.integer(1, 4), 0, 4)
         axis = draw.axis(len(shape))
         return {

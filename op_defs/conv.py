@@ -6,24 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.matmul import pack_columns
-from ge_emu.op_defs.window import (
-    SAME_MODES,
-    Window,
-    Windowed,
-    import_window,
-    with_height,
-    without_height,
-)
-from ge_emu.schema.layouts import C0
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     Array,
     Attr,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     GeError,
     Input,
@@ -34,6 +24,16 @@ from ge_emu.schema.toolkit import (
     Unknown,
     dims,
     imports,
+)
+from ge_emu.graph.layouts import C0
+from ge_emu.op_defs.matmul import pack_columns
+from ge_emu.op_defs.window import (
+    SAME_MODES,
+    Window,
+    Windowed,
+    import_window,
+    with_height,
+    without_height,
 )
 
 
@@ -126,7 +126,7 @@ class Conv(Convolution, abstract=True):
         return self.as_onnx(g, "Conv", x, filter, bias)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         rank = cls.spatial_rank
         kernel, strides = draw.integers(rank, 1, 4), draw.integers(rank, 1, 3)
         dilations, sizes = draw.integers(rank, 1, 2), draw.integers(rank, 7, 20 if rank == 2 else 8)

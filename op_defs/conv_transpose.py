@@ -7,26 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.conv import Convolution, tap
-from ge_emu.op_defs.matmul import pack_columns
-from ge_emu.op_defs.window import (
-    SAME_MODES,
-    Window,
-    import_window,
-    split_padding,
-    with_height,
-    without_height,
-)
-from ge_emu.schema.layouts import C0
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     INDEX_TYPES,
     Array,
     Attr,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     Input,
     Output,
@@ -36,6 +25,17 @@ from ge_emu.schema.toolkit import (
     dims,
     holds,
     imports,
+)
+from ge_emu.graph.layouts import C0
+from ge_emu.op_defs.conv import Convolution, tap
+from ge_emu.op_defs.matmul import pack_columns
+from ge_emu.op_defs.window import (
+    SAME_MODES,
+    Window,
+    import_window,
+    split_padding,
+    with_height,
+    without_height,
 )
 
 
@@ -108,7 +108,7 @@ class ConvTranspose(Convolution, abstract=True):
         return g.kernel("HostVector", [y, per_channel], program=f"add {g.rounding} i0 i1")
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         rank = cls.spatial_rank
         groups = draw.choice(1, 1, 3)
         depth = draw.size()

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.schema.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     CARRIED,
     FLOATS,
@@ -14,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Elementwise,
     Emitter,
     GeError,
@@ -29,6 +28,7 @@ from ge_emu.schema.toolkit import (
     dims,
     imports,
 )
+from ge_emu.graph.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout
 
 _PLAIN_FORMATS = ("NCHW", PLAIN)
 _FORMATS = (*_PLAIN_FORMATS, Blocked.name, FractalZ.name, FractalNz.name)
@@ -55,7 +55,7 @@ class Cast(Elementwise):
         return super().blocked_inputs(x) if x.dtype in CARRIED else []
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         target = draw.choice(*ALL_TYPES, *FLOATS, *FLOATS)
         if draw.dtype in FLOATS and target in INTEGERS:  # out of range, the result is undefined
             return {"x": draw.uniform(draw.shape(), 0, 100), "dst_type": target}
@@ -136,7 +136,7 @@ class TransData(Op):
         return g.Slice(whole, [0], [layout.channels], [1])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         groups, c0 = draw.choice(1, 1, 3, 20), 2 * C0 if draw.dtype in (np.int8, np.uint8) else C0
         plane = draw.size(), draw.size()
         filter_shape = groups * draw.integer(1, 17), draw.size(), *draw.integers(2, 1, 3)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOAT32,
     FLOATS,
@@ -13,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Op,
@@ -78,7 +78,7 @@ class ROIAlign(Op):
         return np.abs(features).max()
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         count, (height, width) = draw.integer(0, 4), draw.integers(2, 1, 4)
         corners = draw.rng.integers(0, 24, (count, 2)) / 4
         return {
@@ -130,7 +130,7 @@ class NonMaxSuppressionV6(Op):
         return np.reshape(rows, (-1, 3))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         batch, classes, count = draw.integer(1, 2), draw.integer(1, 3), draw.size()
         return {
             "boxes": draw.rng.integers(1, 9, (batch, count, 4)).astype(draw.dtype),

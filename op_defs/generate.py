@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     FLOATS,
     INDEX_TYPES,
@@ -14,7 +14,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -48,7 +48,7 @@ class Fill(Op):
         return g.Expand(g.Reshape(value, []), g.flat(sizes))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return {"dims": draw.ints(draw.shape()), "value": draw.tensor(draw.choice([], [1]))}
 
 
@@ -78,7 +78,7 @@ class Range(Op):
         return start.item() + np.arange(self._length(start, limit, delta)) * delta.item()
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         delta = draw.choice(
             1, 3, 1 if draw.dtype.kind == "u" else -2, 0.25 if draw.dtype in FLOATS else 2
         )
@@ -110,7 +110,7 @@ class OneHot(Op):
         return g.Gather(g.join(g.Reshape(off, [1]), g.Reshape(on, [1])), hits)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.indices(draw.shape(1, 3), -6, 6)
         values = {"on_value": draw.tensor([]), "off_value": draw.tensor([])}
         return {"x": x, "depth": draw.ints(draw.size()), **values, "axis": draw.axis(x.ndim + 1)}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     BOOL,
     FLOAT16,
@@ -16,7 +16,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Op,
@@ -56,7 +56,7 @@ class GatherV2(Op):
         return g.Gather(x, indices, axis=axis.ints[0])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, 3, empty=False))
         axis = draw.axis(x.ndim)
         indices = draw.indices(draw.shape(0, 2), -x.shape[axis], x.shape[axis])
@@ -68,7 +68,7 @@ def _along(indices: Array, axis: int) -> tuple[Array, ...]:
     return dims.with_dim(np.indices(indices.shape, sparse=True), axis, indices)
 
 
-def _draw_elements(draw: Draw) -> tuple[Array, Array, int]:
+def _draw_elements(draw: CaseSampler) -> tuple[Array, Array, int]:
     x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
     axis = draw.axis(x.ndim)
     shape = [draw.integer(1, size) for size in x.shape]
@@ -91,11 +91,11 @@ class GatherElements(Op):
         return x[_along(index, self.dim)]
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return dict(zip(("x", "index", "dim"), _draw_elements(draw)))
 
 
-def _draw_positions(draw: Draw) -> tuple[Array, Array]:
+def _draw_positions(draw: CaseSampler) -> tuple[Array, Array]:
     """A tensor, and distinct positions in its leading axes."""
     x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
     leading = x.shape[: draw.integer(1, x.ndim)]
@@ -120,7 +120,7 @@ class GatherNd(Op):
         return x[tuple(np.moveaxis(indices, -1, 0))]
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return dict(zip(("x", "indices"), _draw_positions(draw)))
 
 
@@ -160,7 +160,7 @@ class ScatterElements(Op):
         return self.reference(abs(data), indices, abs(updates)) if self.reduction == "add" else 0.0
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         data, indices, axis = _draw_elements(draw)
         reduction = "none" if draw.dtype == BOOL else draw.choice(*_REDUCTIONS)
         updates = draw.tensor(indices.shape, special=False)
@@ -202,7 +202,7 @@ class ScatterNd(Op, abstract=True):
         return g.ScatterND(*inputs, reduction=self.reduction)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         var, indices = _draw_positions(draw)
         shape = indices.shape[:-1] + var.shape[indices.shape[-1] :]
         return {"var": var, "indices": indices, "updates": draw.tensor(shape, special=False)}
@@ -249,7 +249,7 @@ class NonZero(Op):
         return g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return {"x": draw.tensor(draw.shape(1)), "transpose": draw.flag()}
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.arithmetic import Binary
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     BOOL,
     FLOATS,
@@ -14,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Elementwise,
     Emitter,
     Input,
@@ -24,6 +23,7 @@ from ge_emu.schema.toolkit import (
     Tensor,
     imports,
 )
+from ge_emu.op_defs.arithmetic import Binary
 
 
 class Comparison(Binary, abstract=True):
@@ -145,7 +145,7 @@ class SelectV2(Elementwise):
         return []
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape()
         dtypes = {"condition": BOOL, "then": draw.dtype, "else": draw.dtype}
         return {name: draw.tensor(draw.stretched(shape), dtype) for name, dtype in dtypes.items()}

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.layouts import C0
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOAT16,
     FLOAT32,
@@ -16,7 +15,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -28,6 +27,7 @@ from ge_emu.schema.toolkit import (
     dims,
     imports,
 )
+from ge_emu.graph.layouts import C0
 
 _TYPES = (*FLOATS, *INDEX_TYPES)
 
@@ -104,7 +104,7 @@ class MatrixProduct(Op, abstract=True):
         return self.reference(abs(x1), abs(x2), None if bias is None else abs(bias))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         rows, depth, columns = (draw.choice(draw.size(True), draw.size(), 130) for _ in range(3))
         batch = [] if cls.signature.inputs[0].rank else draw.integers(draw.integer(0, 2), 1, 3)
         turn_a, turn_b = draw.flag(), draw.flag()
@@ -166,7 +166,7 @@ class Einsum(Op):
         return self.reference([np.abs(term) for term in x])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         equation = draw.choice(
             "ij,jk", "bhqd,bhkd->bhqk", "ii->i", "ij->", "...ij,j->...i", "i,j->ji"
         )

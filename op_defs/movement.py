@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     INDEX_TYPES,
     INT64,
     Array,
     Attr,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     GeError,
     Input,
@@ -55,7 +55,7 @@ class Transpose(Movement):
         return g.Transpose(x, perm=[axis % perm.size for axis in perm.ints])
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor()
         return {"x": x, "perm": draw.ints(draw.axes(x.ndim, least=x.ndim))}
 
@@ -106,7 +106,7 @@ class StridedSliceV2(Movement):
         return g.Slice(x, *(bound and g.flat(bound) for bound in bounds))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, empty=False))
         axes = draw.axes(x.ndim, least=1)
         begin, end = (
@@ -160,7 +160,7 @@ class PadV3(Movement):
         return g.Pad(x, amounts, value, mode=self.mode)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.integers(draw.integer(1, 4), 5, 7))
         return {
             "x": x,
@@ -189,7 +189,7 @@ class Tile(Movement):
         return g.Tile(x, g.flat(multiples))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, 3))
         return {"x": x, "multiples": draw.ints(draw.integers(x.ndim, 0, 3))}
 
@@ -210,7 +210,7 @@ class Expand(Movement):
         return g.Expand(x, g.flat(shape))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape(empty=False)
         return {"x": draw.tensor(draw.stretched(shape)), "shape": draw.ints(draw.stretched(shape))}
 
@@ -244,7 +244,7 @@ class DepthToSpace(Movement):
         return spread.reshape(batch, depth, height * b, width * b)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         b, (batch, depth, height, width) = draw.integer(1, 3), draw.integers(4, 1, 4)
         x = draw.tensor([batch, depth * b * b, height, width])
         return {"x": x, "block_size": b, "mode": draw.choice("DCR", "CRD")}
@@ -269,7 +269,7 @@ class SpaceToDepth(Movement):
         return np.concatenate([x[:, :, i::b, j::b] for i in range(b) for j in range(b)], axis=1)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         b, (batch, depth, height, width) = draw.integer(1, 3), draw.integers(4, 1, 4)
         return {"x": draw.tensor([batch, depth, height * b, width * b]), "block_size": b}
 
@@ -290,7 +290,7 @@ class ReverseSequence(Movement):
         return result
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape, batch = draw.shape(2, empty=False), draw.integer(0, 1)
         lengths = draw.ints(draw.integers(shape[batch], 1, shape[1 - batch]))
         return {
@@ -312,7 +312,7 @@ class Trilu(Movement):
         return (np.triu if self.upper else np.tril)(x, 0 if k is None else k.item())
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         k = draw.maybe(draw.ints(draw.integer(-4, 4)))
         return {"x": draw.tensor(draw.shape(2)), "k": k, "upper": draw.flag()}
 

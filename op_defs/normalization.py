@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.toolkit import (
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect import (
     CARRIED,
     FLOAT16,
     FLOAT32,
@@ -15,17 +15,17 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Elementwise,
     Emitter,
     GeError,
     Input,
     Op,
     Output,
-    Program,
     Shape,
     SourceNode,
     Tensor,
+    VectorProgram,
     dims,
     import_as,
     imports,
@@ -74,7 +74,7 @@ class BNInfer(Elementwise):
     def is_native(self, x: Tensor, *statistics: Tensor) -> bool:
         return x.dtype in CARRIED and x.rank >= 2 and all(s and s.is_constant for s in statistics)
 
-    def vectorize(self, p: Program, x: Tensor, *statistics: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor, *statistics: Tensor) -> Any:
         terms = self.terms(x.rank, *(statistic.value for statistic in statistics))
         mean, factor, offset = (term.astype(np.float32) for term in terms)
         return p("muladd", p("sub", x, mean), factor, offset)
@@ -94,7 +94,7 @@ class BNInfer(Elementwise):
         return (np.abs(x) + np.abs(mean)) * np.abs(factor) + np.abs(offset)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(2, empty=False))
         case = {
             name: draw.tensor(x.shape[1:2], special=False) for name in ("scale", "offset", "mean")
@@ -117,7 +117,7 @@ class BatchNorm(BNInfer):
         return super().infer(x, *statistics)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         case: Case = super().draw_case(draw) | {"is_training": False}
         if draw.flag():
             return case | {"x": np.moveaxis(case["x"], 1, -1)}
@@ -206,7 +206,7 @@ class LayerNorm(Standardizing):
         return chip.narrow_attributes(self.signature.name, self.result_dtype)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape(1, 3, empty=False)
         axis = draw.axis(len(shape))
         parameters, narrow = draw.choice(axis, axis, -1), draw.dtype == FLOAT16 and draw.flag()
@@ -242,7 +242,7 @@ class InstanceNorm(Standardizing):
         return self.output_shapes(x)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape, last = draw.shape(3, 4, empty=False), draw.flag()
         x, gamma, beta = (
             draw.tensor(s, special=False) for s in (shape, *[[shape[-1 if last else 1]]] * 2)
@@ -281,7 +281,7 @@ class LRN(Op):
         nearby = (
             g.Slice(squares, [i], [i - 2 * reach or 2**62], [1]) for i in range(2 * reach + 1)
         )
-        p = Program()
+        p = VectorProgram()
         values, sums = p.operand(x), p.operand(functools.reduce(g.Add, nearby))
         y = p("div", values, p("pow", p("muladd", sums, self.alpha, self.bias), self.beta))
         p.end_op(y, g.rounding, x.source)
@@ -294,7 +294,7 @@ class LRN(Op):
         return False
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.uniform([draw.integer(1, 2), draw.size(), *draw.integers(2, 1, 5)], -2, 2)
         return {
             "x": x,

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.schema.dtypes import onnx_type
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     FLOAT32,
     FLOATS,
@@ -16,7 +15,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -27,13 +26,14 @@ from ge_emu.schema.toolkit import (
     Tensor,
     dims,
 )
+from ge_emu.graph.dtypes import onnx_type
 
 # ATC reads GatherElements but not Scan, so a trace of up to this many steps is written out.
 _MOST_UNROLLED_STEPS = 256
 
 
 class PaddleOp(Op, abstract=True):
-    role, on_ascend = Role.MOVEMENT, False
+    role = Role.MOVEMENT
 
 
 class SequenceMask(PaddleOp):
@@ -73,7 +73,7 @@ class SequenceMask(PaddleOp):
         )
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         maxlen = draw.choice(-1, 1, 7)
         return {
             "x": draw.uniform(draw.shape(0, 3), -2, 12),
@@ -135,7 +135,7 @@ class GatherTree(PaddleOp):
         )[1]
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = [draw.size(), draw.size(), draw.size()]
         parents = draw.rng.integers(0, shape[2], shape).astype(draw.dtype)
         parents[0] = -7  # never followed
@@ -203,7 +203,7 @@ class TemporalShift(PaddleOp):
         return g.Reshape(g.Concat(*shifted, still, axis=axis), g.Shape(x), allowzero=1)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         frames = draw.integer(1, 4)
         return {
             "x": draw.tensor(
@@ -254,7 +254,7 @@ class DiagEmbed(PaddleOp):
         return g.Transpose(padded, perm=self._order(input.rank))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, 3))
         dim1, dim2, *_ = draw.axes(x.ndim + 1, least=2)
         return {"input": x, "offset": draw.integer(-3, 3), "dim1": dim1, "dim2": dim2}

@@ -5,22 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.window import (
-    SAME_MODES,
-    Window,
-    Windowed,
-    import_window,
-    with_height,
-    without_height,
-)
-from ge_emu.schema.program import rounding_of
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Output,
@@ -30,6 +21,15 @@ from ge_emu.schema.toolkit import (
     Unknown,
     dims,
     imports,
+)
+from ge_emu.dialect.vector import rounding_of
+from ge_emu.op_defs.window import (
+    SAME_MODES,
+    Window,
+    Windowed,
+    import_window,
+    with_height,
+    without_height,
 )
 
 _AUTO_PADS = {
@@ -142,7 +142,7 @@ class Pool(Windowed, abstract=True):
         return 0.0 if self.kind == "max" else self.reference(np.abs(x))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         rank = cls.spatial_rank
         kernel, mode = draw.integers(rank, 1, 4), draw.choice("CALCULATED", *_AUTO_PADS)
         explicit = mode == "CALCULATED"

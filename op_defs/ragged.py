@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.op_defs.matmul import packed_matrix
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     INT64,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -24,6 +23,7 @@ from ge_emu.schema.toolkit import (
     Tensor,
     dims,
 )
+from ge_emu.op_defs.matmul import packed_matrix
 
 CENTRED = -(2**31)
 
@@ -32,7 +32,7 @@ class Ragged(Op, abstract=True):
     x = Input(FLOATS)
     offsets = Input([INT64], rank=1)
     out = Output(like=x)
-    on_ascend, ulps = False, 16
+    ulps = 16
 
     @staticmethod
     def sequences(x: Array, offsets: Array) -> list[Array]:
@@ -63,7 +63,7 @@ class Ragged(Op, abstract=True):
         return x.dtype in CARRIED
 
     @staticmethod
-    def draw_batch(draw: Draw, row: list[int]) -> Case:
+    def draw_batch(draw: CaseSampler, row: list[int]) -> Case:
         lengths = [draw.choice(0, draw.size()) for _ in range(draw.integer(0, 4))]
         return {
             "x": draw.tensor([sum(lengths), *row]),
@@ -124,7 +124,7 @@ class SequenceConv(Ragged):
         return self.reference(abs(x), offsets, abs(filter))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         size, depth = draw.integer(1, 5), draw.size()
         return cls.draw_batch(draw, [depth]) | {
             "filter": draw.tensor([size * depth, draw.size()], special=False),
@@ -195,7 +195,7 @@ class SequencePool(Ragged):
         )
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         case = cls.draw_batch(draw, draw.shape(0, 2, empty=False))
         if draw.dtype not in CARRIED:  # onnxruntime's scatter does not carry NaN through a maximum
             case["x"] = draw.tensor(case["x"].shape, special=False)

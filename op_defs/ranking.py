@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     FLOATS,
     INDEX_TYPES,
     INT32,
@@ -13,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -28,7 +28,7 @@ from ge_emu.schema.toolkit import (
 )
 
 
-def _draw_along_an_axis(draw: Draw) -> tuple[Array, int]:
+def _draw_along_an_axis(draw: CaseSampler) -> tuple[Array, int]:
     """With no NaN, which has no rank."""
     x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
     return x, draw.axis(x.ndim)
@@ -55,7 +55,7 @@ class ArgMaxV2(Op):
         )
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x, axis = _draw_along_an_axis(draw)
         return {"x": x, "dimension": draw.ints(axis), "dtype": draw.choice(*INDEX_TYPES)}
 
@@ -99,7 +99,7 @@ class TopK(Op):
         return values, g.cast(indices, INT32)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x, axis = _draw_along_an_axis(draw)
         k = draw.ints(draw.integer(1, x.shape[axis]))
         return {"x": x, "k": k, "largest": draw.flag(), "dim": axis}
@@ -125,7 +125,7 @@ class Cumsum(Op):
         return self.reference(np.abs(x), axis)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x, axis = _draw_along_an_axis(draw)
         return {"x": x, "axis": draw.ints(axis), "exclusive": draw.flag(), "reverse": draw.flag()}
 

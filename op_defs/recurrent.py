@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOATS,
     INT32,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Op,
@@ -89,7 +89,7 @@ class Recurrent(Op, abstract=True):
         return [1.0] * len(self.signature.outputs)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         steps, batch, features, size = draw.integers(4, 1, 5)
         direction = draw.choice(*cls.direction.choices)
         count, rows = 1 + (direction == "bidirectional"), cls.gates * size
@@ -148,7 +148,7 @@ class CommonGRU(Recurrent):
         return [(1 - update) * np.tanh(from_x[:, last] + recalled) + update * hidden]
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return super().draw_case(draw) | {"linear_before_reset": draw.integer(0, 1)}
 
 

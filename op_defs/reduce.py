@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.program import UNROUNDED
-from ge_emu.schema.toolkit import (
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect import (
     CARRIED,
     FLOAT16,
     FLOATS,
@@ -17,7 +16,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Op,
@@ -28,6 +27,7 @@ from ge_emu.schema.toolkit import (
     dims,
     imports,
 )
+from ge_emu.dialect.vector import UNROUNDED
 
 Axes = tuple[int, ...]
 
@@ -73,13 +73,13 @@ class Reduction(Op, abstract=True):
         return g.node(self.lowered, [x, self.stated_axes(x, *rest)], {"keepdims": self.keeps_axes})
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         # onnxruntime's reductions do not carry NaN through, and its integer ones go by floats.
         x = draw.tensor(draw.shape(empty=False), special=False)
         return {"x": x, **cls.draw_axes(draw, draw.axes(x.ndim))}
 
     @classmethod
-    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+    def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
         return {}
 
 
@@ -114,7 +114,7 @@ class Summing(Reduction, abstract=True):
         return self.reference(np.abs(x), *rest)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         case = super().draw_case(draw)
         return case | {"x": draw.tensor(case["x"].shape)}
 
@@ -135,7 +135,7 @@ class AxesAsInput(Reduction, abstract=True):
         return g.node(self.lowered, [x, g.flat(*rest)], attrs)
 
     @classmethod
-    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+    def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
         return {
             "axes": draw.ints(axes),
             "keep_dims": draw.flag(),
@@ -186,7 +186,7 @@ class ReduceMean(AxesAsInput, Summing):
         return chip.narrow_attributes(self.signature.name, self.result_dtype)
 
     @classmethod
-    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+    def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
         return super().draw_axes(draw, axes) | {
             "narrow_inside": draw.dtype == FLOAT16 and draw.flag()
         }
@@ -209,7 +209,7 @@ class GlobalAveragePool(Summing):
         return g.GlobalAveragePool(x)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return {"x": draw.tensor(draw.shape(3, 4, empty=False))}
 
 
@@ -248,7 +248,7 @@ class ReduceProd(AxesAsInput):
         return x.prod(axes, keepdims=True)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.integers(draw.integer(0, 3), 1, 2), special=False)
         return {"x": x, **cls.draw_axes(draw, draw.axes(x.ndim))}
 
@@ -303,7 +303,7 @@ class SquareSumV1(Norm):
         return g.round(self.power_sum(g, x, square=True))
 
     @classmethod
-    def draw_axes(cls, draw: Draw, axes: list[int]) -> Case:
+    def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
         return {"axis": axes, "keep_dims": draw.flag()}
 
 
@@ -328,7 +328,7 @@ class LpNormV2(Norm):
         return g.round(g.Sqrt(total) if self.p == 2 else total)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(
             draw.shape(empty=False), special=draw.dtype == FLOAT16
         )  # no square overflows

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     CARRIED,
     FLOAT32,
     FLOATS,
@@ -17,8 +17,8 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     GeError,
     Input,
@@ -168,7 +168,7 @@ class Resize(Op):
         return 0.0 if self.mode == "nearest" else np.abs(x).max()
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = [draw.integer(1, 2), draw.size(), *draw.integers(2, 4, 9)]
         mode = draw.choice(*cls.mode.choices)
         scales = np.array([1, 1, *(draw.choice(0.5, 0.75, 1.5, 2, 3) for _ in "hw")], np.float32)
@@ -240,7 +240,7 @@ class ResizeNearestNeighborV2(Op):
         return g.kernel("HostResizeNearest", [x, g.flat(size)], **attrs)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         return {
             "x": draw.tensor([draw.integer(1, 2), draw.size(), *draw.integers(2, 1, 9)]),
             "size": draw.indices([2], 1, 20),
@@ -293,7 +293,7 @@ class GridSampler2D(Op):
         return np.abs(x).max()
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         batch = draw.integer(1, 2)
         # Odd multiples of 1/64 never fall midway between two of up to nine pixels.
         grid = (draw.rng.integers(-48, 48, (batch, *draw.integers(2, 1, 5), 2)) * 2 + 1) / 64

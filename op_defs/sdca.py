@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.hashing import GOLDEN_GAMMA, scramble, unit_interval
-from ge_emu.op_defs.sdca_losses import LOSSES, shrink
-from ge_emu.schema.op import DOMAIN, flatten
-from ge_emu.schema.toolkit import (
+from ge_emu.base.hashing import GOLDEN_GAMMA, scramble, unit_interval
+from ge_emu.dialect import (
     FLOAT32,
     INT64,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     GeError,
     Input,
@@ -25,6 +23,9 @@ from ge_emu.schema.toolkit import (
     Tensor,
     dims,
 )
+from ge_emu.dialect.op import flatten
+from ge_emu.graph.graphs import DOMAIN
+from ge_emu.op_defs.sdca_losses import LOSSES, shrink
 
 STATE_COLUMNS = 4  # the dual, the weighted primal and dual losses, and the example's weight
 # An example's features: their places among all groups' weights, and their values.
@@ -183,7 +184,7 @@ class SdcaOptimizerV2(Op):
         return 1.0
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         rng, count, loss = draw.rng, draw.size(empty=True), draw.choice(*LOSSES)
         sparse = draw.integer(0, 3)
         widths = [draw.size(empty=True) for _ in range(draw.integer(0 if sparse else 1, 2))]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.errors import GeError
+from ge_emu.base.errors import GeError
 
 # TensorFlow stops here whether or not Newton's method has converged, and results depend on it.
 _NEWTON_STEPS = 10

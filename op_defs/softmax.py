@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.program import UNROUNDED
-from ge_emu.schema.toolkit import (
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect import (
     CARRIED,
     FLOAT16,
     FLOATS,
@@ -14,7 +13,7 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     Emitter,
     Input,
     Op,
@@ -26,6 +25,7 @@ from ge_emu.schema.toolkit import (
     holds,
     imports,
 )
+from ge_emu.dialect.vector import UNROUNDED
 
 
 class AlongAxes(Op, abstract=True):
@@ -77,7 +77,7 @@ class SoftmaxV2(AlongAxes):
         return self.reference(x) * 2**13 / self.ulps if self.narrow_inside else 0.0
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape(1)
         axes = draw.choice([-1], [draw.axis(len(shape))], draw.axes(len(shape), least=1))
         narrow = draw.dtype == FLOAT16 and draw.flag()
@@ -106,7 +106,7 @@ class LogSoftmaxV2(AlongAxes):
         return 1.0
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1), special=False)
         return {"logits": x, "axes": draw.axes(x.ndim, least=1)}
 
@@ -125,7 +125,7 @@ class HardMax(Op):
         return y
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, empty=False), special=False)
         return {"x": x, "axis": draw.axis(x.ndim)}
 

@@ -1,20 +1,18 @@
 """The lookup in a live embedding table, and what it becomes once the table is frozen."""
 
-import functools
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.embedding.table import LIVE_TABLES, EmbeddingTable
-from ge_emu.schema.bound import Bound, blaming
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     FLOAT32,
     INT64,
     Array,
     Attr,
     Case,
-    Draw,
+    CaseSampler,
     GeError,
     Input,
     Op,
@@ -23,15 +21,40 @@ from ge_emu.schema.toolkit import (
     Tensor,
     dims,
 )
-from ge_emu.schema.writer import Writer
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph.graphs import blaming
 
 TABLE = "ge_emu.table"  # key in a node's `meta`: a table lives as long as a model that reads it
+
+
+class Table(Protocol):
+    def lookup(self, ids: Any, is_test: bool = False) -> Array: ...
+
+    def rows(self) -> tuple[Array, Array]: ...
+
+
+class _ExampleTable:
+    """For conformance: ids from -10 to 9 have a row of three."""
+
+    def lookup(self, ids: Any, is_test: bool = False) -> Array:
+        return np.where(((ids >= -10) & (ids < 10))[..., None], ids[..., None] * [1, 2, 3], 0)
+
+    def rows(self) -> tuple[Array, Array]:
+        return np.arange(-10, 10), self.lookup(np.arange(-10, 10)).astype(FLOAT32)
+
+
+_EXAMPLE = _ExampleTable()
+# By token, which is how a node names its table.
+LIVE_TABLES: "weakref.WeakValueDictionary[str, Table]" = weakref.WeakValueDictionary(
+    example=_EXAMPLE
+)
 
 
 class SparseEmbedding(Op):
     """A row of a live EmbeddingTable for each id. The ids' last axis, of size 1, becomes `dim`."""
 
-    role, on_ascend, stateful = Role.MOVEMENT, False, True
+    role, stateful = Role.MOVEMENT, True
     ids = Input([INT64])
     y = Output(dtype=FLOAT32)
     table = Attr(kind=str)
@@ -43,7 +66,7 @@ class SparseEmbedding(Op):
             raise GeError(f"the last axis of ids must have size 1, but is {dims.show(ids.shape)}")
         return (*ids.shape[:-1], self.dim)
 
-    def live_table(self) -> EmbeddingTable:
+    def live_table(self) -> Table:
         if (table := LIVE_TABLES.get(self.table)) is None:
             raise GeError("its table was in another process, or is gone: freeze a Program to keep")
         return table
@@ -52,21 +75,14 @@ class SparseEmbedding(Op):
         return self.live_table().lookup(ids.squeeze(-1), self.is_test)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
-        ids, table = draw.rng.integers(-20, 20, (*draw.shape(), 1)), _example_table()
-        return {"ids": ids, "table": table._token, "dim": table.dim, "is_test": True}
-
-
-@functools.cache
-def _example_table() -> EmbeddingTable:
-    table = EmbeddingTable(3)
-    table.lookup(np.arange(-10, 10))
-    return table
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        ids = draw.rng.integers(-20, 20, (*draw.shape(), 1))
+        return {"ids": ids, "table": "example", "dim": 3, "is_test": True}
 
 
 def freeze(node: ir.Node) -> ir.Value:
     """Replace the node by a binary search in the sorted ids, unrolled so that a card can run it."""
-    lookup, writer = Bound(node), Writer.replacing(node)
+    lookup, writer = OpNode(node), Writer.replacing(node)
     assert isinstance(lookup.op, SparseEmbedding)
     with blaming(node):
         known, rows = lookup.op.live_table().rows()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     FLOATS,
     NUMBERS,
     Array,
@@ -16,8 +16,8 @@ from ge_emu.schema.toolkit import (
     Input,
     Op,
     Output,
-    Program,
     Tensor,
+    VectorProgram,
 )
 
 
@@ -81,7 +81,7 @@ class Reciprocal(Unary):
     def reference(self, x: Array) -> Array:
         return 1 / x
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("div", 1.0, x)
 
 
@@ -93,7 +93,7 @@ class Muls(Unary):
     def reference(self, x: Array) -> Array:
         return x * self.value
 
-    def vectorize(self, p: Program, x: Tensor) -> Any:
+    def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
         return p("mul", x, self.value)
 
     def lower(self, g: Emitter, x: Tensor) -> Any:

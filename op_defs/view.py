@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     ALL_TYPES,
     INDEX_TYPES,
     INT32,
@@ -16,8 +16,8 @@ from ge_emu.schema.toolkit import (
     Array,
     Attr,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     GeError,
     Input,
@@ -81,7 +81,7 @@ class Reshape(View):
         return g.Reshape(x, g.flat(shape), allowzero=self.allowzero)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor()
         target = [int(size) for size in draw.rng.permutation(x.shape)]
         if x.size and x.ndim:
@@ -104,7 +104,7 @@ class Flatten(View):
         return x.reshape(math.prod(x.shape[: self.axis]), math.prod(x.shape[self.axis :]))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor()
         return {"x": x, "axis": draw.integer(-x.ndim, x.ndim)}
 
@@ -124,7 +124,7 @@ def _unsqueezed(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in new else next(sizes) for axis in range(rank))
 
 
-def _draw_with_ones(draw: Draw) -> tuple[Array, Array, list[int]]:
+def _draw_with_ones(draw: CaseSampler) -> tuple[Array, Array, list[int]]:
     """A tensor, the same with axes of size 1 added, and those axes."""
     x = draw.tensor(draw.shape(0, 3))
     rank = x.ndim + draw.integer(1, 2)
@@ -147,7 +147,7 @@ class Squeeze(View):
         return g.Squeeze(x, self.axis or None)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         _, x, axes = _draw_with_ones(draw)
         return {"x": x, "axis": draw.maybe(axes)}
 
@@ -167,7 +167,7 @@ class SqueezeV3(View):
         return g.Squeeze(x, axes and g.flat(axes))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         _, x, axes = _draw_with_ones(draw)
         return {"x": x, "axes": draw.maybe(draw.ints(axes))}
 
@@ -187,7 +187,7 @@ class Unsqueeze(View):
         return g.Unsqueeze(x, self.axes)
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x, _, axes = _draw_with_ones(draw)
         return {"x": x, "axes": axes}
 
@@ -207,7 +207,7 @@ class UnsqueezeV3(View):
         return g.Unsqueeze(x, g.flat(axes))
 
     @classmethod
-    def draw_case(cls, draw: Draw) -> Case:
+    def draw_case(cls, draw: CaseSampler) -> Case:
         x, _, axes = _draw_with_ones(draw)
         return {"x": x, cls.signature.inputs[1].name: draw.ints(axes)}
 

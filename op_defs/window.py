@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ge_emu.schema.toolkit import (
+from ge_emu.dialect import (
     Array,
     Case,
+    CaseSampler,
     Dim,
-    Draw,
     Emitter,
     GeError,
     Op,
@@ -159,7 +159,7 @@ class Windowed(Op, abstract=True):
         return ("NCHW", "NHWC") if cls.spatial_rank == 2 else ("NCDHW", "NDHWC")
 
     @classmethod
-    def in_drawn_format(cls, draw: Draw, case: dict[str, Any]) -> Case:
+    def in_drawn_format(cls, draw: CaseSampler, case: dict[str, Any]) -> Case:
         """Takes a channels-first case, and now and then turns it into a channels-last one."""
         first, last = cls.formats()
         if draw.rng.random() < 0.8:

@@ -1,42 +1,49 @@
 """What a pass is, and what it works with."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from ge_emu.passes.precision import Precision
-from ge_emu.schema import graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.chips import Chip
-from ge_emu.schema.findings import Finding, NearMiss
-from ge_emu.schema.tensor import Unknown
+from ge_emu.base.findings import Finding, NearMiss
+from ge_emu.chips.catalogue import Chip
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import graphs
+from ge_emu.graph.tensor import Unknown
+from ge_emu.options import DEFAULTS
+from ge_emu.passes.dtypes.precision import Precision
 
 # As in ATC's switch file, these names switch several passes at once.
 GRAPH_FUSION, UB_FUSION, ALL_FUSION = "GraphFusion", "UBFusion", "ALL"
 
+Dump = Callable[[str, ir.Graph], None]  # takes a stage's name
 USER_PASSES: dict[str, type["Pass"]] = {}
+GRAPH_FOLDER: list[type["Pass"]] = []  # every pass in passes/graph
+
+
+def no_dump(stage: str, graph: ir.Graph) -> None:
+    """The usual case."""
 
 
 @dataclass
 class Context:
+    """What one compile of one gear is for, and what it has found."""
+
     chip: Chip
-    precision: Precision
-    switches: Mapping[str, bool]
+    options: Mapping[str, Any] = field(default_factory=DEFAULTS.copy)
+    precision: Precision = field(default_factory=Precision)
+    opsets: Mapping[str, int] = field(default_factory=dict)
+    dump: Dump = no_dump
     fusions: Counter[str] = field(default_factory=Counter)
     findings: list[Finding] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
-    opsets: Mapping[str, int] = field(default_factory=dict)
-    small_channel: bool = False
-    reuse_memory: bool = True
-    dump: Callable[[str, ir.Graph], None] = lambda stage, graph: None
 
     def is_on(self, step: type["Pass"]) -> bool:
         names = (step.name, step.group, ALL_FUSION) if step.group else (step.name,)
-        return next((self.switches[name] for name in names if name in self.switches), True)
+        switches = self.options["fusion_switch"] or {}
+        return next((switches[name] for name in names if name in switches), True)
 
     def report(
         self, node: ir.Node, severity: str, kind: str, message: str, source: str = ""
@@ -58,27 +65,11 @@ class Pass:
         cls.name = vars(cls).get("name", cls.__name__)
         if not abstract and not cls.__module__.startswith("ge_emu."):
             USER_PASSES[cls.name] = cls
+        elif not abstract and cls.__module__.startswith("ge_emu.passes.graph."):
+            GRAPH_FOLDER.append(cls)
 
     def __init__(self, context: Context) -> None:
         self.context = context
-
-    def run(self, graph: ir.Graph) -> int:
-        """Change one graph, the model's or a body's, and return how many times the pass applied."""
-        raise NotImplementedError
-
-
-class Declined(Exception):
-    """Raised by `Rewrite.require`."""
-
-
-class Rewrite(Pass, abstract=True):
-    """A pass that tries a rewrite at each node whose type is among `anchors`."""
-
-    anchors: ClassVar[tuple[str, ...]]
-
-    def rewrite(self, node: Bound) -> bool:
-        """False if the pattern is not there. Call `require` before changing anything."""
-        raise NotImplementedError
 
     def require(self, condition: object, reason: str) -> None:
         """Give up unless the condition holds; the report shows the reason."""
@@ -86,13 +77,46 @@ class Rewrite(Pass, abstract=True):
             raise Declined(reason)
 
     def run(self, graph: ir.Graph) -> int:
+        """Change one graph, the model's or a body's, and return how many times the pass applied."""
+        raise NotImplementedError
+
+
+class Declined(Exception):
+    """Raised by `Pass.require`."""
+
+
+class Rewrite(Pass, abstract=True):
+    """A pass that tries a rewrite at each node whose type is among `anchors`."""
+
+    anchors: ClassVar[tuple[str, ...]]
+
+    def rewrite(self, node: OpNode) -> bool:
+        """False if the pattern is not there. Call `require` before changing anything."""
+        raise NotImplementedError
+
+    def run(self, graph: ir.Graph) -> int:
         applied = 0
         for node in list(graph):
             if node.graph is graph and graphs.is_ge(node, *self.anchors):
+                before = _surroundings(node)
                 try:
-                    with contextlib.suppress(Unknown):
-                        applied += bool(self.rewrite(Bound(node)))
-                except Declined as reason:
-                    name = graphs.source_name(node)
-                    self.context.near_misses.append(NearMiss(self.name, name, str(reason)))
+                    applied += bool(self.rewrite(OpNode(node)))
+                except (Declined, Unknown) as reason:
+                    if _surroundings(node) != before:
+                        raise graphs.error_at(node, "the pass gave up after an edit") from reason
+                    if isinstance(reason, Declined):
+                        name = graphs.source_name(node)
+                        self.context.near_misses.append(NearMiss(self.name, name, str(reason)))
         return applied
+
+
+def _surroundings(node: ir.Node) -> object:
+    """New nodes that read its result do no harm: nothing uses them."""
+    attributes = list(map(id, node.attributes.values()))
+    return (
+        node.graph,
+        node.op_type,
+        node.inputs,
+        attributes,
+        list(map(graphs.is_used, node.outputs)),
+    )

@@ -1,37 +1,48 @@
 """The order of the passes. The chip's follows GE: fold, graph fusion, dtypes, formats, kernels."""
 
+import contextlib
+import importlib
+import os
+import pkgutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from ge_emu.errors import GeError
-from ge_emu.passes import base, host_fusion, ub_fusion
+from ge_emu.base.errors import GeError
+from ge_emu.dialect import verify
+from ge_emu.graph import edits, graphs
+from ge_emu.passes import base
+from ge_emu.passes import graph as graph_folder
 from ge_emu.passes.base import Context, Pass
-from ge_emu.passes.canonical_forms import BatchNormBnInferFusionPass, Globalavgpoolpass
-from ge_emu.passes.constant_folding import ConstantFoldingPass
-from ge_emu.passes.conv_add import TBEConvAddFusion
-from ge_emu.passes.conv_batchnorm import Conv2DTransposeBatchnormFusionPass, ConvBatchnormFusionPass
-from ge_emu.passes.dead_code import PrunePass
-from ge_emu.passes.formats import (
+from ge_emu.passes.dtypes.selection import select_dtypes
+from ge_emu.passes.formats.propagation import (
     Formats,
     FractalFormatPropagation,
     HeavyFormatPropagation,
     HostFormatPropagation,
     strip_formats,
 )
-from ge_emu.passes.gelu import GeluFusionPass, GeluONNXFusionPass
-from ge_emu.passes.layer_norm import LayerNormONNXFusionPass
-from ge_emu.passes.matmul_bias import MatMulBiasAddFusionPass
-from ge_emu.passes.pad_conv import PadConv2dFusionPass
-from ge_emu.passes.select_dtypes import select_dtypes
-from ge_emu.passes.transdata import (
+from ge_emu.passes.formats.transdata import (
     SameTransdataBreadthFusionPass,
     TransOpSymmetryEliminationPass,
     number_transdata,
 )
-from ge_emu.schema import graphs
+from ge_emu.passes.graph.canonical_forms import BatchNormBnInferFusionPass, Globalavgpoolpass
+from ge_emu.passes.graph.constant_folding import ConstantFoldingPass
+from ge_emu.passes.graph.conv_add import TBEConvAddFusion
+from ge_emu.passes.graph.conv_batchnorm import (
+    Conv2DTransposeBatchnormFusionPass,
+    ConvBatchnormFusionPass,
+)
+from ge_emu.passes.graph.dead_code import PrunePass
+from ge_emu.passes.graph.gelu import GeluFusionPass, GeluONNXFusionPass
+from ge_emu.passes.graph.layer_norm import LayerNormONNXFusionPass
+from ge_emu.passes.graph.matmul_bias import MatMulBiasAddFusionPass
+from ge_emu.passes.graph.pad_conv import PadConv2dFusionPass
+from ge_emu.passes.host import fusion
+from ge_emu.passes.kernels import ub_fusion
 
 GRAPH_PASSES: list[type[Pass]] = [
     PrunePass,
@@ -48,6 +59,10 @@ GRAPH_PASSES: list[type[Pass]] = [
     MatMulBiasAddFusionPass,
     BatchNormBnInferFusionPass,
 ]
+# A pass whose place does not matter needs only its file.
+for _module in pkgutil.iter_modules(graph_folder.__path__):
+    importlib.import_module(f"{graph_folder.__name__}.{_module.name}")
+GRAPH_PASSES += [step for step in base.GRAPH_FOLDER if step not in GRAPH_PASSES]
 _TRANSDATA_PASSES: list[type[Pass]] = [
     TransOpSymmetryEliminationPass,
     SameTransdataBreadthFusionPass,
@@ -69,9 +84,9 @@ UB_PASSES: list[type[Pass]] = [
 HOST_PASSES: list[type[Pass]] = [
     HostFormatPropagation,
     *_TRANSDATA_PASSES,
-    host_fusion.HostConvGroupFusionPass,
-    host_fusion.HostMatMulFusionPass,
-    host_fusion.HostElementwiseFusionPass,
+    fusion.HostConvGroupFusionPass,
+    fusion.HostMatMulFusionPass,
+    fusion.HostElementwiseFusionPass,
 ]
 
 
@@ -84,38 +99,74 @@ def switch_names() -> list[str]:
     return list(dict.fromkeys([*(step.name for step in all_passes()), *groups]))
 
 
+def _apply(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
+    step = kind(context)
+    if applied := sum(step.run(scope) or 0 for scope in graphs.all_graphs(graph)):
+        context.fusions[kind.name] += applied
+    edits.remove_unused_constants(graph)
+
+
 def _run(passes: Iterable[type[Pass]], graph: ir.Graph, context: Context) -> None:
     for kind in passes:
         if context.is_on(kind) or issubclass(kind, Formats):
-            step = kind(context)
-            if applied := sum(step.run(scope) or 0 for scope in graphs.all_graphs(graph)):
-                context.fusions[kind.name] += applied
-            graphs.remove_unused_constants(graph)
+            with _verified(kind.name, graph):
+                _apply(kind, graph, context)
+
+
+@contextlib.contextmanager
+def _verified(name: str, graph: ir.Graph, may_retype: bool = False) -> Iterator[None]:
+    """Our own passes are verified in the tests alone, since that takes longer than they do."""
+    if not os.environ.get("GE_EMU_VERIFY"):
+        yield
+        return
+    outputs, before = {} if may_retype else verify.types_of(graph.outputs), verify.outline(graph)
+    yield
+    try:
+        if verify.outline(graph) != before:
+            verify.verify_strictly(graph, outputs)
+    except GeError as error:
+        raise AssertionError(f"{name} broke the graph: {error}") from error
+
+
+def _run_users(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
+    outputs, place = verify.types_of(graph.outputs), f"pass {kind.name} failed"
+    try:
+        _apply(kind, graph, context)
+        graph.sort()
+        if context.is_on(PrunePass):
+            _apply(PrunePass, graph, context)
+        verify.verify(graph, outputs)
+    except Exception as error:
+        fault = error if type(error) is GeError else GeError(error)
+        raise fault.at(place, code="E20007") from error
 
 
 def fuse_graph(graph: ir.Graph, context: Context) -> None:
     """Everything ahead of the choice of dtypes."""
     _run(GRAPH_PASSES, graph, context)
-    for step in base.USER_PASSES.values():
-        try:
-            _run([step, PrunePass], graph, context)
-        except Exception as error:
-            raise GeError(f"pass {step.name} failed (E20007): {error}") from error
-    graphs.make_names_unique(graph)
+    for kind in filter(context.is_on, base.USER_PASSES.values()):
+        _run_users(kind, graph, context)
+    edits.make_names_unique(graph)
     context.dump("OptimizeOriginalGraph_FeGraphFusionAfter", graph)
 
 
+def fold_constants(graph: ir.Graph, context: Context) -> None:
+    """What the native kernels need of a graph that is to have no fusion."""
+    _run([PrunePass, ConstantFoldingPass, PrunePass], graph, context)
+
+
 def choose_dtypes(graph: ir.Graph, context: Context) -> None:
-    select_dtypes(graph, context)
-    graphs.remove_unused_constants(graph)
-    graphs.make_names_unique(graph)
+    with _verified("the choice of dtypes", graph, may_retype=True):
+        select_dtypes(graph, context)
+    edits.remove_unused_constants(graph)
+    edits.make_names_unique(graph)
     context.dump("OptimizeOriginalGraph_FeOpDtypeJudgeAfter", graph)
 
 
 def plan_chip_kernels(graph: ir.Graph, context: Context) -> None:
     _run(FORMAT_PASSES, graph, context)
     number_transdata(graph)
-    graphs.make_names_unique(graph)
+    edits.make_names_unique(graph)
     context.dump("PreRunAfterOptimizeOriginalGraph", graph)
     _run(UB_PASSES, graph, context)
     context.dump("PreRunAfterOptimizeSubgraph", graph)

@@ -2,14 +2,15 @@ import os
 
 # The suite runs a process for each core, so numpy must not start a thread for each as well.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("GE_EMU_VERIFY", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ge_emu import cli as command_line
+from ge_emu.dialect.op import REGISTRY, is_builtin
 from ge_emu.passes.base import USER_PASSES
 from ge_emu.runtime.library import instruction_sets
-from ge_emu.schema.op import REGISTRY, is_builtin
 
 settings.register_profile(
     "seeded",

@@ -2,10 +2,12 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import ge_emu
+
+# isort: split
+import onnxruntime  # after ge_emu, which turns its telemetry off
 
 
 def normal(*shape, seed=0):

@@ -11,10 +11,10 @@ from ge_emu.conformance import assert_conforms, catalogue, check_files, check_op
 from ge_emu.conformance.case import read_case
 from ge_emu.conformance.generate import generate
 from ge_emu.conformance.junit import junit_xml
+from ge_emu.dialect.op import REGISTRY
 from ge_emu.extend import Input, Op, Output
 from ge_emu.op_defs import arithmetic, conv, pool, unary
 from ge_emu.runtime.library import instruction_sets
-from ge_emu.schema.op import REGISTRY
 
 OPS = catalogue.entries()
 
@@ -257,3 +257,10 @@ def test_msopst_inputs_that_are_named_out_of_order(tmp_path):
 def test_junit_has_the_counts_that_jenkins_requires():
     (suite,) = ElementTree.fromstring(junit_xml(conformance.check_op("Abs", 1)))
     assert suite.attrib == {"name": "Abs", "tests": "1", "failures": "0", "errors": "0"}
+
+
+@pytest.mark.parametrize("name", ["Relu", "Sigmoid"])
+def test_a_broken_lower_fails_though_a_native_kernel_runs(monkeypatch, name):
+    monkeypatch.setattr(REGISTRY[name], "lower", lambda self, g, x: g.NoSuchOp(x))
+    monkeypatch.setattr("ge_emu.conformance.harness._SHRUNK_PER_OP", 0)
+    assert not any(result.passed for result in conformance.check_op(name, 8))

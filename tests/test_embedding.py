@@ -65,7 +65,7 @@ def test_the_table_agrees_with_a_dict(batches):
     assert table.rows()[0].tolist() == sorted(values)
 
 
-def test_admission_has_chance_p_in_each_request():
+def test_checker_has_chance_p_in_each_request():
     table, ids = EmbeddingTable(2, ProbabilityEntry(0.1)), np.arange(100_000) << 32
     table.lookup(np.tile(ids, 2))
     assert len(table) == pytest.approx(10_000, abs=500)
@@ -207,7 +207,7 @@ def test_a_live_table_is_not_saved_or_trained_by_analysis(tmp_path):
     for write in (lambda: model.save(tmp_path / "m"), lambda: model.to_onnx("executable")):
         with pytest.raises(GeError, match=r"live embedding table: sparse_embedding_\d+, .*freeze"):
             write()
-    assert ge_emu.compare(program, feeds).passed and len(program.tables["shared"]) == 0
+    assert ge_emu.compare(program, feeds).accurate and len(program.tables["shared"]) == 0
     assert_same_bits(run(program, feeds), run(program.freeze(), feeds))
 
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import normal, parse, run
 
 import ge_emu
-from ge_emu import plugins
+from ge_emu.base import plugins
 from ge_emu.conformance import assert_conforms
 from ge_emu.extend import FLOATS, INDEX_TYPES, Attr, Input, Op, Output, Rewrite
 

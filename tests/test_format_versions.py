@@ -22,6 +22,19 @@ def test_model_version_1(batch, backend):
     assert outputs["y"].tolist() == [[203, 65504]] * batch
 
 
+def test_the_options_of_a_model_of_version_1_outlast_another_save():
+    options = ge_emu.load(ge_emu.load(SAVED / "model_v1.om").to_onnx()).options
+    assert (options["overflow_mode"], options["disable_reuse_memory"]) == ("saturate", False)
+
+
+def test_model_version_2(backend):
+    model = ge_emu.load(SAVED / "model_v2.om")
+    assert (model.options["keep_dtype"], model.options["weight_clip"]) == (["square"], False)
+    assert [(f.kind, f.code) for f in model.blockers] == [("opset", "E19010")]
+    # The square is exact in fp32, and saturates on its way into the root.
+    assert ge_emu.Session(model, backend).run({"x": [3, 300]})["y"].tolist() == [3, 255.875]
+
+
 def test_table_version_1():
     table = EmbeddingTable.load(SAVED / "table_v1.npz")
     # One id has had the gradient (3, -3), and 7 has been seen once of the two times that it needs.

@@ -284,7 +284,7 @@ def test_a_classifier_that_gives_maps():
     model, feeds = onnx.shape_inference.infer_shapes(model), {"x": np.float32([[1, 1]])}
     assert model.graph.output[0].type.sequence_type.elem_type.HasField("map_type")
     assert run(model, feeds)["y"] == [{4: 0.5, 7: 0.5}]
-    assert ge_emu.compare(model, feeds).passed
+    assert ge_emu.compare(model, feeds).accurate
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from onnx import helper
 
 import ge_emu
 from ge_emu import GeError
-from ge_emu.schema.tensor import Tensor
+from ge_emu.graph.tensor import Tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::ge_emu.GeWarning")
 
@@ -132,7 +132,8 @@ def test_ctrl_c_ends_a_run_that_never_would(tmp_path):
     onnx.save(parse(endless, n=np.int64(2**62), go=np.bool_(True)), tmp_path / "m.onnx")
     script = """
 import os, signal, threading, time
-from ge_emu import cli, interruption
+from ge_emu.base import interruption
+from ge_emu import cli
 def press():
     while not interruption.running:
         time.sleep(0.01)

@@ -6,7 +6,7 @@ import pytest
 from helpers import conv_net, decoder_net, normal, parse, run, stock, transformer_block
 
 import ge_emu
-from ge_emu.schema.standard import ORT_ERRORS
+from ge_emu.graph.ort import _ERRORS as ORT_ERRORS
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from helpers import SQUARE_ROOT, normal, parse
 
 import ge_emu
-from ge_emu import outputs
+from ge_emu.base import outputs
 from ge_emu.extend import Pass
 from ge_emu.frontend import onnx_file
 

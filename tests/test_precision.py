@@ -88,7 +88,7 @@ def test_bfloat16_has_the_range_but_not_the_digits(backend):
 
 def test_with_no_kernel_an_op_moves_to_the_ai_cpu_or_fails():
     compiled = ge_emu.compile(MODEL, soc="Ascend910B3", precision_mode_v2="origin")
-    assert [(f.node, f.kind) for f in compiled.findings] == [("pool", "ai-cpu")]
+    assert [(f.node, f.kind) for f in compiled.findings] == [("pool", "ai-cpu"), ("conv", "hazard")]
     with pytest.raises(ge_emu.GeError, match=r"no float32 AI Core kernel for Conv2D.*EZ3003.*conv"):
         ge_emu.compile(MODEL, precision_mode="must_keep_origin_dtype")
 

@@ -7,7 +7,8 @@ import pytest
 import ray
 from problems import PROBLEMS, excess
 
-from ge_emu import GeError, workers
+from ge_emu import GeError
+from ge_emu.base import workers
 from ge_emu.training import CountFilterEntry, EmbeddingTable
 
 pytestmark = pytest.mark.xdist_group("ray")

@@ -1,10 +1,13 @@
+import pickle
+
 import numpy as np
 import onnx
 import pytest
-from helpers import SQUARE_ROOT, assert_same_bits, conv_net, parse, stock, transformer_block
+from helpers import SQUARE_ROOT, Net, assert_same_bits, conv_net, parse, stock, transformer_block
 
 import ge_emu
 from ge_emu.frontend import onnx_file
+from ge_emu.options import TABLE
 
 
 @pytest.fixture(params=[conv_net, transformer_block])
@@ -108,10 +111,55 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
     with pytest.raises(ge_emu.GeError, match="compiled already"):
         ge_emu.compile(saved)
     (version,) = (entry for entry in saved.metadata_props if entry.key == "ge_emu.format_version")
-    assert version.value == "1"
-    version.value = "2"
-    with pytest.raises(ge_emu.GeError, match="format version 2"):
+    assert version.value == "2"
+    version.value = "3"
+    with pytest.raises(ge_emu.GeError, match="format version 3"):
         ge_emu.load(saved)
     (tmp_path / "real.om").write_bytes(b"IMOD" + bytes(300))
     with pytest.raises(ge_emu.GeError, match=r"Huawei \.om"):
         ge_emu.load(tmp_path / "real.om")
+
+
+def test_a_model_keeps_its_options_when_their_files_are_gone(tmp_path):
+    (tmp_path / "keep").write_text(" square\r\n")
+    (tmp_path / "switches").write_text("AutomaticUbFusion:off")
+    files = {"keep_dtype": tmp_path / "keep", "fusion_switch_file": tmp_path / "switches"}
+    source = parse(SQUARE_ROOT)
+    compiled = ge_emu.compile(
+        source, soc="310p3", weight_clip=False, input_shape={"x": [(1, 8)]}, **files
+    )
+    for file in files.values():
+        file.unlink()
+    options = ge_emu.load(compiled.to_onnx()).options
+    assert options == compiled.options and options.keys() == TABLE.keys()
+    assert (options["soc"], options["precision_mode"]) == ("Ascend310P3", "force_fp16")
+    assert (options["keep_dtype"], options["weight_clip"]) == (["square"], False)
+    again = ge_emu.compile(source, **options)
+    assert (again.options, again.kernels) == (options, compiled.kernels)
+    assert [(x.format, x.nbytes) for x in (*again.inputs, *again.largest_outputs)] == [
+        ("ND", None),
+        ("ND", 32),
+    ]
+
+
+def test_a_model_with_gears_pickles():
+    model, feeds = conv_net()
+    compiled = ge_emu.compile(
+        model, input_shape="x0:-1,3,24,27", dynamic_batch_size=np.arange(1, 3)
+    )
+    copy = pickle.loads(pickle.dumps(compiled))
+    assert [gear.kernels for gear in copy.gears] == [gear.kernels for gear in compiled.gears]
+    assert_same_bits(ge_emu.Session(copy).run(feeds), ge_emu.Session(compiled).run(feeds))
+
+
+def test_5000_nodes_survive_pickle_and_load(tmp_path, monkeypatch):
+    monkeypatch.delenv("GE_EMU_VERIFY")
+    net = Net(17)
+    x = net.input(np.float32([0.3, -2]))
+    for _ in range(2500):
+        x = net.Neg(net.Tanh(x))
+    compiled = ge_emu.compile(net.model(x), keep_dtype=["Tanh0"])
+    pickle.loads(pickle.dumps(compiled)).save(tmp_path / "m.om")
+    loaded = ge_emu.load(tmp_path / "m.om")
+    assert loaded.options == compiled.options
+    assert_same_bits(ge_emu.Session(loaded).run(net.feeds), ge_emu.Session(compiled).run(net.feeds))

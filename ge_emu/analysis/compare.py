@@ -10,11 +10,12 @@ from ge_emu.analysis.isolator import Isolator
 from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
 from ge_emu.analysis.probe import Reading, Recorder, Site
 from ge_emu.analysis.result import RESCALE, TUNE, WIDEN, Comparison, RangeEvent, Row
-from ge_emu.analysis.subject import Subject
-from ge_emu.compiler.options import Options
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
+from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
+from ge_emu.options import Options
 from ge_emu.runtime.feeds import Feeds
-from ge_emu.schema.dtypes import FLOATS, HALVES, is_among
 
 
 def compare(
@@ -26,25 +27,28 @@ def compare(
     **options: Unpack[Options],
 ) -> Comparison:
     """Run the model on a chip and in fp32, on one dict of inputs or on each of many."""
-    return compare_subject(Subject(model, options, threads), feeds, Thresholds.of(thresholds))
+    tested = ModelUnderTest(model, options, threads)
+    warn(tested.findings)
+    return compare_model(tested, feeds, Thresholds.of(thresholds))
 
 
-def compare_subject(
-    subject: Subject, feeds: Feeds | Iterable[Feeds], thresholds: Thresholds
+def compare_model(
+    tested: ModelUnderTest, feeds: Feeds | Iterable[Feeds], thresholds: Thresholds
 ) -> Comparison:
-    study = _Study(subject, thresholds)
-    samples = sum(map(study.add, subject.samples(feeds)))
+    study = _Study(tested, thresholds)
+    samples = sum(map(study.add, tested.samples(feeds)))
     sites = study.recorder.sites
     return Comparison(
-        subject.compiled.soc,
-        subject.compiled.precision_mode,
-        subject.reference_name,
+        tested.compiled.soc,
+        tested.compiled.precision_mode,
+        study.reference.name,
         samples,
         thresholds,
         [study.rows[site] for site in sites if site in study.rows],
         [study.overflows[site] for site in sites if site in study.overflows],
         [study.underflows[site] for site in sites if site in study.underflows],
         study.recorder.failure,
+        tested.findings,
     )
 
 
@@ -59,15 +63,15 @@ def _count(mask: np.ndarray | None) -> int:
 class _Study:
     """Keeps only running totals, so memory does not grow with the number of inputs."""
 
-    def __init__(self, subject: Subject, thresholds: Thresholds) -> None:
-        self.subject, self.thresholds = subject, thresholds
-        self.recorder = Recorder(subject)
+    def __init__(self, tested: ModelUnderTest, thresholds: Thresholds) -> None:
+        self.tested, self.thresholds = tested, thresholds
+        self.recorder = Recorder(tested)
         tensors = {site.tensor for site in self.recorder.sites if site.tensor}
-        self.reference, self.isolator = subject.reference(tensors), Isolator(subject, tensors)
+        self.reference, self.isolator = tested.reference(tensors), Isolator(tested, tensors)
         self.rows: dict[Site, Row] = {}
         self.overflows: dict[Site, RangeEvent] = {}
         self.underflows: dict[Site, RangeEvent] = {}
-        self._keepable, self._narrow_in_source = subject.keepable(), subject.narrow_in_source()
+        self._keepable, self._narrow_in_source = tested.keepable(), tested.narrow_in_source()
         self._harm: HarmTest | None = None
 
     def add(self, feeds: Mapping[str, Any]) -> int:
@@ -95,13 +99,13 @@ class _Study:
 
         if overflowed:
             if self._harm is None or not self._harm.covers(list(overflowed)):
-                self._harm = HarmTest(self.subject, list(self.overflows))
+                self._harm = HarmTest(self.tested, list(self.overflows))
             for site in self._harm.harmful(feeds, overflowed):
                 self.overflows[site].harmful = True
         # Nearly every layer has a few underflows, so they are tested only as a last resort.
         explained = any(e.harmful and np.isfinite(e.peak) for e in self.overflows.values())
         if (fails or self.recorder.failure) and underflowed and not (explained or self.underflows):
-            for site in HarmTest(self.subject, list(underflowed)).harmful(feeds, underflowed):
+            for site in HarmTest(self.tested, list(underflowed)).harmful(feeds, underflowed):
                 self.underflows[site] = self._event(site, _count(underflowed[site][0]), 0.0, True)
         return 1
 

@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from ge_emu.analysis.metrics import relative_distance
 from ge_emu.analysis.probe import Site
-from ge_emu.analysis.subject import Subject
-from ge_emu.errors import GeError
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.base.errors import GeError
+from ge_emu.chips.catalogue import IDEAL
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import FLOAT32, onnx_type
+from ge_emu.graph.tensor import Tensor
+from ge_emu.passes.dtypes.precision import ALL_FP32, Precision
 from ge_emu.passes.pipeline import choose_dtypes
-from ge_emu.passes.precision import ALL_FP32, Precision
-from ge_emu.schema import graphs
-from ge_emu.schema.chips import CHIPS
-from ge_emu.schema.dtypes import FLOAT32, onnx_type
-from ge_emu.schema.tensor import Tensor
-from ge_emu.schema.writer import Writer
 
 # About what rounding to fp16 costs a whole model anyway.
 NOTICEABLE = 1e-3
@@ -29,8 +29,8 @@ Damage = tuple[Any, Any]
 class HarmTest:
     """The fused graph in fp32, with a way to overwrite elements at each site."""
 
-    def __init__(self, subject: Subject, sites: Sequence[Site]) -> None:
-        graph = subject.fused.graph.clone()
+    def __init__(self, tested: ModelUnderTest, sites: Sequence[Site]) -> None:
+        graph = tested.fused.graph.clone()
         nodes = {node.name: node for node in graph}
         self._inputs: dict[Site, tuple[ir.Value, ir.Value]] = {}
         for number, site in enumerate(sites):
@@ -40,13 +40,13 @@ class HarmTest:
             for name, side, index in site.ports:
                 self._overwrite(nodes[name], side, index, where, values)
         exact = replace(
-            subject.fused.context,
-            chip=CHIPS["ideal"],
-            precision=Precision(ALL_FP32, edge_dtypes=subject.input_dtypes),
+            tested.fused.context,
+            chip=IDEAL,
+            precision=Precision(ALL_FP32, edge_dtypes=tested.input_dtypes),
             findings=[],
         )
         choose_dtypes(graph, exact)
-        self._backend = subject.runnable(graph)
+        self._backend = tested.runnable(graph)
 
     @staticmethod
     def _overwrite(node: ir.Node, side: str, index: int, where: ir.Value, values: ir.Value) -> None:
@@ -58,7 +58,7 @@ class HarmTest:
         mixed.shape = exact.shape
         if side == "output":
             node.append(writer.written)
-            graphs.hand_over(exact, mixed)
+            edits.hand_over(exact, mixed)
         else:
             node.replace_input_with(index, mixed)
 

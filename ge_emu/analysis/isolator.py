@@ -7,19 +7,19 @@ from typing import Any
 import onnx_ir as ir
 
 from ge_emu.analysis.probe import name_outputs
-from ge_emu.analysis.subject import Subject, expose
-from ge_emu.errors import GeError
-from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import ALL_TYPES, HALVES, carrier, is_among, onnx_type
-from ge_emu.schema.tensor import Tensor, dtype_of
-from ge_emu.schema.writer import Writer
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import ALL_TYPES, HALVES, carrier, is_among, onnx_type
+from ge_emu.graph.tensor import Tensor, dtype_of
 
 
 class Isolator:
     """Runs every node on the reference's tensors, so each shows only the error that it adds."""
 
-    def __init__(self, subject: Subject, tensors: set[str]) -> None:
-        graph, context = subject.fused.typed()
+    def __init__(self, tested: ModelUnderTest, tensors: set[str]) -> None:
+        graph, context = tested.fused.typed()
         name_outputs(graph)
         tagged = {
             v: v.metadata_props.get(graphs.SOURCE_TENSOR, "")
@@ -35,10 +35,10 @@ class Isolator:
             self._cut(graph, value, context.precision.overflow): tag
             for value, tag in self._tensors.items()
         }
-        expose(graph, self._tensors)
-        graphs.make_names_unique(graph)
+        edits.expose(graph, self._tensors)
+        edits.make_names_unique(graph)
         self._outputs = {value.name or "": tag for value, tag in self._tensors.items()}
-        self._backend = subject.runnable(graph, context)
+        self._backend = tested.runnable(graph, context)
 
     @staticmethod
     def _cut(graph: ir.Graph, value: ir.Value, overflow: str) -> ir.Value:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.base.errors import GeError, unknown_name
 
 FP16_MAX, FP16_SMALLEST_NORMAL = 65504.0, 2.0**-14
 _FLOAT64_EPSILON, _FLOAT32_EPSILON = 2.0**-52, 2.0**-23

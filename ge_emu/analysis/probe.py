@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.analysis.subject import Subject, expose
-from ge_emu.errors import GeError
-from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
-from ge_emu.schema import graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import (
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Role
+from ge_emu.dialect.writer import Writer, set_attributes
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import (
     ALL_TYPES,
     CARRIED,
     FLOAT32,
@@ -24,9 +25,8 @@ from ge_emu.schema.dtypes import (
     largest,
     store,
 )
-from ge_emu.schema.op import Role
-from ge_emu.schema.tensor import Tensor, dtype_of
-from ge_emu.schema.writer import Writer, set_attributes
+from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 
 # A port of a node in the fused graph: its name, "input" or "output", and the position.
 Port = tuple[str, str, int]
@@ -49,7 +49,7 @@ class Site:
     can_overflow: bool = False
     saturates: bool = False
     reads: list[ir.Value] = field(default_factory=list)
-    narrow_inside: Bound | None = None
+    narrow_inside: OpNode | None = None
 
 
 @dataclass(frozen=True)
@@ -86,19 +86,19 @@ class Recorder:
     An op rounds once, at its end, so this gives the very bits that the fused kernels give.
     """
 
-    def __init__(self, subject: Subject) -> None:
-        graph, _ = subject.fused.typed()
-        self._fused_nodes = {node.name: node for node in subject.fused.graph}
-        self._outputs, self._known = name_outputs(graph), subject.source_tensors
+    def __init__(self, tested: ModelUnderTest) -> None:
+        graph, _ = tested.fused.typed()
+        self._fused_nodes = {node.name: node for node in tested.fused.graph}
+        self._outputs, self._known = name_outputs(graph), tested.source_tensors
         self._unrounded: dict[ir.Value, ir.Value] = {}
         self.sites = [site for node in list(graph) for site in self._sites(node)]
         computed = [site for site in self.sites if site.role != "constant"]
         inner = [value for site in computed if site.narrow_inside for value in site.reads]
         wanted = [*(v for site in computed for v in (site.value, site.unrounded)), *inner]
-        expose(graph, (value for value in wanted if value.const_value is None))
-        graphs.make_names_unique(graph)
+        edits.expose(graph, (value for value in wanted if value.const_value is None))
+        edits.make_names_unique(graph)
         self._names = {value: value.name or "" for value in (*graph.inputs, *graph.outputs)}
-        self._subject, self._graph = subject, graph
+        self._tested, self._graph = tested, graph
         self._backends: dict[frozenset[ir.Node], OnnxruntimeBackend] = {}
         self.failure: str | None = None
 
@@ -112,11 +112,11 @@ class Recorder:
                 graph.outputs[:] = [value for value in graph.outputs if value.name not in lost]
                 if not graph.outputs:
                     return {}
-                self._backends[failed] = self._subject.runnable(graph)
+                self._backends[failed] = self._tested.runnable(graph)
             try:
                 return self._backends[failed].run_carried(feeds)
             except GeError as error:
-                culprits = {node for node in self._graph if graphs.is_blamed(node, str(error))}
+                culprits = {node for node in self._graph if graphs.is_blamed(node, error)}
                 if culprits <= failed:
                     raise
                 self.failure, failed = self.failure or str(error), failed | culprits
@@ -132,7 +132,7 @@ class Recorder:
         reads = graphs.present_inputs(node)
         for value in reads:
             yield from self._narrowed_constant(node, value)
-        bound = Bound(node) if graphs.is_ge(node) else None
+        bound = OpNode(node) if graphs.is_ge(node) else None
         for index, value in enumerate(list(node.outputs)):
             dtype, tag = dtype_of(value), value.metadata_props.get(graphs.SOURCE_TENSOR)
             if not graphs.is_used(value) or not (
@@ -199,7 +199,7 @@ class Recorder:
                 )
 
     @staticmethod
-    def _split(bound: Bound, site: Site) -> None:
+    def _split(bound: OpNode, site: Site) -> None:
         node, overflow = bound.node, bound.op.attrs["overflow"]
         site.saturates = overflow == SATURATE
         if node.op_type == "Cast":
@@ -211,13 +211,13 @@ class Recorder:
             if sum(map(graphs.is_used, node.outputs)) > 1:
                 return
             set_attributes(node, {"result_dtype": "float32", "overflow": INF_NAN})
-            Bound(node).retype()
+            OpNode(node).retype()
             writer = Writer(graphs.graph_of(node), f"{node.name}_round", before=node)
             site.value = writer.add(
                 "Cast", site.unrounded, dst_type=site.dtype, overflow=overflow
             ).source
             node.append(writer.written)
-            graphs.hand_over(site.unrounded, site.value)
+            edits.hand_over(site.unrounded, site.value)
 
     def run(self, feeds: Mapping[str, Any]) -> Iterator[tuple[Site, Reading]]:
         results = {**feeds, **self._results(feeds)}

@@ -1,16 +1,14 @@
 """One self-contained HTML page about a model."""
 
-from collections.abc import Sequence
 from importlib import resources
 
 import jinja2
 
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tune import Tuning
+from ge_emu.base.findings import by_message
 from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.compiler.stages import by_message
-from ge_emu.schema.findings import Finding
 
 MARK = b'<footer class="quiet">Made by ge-emu'  # on every page
 
@@ -24,7 +22,6 @@ def render(
     title: str,
     model: CompiledModel,
     comparison: Comparison,
-    findings: Sequence[Finding],
     tuning: Tuning | None = None,
 ) -> str:
     folder = resources.files(__package__) / "page"
@@ -51,7 +48,7 @@ def render(
         title=title,
         comparison=comparison,
         tuning=tuning,
-        findings=by_message(findings),
+        findings=by_message(comparison.findings),
         fusions=model.fusions,
         kernels=model.kernels,
         time=time_sentence(model.kernels),

@@ -1,12 +1,14 @@
 """What `compare` finds, and the sentence that sums it up."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
-from ge_emu.errors import counted
-from ge_emu.files import csv_text, for_json
+from ge_emu.base.errors import counted
+from ge_emu.base.files import csv_text, for_json
+from ge_emu.base.findings import refusal
+from ge_emu.compiler.verdict import Findings
 
 TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
 RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
@@ -82,15 +84,20 @@ class Comparison:
     # The harmful ones, sought only where no overflow explains a failure.
     underflows: list[RangeEvent]
     failure: str | None  # why the chip's run stopped, as on an index that rounding put out of range
+    findings: Findings
 
     @property
     def outputs(self) -> list[Row]:
         return [row for row in self.rows if row.is_output]
 
     @property
-    def passed(self) -> bool:
+    def accurate(self) -> bool:
         """As in msit, only the outputs decide."""
         return self.failure is None and not any(row.misses for row in self.outputs)
+
+    @property
+    def passed(self) -> bool:
+        return self.accurate and self.findings.passed
 
     @property
     def first_overflow(self) -> str | None:
@@ -99,8 +106,17 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
+        if self.findings.passed:
+            return self._accuracy
+        if self.accurate:
+            opening = f"The model fails on {self.soc}, though its outputs are good"
+            return f"{opening}, because {refusal(self.findings)}."
+        return f"{self._accuracy} Besides, {refusal(self.findings)}."
+
+    @property
+    def _accuracy(self) -> str:
         harmful = next((overflow for overflow in self.overflows if overflow.harmful), None)
-        if self.passed:
+        if self.accurate:
             worst = max((row.error for row in self.outputs), default=0.0)
             opening = f"The model passes on {self.soc}"
             if harmful:
@@ -134,10 +150,12 @@ class Comparison:
         summary = {
             "verdict": self.verdict,
             "passed": self.passed,
+            "accurate": self.accurate,
             "first_overflow": self.first_overflow,
         }
         rows = [asdict(row) | {"headroom": row.headroom} for row in self.rows]
-        return for_json(summary | asdict(self) | {"rows": rows})
+        lists = {"rows": rows, "findings": list(map(asdict, self.findings))}
+        return for_json(summary | asdict(replace(self, rows=[], findings=None)) | lists)  # type: ignore[arg-type]
 
     def to_csv(self) -> str:
         """In the columns of `msit debug compare`."""

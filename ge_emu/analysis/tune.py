@@ -9,22 +9,23 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ge_emu.analysis.compare import compare_subject
+from ge_emu.analysis.compare import compare_model
 from ge_emu.analysis.metrics import Metrics, Thresholds, measure
 from ge_emu.analysis.result import WIDEN, Comparison
-from ge_emu.analysis.subject import Subject
-from ge_emu.compiler.atc_files import normal_key
-from ge_emu.compiler.options import Options
-from ge_emu.compiler.stages import compile_source, read_source
-from ge_emu.errors import GeError, counted, listing
-from ge_emu.files import PathLike, for_json
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.ascend_files.dtype_lists import normal_key
+from ge_emu.base.errors import GeError, counted, listing
+from ge_emu.base.files import PathLike, for_json
+from ge_emu.base.findings import Finding, blockers, refusal
+from ge_emu.base.outputs import write_result
+from ge_emu.chips.catalogue import CUBE_OPS
+from ge_emu.compiler.stages import Job, warn
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.outputs import write_result
-from ge_emu.passes.precision import TYPE_PREFIX
+from ge_emu.graph import graphs
+from ge_emu.options import Options
+from ge_emu.passes.dtypes.precision import TYPE_PREFIX
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.session import Session
-from ge_emu.schema import graphs
-from ge_emu.schema.chips import CUBE_OPS
 
 # A set that passes only just would fail on other inputs, so the search aims to use this share of
 # each threshold's allowance, where it can.
@@ -35,22 +36,27 @@ _ONE_LINE = re.compile(r"(?![\s\ufeff])[^\r\n\0]*(?<!\s)")  # what a file gives 
 
 @dataclass(frozen=True)
 class Tuning:
-    passed: bool
+    accurate: bool  # with `keep_dtype`, the outputs are good
     keep_dtype: list[str]  # with any that were given; nothing new if no set passes
     verdict: str
     obstacles: list[str]  # if no set passes, the nodes in the way
     outputs: dict[str, Metrics]  # the worst over the inputs, with the best set found
     trials: int
+    findings: list[Finding]  # with `keep_dtype`
+
+    @property
+    def passed(self) -> bool:
+        return self.accurate and not blockers(self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no Inf or NaN: those are None."""
-        return for_json(asdict(self))
+        return for_json({"passed": self.passed} | asdict(self))
 
     def save(self, path: PathLike) -> None:
         """Write the file for `atc --keep_dtype`."""
-        write_result(path, self._text())
+        write_result(path, self.file_content())
 
-    def _text(self, before: bytes = b"") -> bytes:
+    def file_content(self, before: bytes = b"") -> bytes:
         """`before` is a list to extend, whose order and comments stay."""
         if broken := [name for name in self.keep_dtype if not _ONE_LINE.fullmatch(name)]:
             raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
@@ -69,36 +75,36 @@ def tune(
     **options: Unpack[Options],
 ) -> Tuning:
     """Find nodes for `keep_dtype`, and verify them with a fresh compile."""
-    return Search(Subject(model, options, threads), feeds, Thresholds.of(thresholds)).run()
+    tested = ModelUnderTest(model, options, threads)
+    warn(tested.findings)
+    return Search(tested, feeds, Thresholds.of(thresholds)).run()
 
 
 class Search:
     def __init__(
         self,
-        subject: Subject,
+        tested: ModelUnderTest,
         feeds: Feeds | Iterable[Feeds],
         thresholds: Thresholds,
         on_trial: Callable[[int], None] = lambda count: None,
     ) -> None:
-        self.subject, self.thresholds, self.on_trial = subject, thresholds, on_trial
+        self.tested, self.thresholds, self.on_trial = tested, thresholds, on_trial
         # Every trial reads the inputs again. A generator may reuse its arrays, so they are copied.
         once = isinstance(feeds, Iterator)
         self.feeds = (
-            [{k: np.array(v) for k, v in s.items()} for s in subject.samples(feeds)]
+            [{k: np.array(v) for k, v in s.items()} for s in tested.samples(feeds)]
             if once
             else feeds
         )
-        reference = subject.reference(())
-        self.expected = [reference.run(sample) for sample in subject.samples(self.feeds)]
-        self.keepable = subject.keepable()
+        reference = tested.reference(())
+        self.expected = [reference.run(sample) for sample in tested.samples(self.feeds)]
+        self.keepable = tested.keepable()
         self._usage: dict[frozenset[str], float] = {}
 
     def run(self, comparison: Comparison | None = None) -> Tuning:
         if self._try(()) < 1:
             return self._verified([])
-        ranked = self._ranked(
-            comparison or compare_subject(self.subject, self.feeds, self.thresholds)
-        )
+        ranked = self._ranked(comparison or compare_model(self.tested, self.feeds, self.thresholds))
         best = self._try(ranked)
         goal = _MARGIN if best < _MARGIN / 2 else min(2 * best, 1.0) if best < 1 else 1.0
         sizes = [size for power in range(32) if (size := 2**power) < len(ranked)] + [len(ranked)]
@@ -109,7 +115,7 @@ class Search:
 
     def _worst(self, run: Callable[[Feeds], dict[str, Any]], give_up: bool) -> dict[str, Metrics]:
         worst: dict[str, Metrics] = {}
-        for sample, expected in zip(self.subject.samples(self.feeds), self.expected):
+        for sample, expected in zip(self.tested.samples(self.feeds), self.expected):
             for name, result in run(sample).items():
                 metrics = measure(result, expected[name])
                 worst[name] = max(worst.get(name, metrics), metrics, key=self.thresholds.usage)
@@ -123,9 +129,9 @@ class Search:
     def _try(self, names: Collection[str]) -> float:
         key = frozenset(names)
         if key not in self._usage:
-            precision = self.subject.fused.context.precision
-            typed = self.subject.fused.typed(replace(precision, keep=precision.keep | key))
-            run = self.subject.runnable(*typed).run_carried
+            precision = self.tested.fused.context.precision
+            typed = self.tested.fused.typed(replace(precision, keep=precision.keep | key))
+            run = self.tested.runnable(*typed).run_carried
             try:
                 self._usage[key] = self._usage_of(self._worst(run, True))
             except GeError:  # the reference runs, so it is rounding that broke an index or a shape
@@ -141,7 +147,7 @@ class Search:
         events = [*comparison.overflows, *comparison.underflows]
         own.update((event.node, 2.0) for event in events if event.harmful)
         score = defaultdict(float, own)
-        for node in self.subject.fused.graph:
+        for node in self.tested.fused.graph:
             # A node can be exact only if what it reads is, and a body is judged by its node.
             inner = [n for body in graphs.subgraphs(node) for n in body.all_nodes()]
             for other in map(graphs.source_name, [*node.predecessors(), *inner]):
@@ -176,39 +182,42 @@ class Search:
                 waiting = waiting[1:]
         return kept
 
-    def _with_kept(self, names: Collection[str]) -> tuple[list[str], Options]:
-        given, order = self.subject.fused.context.precision.keep, self.subject.fused.source_types
-        keep = [
+    def _with_kept(self, names: Collection[str]) -> list[str]:
+        given, order = self.tested.fused.context.precision.keep, self.tested.fused.source_types
+        return [
             *sorted(name for name in given if name.startswith(TYPE_PREFIX)),
             *(n for n in order if n in names or n in given),
         ]
-        return keep, self.subject.options | {"keep_dtype": keep}
 
     def _verified(self, names: list[str]) -> Tuning:
-        (keep, options), soc = self._with_kept(names), self.subject.compiled.soc
-        fresh = compile_source(*read_source(self.subject.source, options))
-        outputs = self._worst(Session(fresh, threads=self.subject.threads).run, False)
-        passed = self._usage_of(outputs) < 1
-        if not passed:
+        keep, fresh = self._with_kept(names), self.tested.compiled
+        if names:
+            fresh = Job(self.tested.source, fresh.options | {"keep_dtype": keep}).run().model()
+        outputs = self._worst(Session(fresh, threads=self.tested.threads).run, False)
+        accurate = self._usage_of(outputs) < 1
+        verdict = f"The model {'is accurate' if fresh.blockers else 'passes'} on {fresh.soc} "
+        if not accurate:
             verdict = (
                 "The set that was found fails in a fresh compile: the model is not repeatable."
             )
         elif names:
-            verdict = f"The model passes on {soc} with {counted(len(names), 'node')} kept in fp32."
+            verdict += f"with {counted(len(names), 'node')} kept in fp32."
         elif keep:
-            verdict = f"The model passes on {soc} with the keep_dtype list that was given."
+            verdict += "with the keep_dtype list that was given."
         else:
-            verdict = f"The model passes on {soc} as it is: no node needs to be kept in fp32."
-        if invented := sorted(self.subject.invented_names() & set(keep)):
+            verdict += "as it is: no node needs to be kept in fp32."
+        if fresh.blockers:
+            verdict += f" But {refusal(fresh.findings)}."
+        if invented := sorted(self.tested.invented_names() & set(keep)):
             verdict += (
                 f" atc may not know {listing(invented, 3)}: the file gives those nodes no name of "
                 "their own, so name them in it, and tune again."
             )
-        return Tuning(passed, keep, verdict, [], outputs, len(self._usage))
+        return Tuning(accurate, keep, verdict, [], outputs, len(self._usage), fresh.findings)
 
     def _hopeless(self, everything: list[str]) -> Tuning:
-        subject = self.subject.keeping(everything)
-        rest = compare_subject(subject, self.feeds, self.thresholds)
+        tested = self.tested.keeping(everything)
+        rest = compare_model(tested, self.feeds, self.thresholds)
         harmful = [event for event in (*rest.overflows, *rest.underflows) if event.harmful]
         narrow = [
             row
@@ -227,7 +236,15 @@ class Search:
             f"with all kept that keep_dtype can widen, {listing(causes, 2)}."
         )
         obstacles = list(dict.fromkeys(item.node for item in harmful or suspects))
-        if self.subject.narrow_in_source() & set(obstacles):
+        if self.tested.narrow_in_source() & set(obstacles):
             verdict += f" T{WIDEN[1:]}."
         outputs = {row.tensor: row.metrics for row in rest.outputs}
-        return Tuning(False, self._with_kept(())[0], verdict, obstacles, outputs, len(self._usage))
+        return Tuning(
+            False,
+            self._with_kept(()),
+            verdict,
+            obstacles,
+            outputs,
+            len(self._usage),
+            list(tested.findings),
+        )

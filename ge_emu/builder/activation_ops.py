@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ge_emu.builder.program import Variable
-from ge_emu.schema.op import find_op
+from ge_emu.dialect.op import find_op
 
 if TYPE_CHECKING:
     from ge_emu.builder.layer_helper import LayerHelper

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.errors import GeValueError
+from ge_emu.base.errors import GeValueError
 
 __all__ = [
     "Assign",

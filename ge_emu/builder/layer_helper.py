@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.base.errors import GeError, GeTypeError, GeValueError, check_whole, unknown_name
 from ge_emu.builder import initializer, unique_name
 from ge_emu.builder.activation_ops import ACTIVATIONS
 from ge_emu.builder.initializer import Initializer
 from ge_emu.builder.param_attr import ParamAttr, to_attr
 from ge_emu.builder.program import Program, Ragged, Variable, default_main_program, frozen
-from ge_emu.errors import GeError, GeTypeError, GeValueError, check_whole, unknown_name
-from ge_emu.schema import dims, graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import ALL_TYPES, FLOATS, INT64, DType, parse_dtype
-from ge_emu.schema.op import find_op, flatten
-from ge_emu.schema.program import Elementwise
-from ge_emu.schema.tensor import holds
-from ge_emu.schema.writer import Writer
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import find_op, flatten
+from ge_emu.dialect.vector import Elementwise
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import dims, edits
+from ge_emu.graph.dtypes import ALL_TYPES, FLOATS, INT64, DType, parse_dtype
+from ge_emu.graph.tensor import holds
 
 
-def _keeps_rows(node: Bound, given: Variable, result: Variable) -> bool:
+def _keeps_rows(node: OpNode, given: Variable, result: Variable) -> bool:
     before, after = given._tensor.shape, result._tensor.shape
     # Two open numbers of rows broadcast to an unknown one.
     is_open = isinstance(node.op, Elementwise) and not dims.is_static(*before[:1])
@@ -83,7 +83,7 @@ class LayerHelper:
 
     def _constant(self, name: str, array: np.ndarray) -> Variable:
         return Variable(
-            self.main_program, name, graphs.add_constant(self.main_program._graph, array, name)
+            self.main_program, name, edits.add_constant(self.main_program._graph, array, name)
         )
 
     def multiple_input(self, input_param_name: str = "input") -> list[Variable]:
@@ -214,7 +214,7 @@ class LayerHelper:
             results.append(result)
         return results if len(signature.outputs) > 1 or signature.outputs[0].many else results[0]
 
-    def _write(self, op_type: str, variables: list[Any], attrs: Mapping[str, Any]) -> Bound:
+    def _write(self, op_type: str, variables: list[Any], attrs: Mapping[str, Any]) -> OpNode:
         def tensor(given: Any) -> Any:
             return list(map(tensor, given)) if isinstance(given, list) else given and given._tensor
 
@@ -222,10 +222,10 @@ class LayerHelper:
         try:
             writer.add(op_type, *map(tensor, variables), **attrs)
         except GeError as error:
-            graphs.remove(*writer.written)
+            edits.remove(*writer.written)
             given = ", ".join(repr(v) for v in flatten(variables) if v is not None)
-            raise self.error(f"{str(error).partition('): ')[2] or error} (given {given})") from None
-        return Bound(writer.written[0])
+            raise self.error(f"{error.reason} (given {given})") from None
+        return OpNode(writer.written[0])
 
     def append_bias_op(
         self, input_var: Variable, dim_start: int = 1, dim_end: int | None = None

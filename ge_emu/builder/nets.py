@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ge_emu.base.errors import GeValueError
 from ge_emu.builder import layers
-from ge_emu.errors import GeValueError
 
 __all__ = ["img_conv_group", "sequence_conv_pool", "simple_img_conv_pool"]
 

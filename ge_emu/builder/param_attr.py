@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ge_emu.base.errors import GeTypeError, GeValueError
 from ge_emu.builder.initializer import Initializer
-from ge_emu.errors import GeTypeError, GeValueError
 
 
 @dataclass

@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-import ge_emu
+from ge_emu.base.errors import GeTypeError, GeValueError, listing
+from ge_emu.base.files import PathLike
 from ge_emu.builder import weight_files
+from ge_emu.compiler.stages import compile
+from ge_emu.dialect.writer import Writer
 from ge_emu.embedding.table import EmbeddingTable
-from ge_emu.errors import GeTypeError, GeValueError, listing
-from ge_emu.files import PathLike
-from ge_emu.frontend.onnx_file import Built
-from ge_emu.op_defs import sparse_embedding
-from ge_emu.schema import graphs, standard
-from ge_emu.schema.dtypes import (
+from ge_emu.frontend.onnx_file import InMemory
+from ge_emu.graph import edits, graphs, standard
+from ge_emu.graph.dtypes import (
     ALL_TYPES,
     FLOATS,
     INT64,
@@ -28,9 +28,9 @@ from ge_emu.schema.dtypes import (
     onnx_type,
     parse_dtype,
 )
-from ge_emu.schema.op import DOMAIN
-from ge_emu.schema.tensor import Tensor
-from ge_emu.schema.writer import Writer
+from ge_emu.graph.graphs import DOMAIN
+from ge_emu.graph.tensor import Tensor
+from ge_emu.op_defs import sparse_embedding
 
 
 class Ragged(NamedTuple):
@@ -89,13 +89,13 @@ class Variable:
         return self * -1
 
 
-class Program(Built):
+class Program(InMemory):
     """`compile`, `compare`, `tune` and `check` take one in place of an ONNX model."""
 
     def __init__(self, random_seed: int = 0) -> None:
         self.random_seed = random_seed
         opsets = {"": standard.BASE_OPSET, DOMAIN: 1}
-        self._graph = ir.Graph([], [], nodes=[], name="program", opset_imports=opsets)
+        super().__init__(ir.Graph([], [], nodes=[], name="program", opset_imports=opsets))
         self._parameters: dict[str, Variable] = {}
         self._tables: dict[str, EmbeddingTable] = {}
         self._outputs: dict[str, Variable] = {}
@@ -121,7 +121,7 @@ class Program(Built):
         except Exception:
             while len(graph) > nodes:
                 self._node_names.discard(graph[-1].name or "")
-                graphs.remove(graph[-1])
+                edits.remove(graph[-1])
             for name in list(self._parameters)[parameters:]:
                 del self._parameters[name]
             for name in list(graph.initializers)[constants:]:
@@ -141,10 +141,10 @@ class Program(Built):
     def freeze(self) -> "Program":
         """A copy in which each table's rows are constants, so that it can be saved or exported."""
         copy = Program(self.random_seed)
-        copy._graph = graph = self._as_model().graph
+        copy._graph = graph = self.as_model().graph
         for node in [node for node in graph if graphs.is_ge(node, "SparseEmbedding")]:
             sparse_embedding.freeze(node)
-        graphs.make_names_unique(graph)
+        edits.make_names_unique(graph)
         copy._node_names = {node.name or "" for node in graph}
         copy._outputs = {v.name or "": Variable(copy, v.name or "", v) for v in graph.outputs}
         graph.outputs.clear()
@@ -187,10 +187,10 @@ class Program(Built):
     def to_onnx(self, form: str = "ge") -> onnx.ModelProto:
         """`ge` is the graph as built, which `compile` reads. The rest are compiled for `ideal`."""
         if form == "ge":
-            return ir.serde.serialize_model(self._as_model())
-        return ge_emu.compile(self, soc="ideal").to_onnx(form)
+            return ir.serde.serialize_model(self.as_model())
+        return compile(self, soc="ideal").to_onnx(form)
 
-    def _as_model(self) -> ir.Model:
+    def as_model(self) -> ir.Model:
         leaves = [(v.name, v) for node in self._graph for v in node.outputs if not v.uses()]
         outputs = [(name, v._tensor.source) for name, v in self._outputs.items()] or leaves
         if not outputs:
@@ -205,7 +205,7 @@ class Program(Built):
                 value = Writer(graph, f"{name}.output").add("Identity", value).source
                 value.name = name
             graph.outputs.append(value)
-        graphs.make_names_unique(graph)
+        edits.make_names_unique(graph)
         return ir.Model(graph, ir_version=standard.IR_VERSION, producer_name="ge-emu")
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from ge_emu.array_files import read_arrays, write_arrays
-from ge_emu.errors import GeValueError
-from ge_emu.files import PathLike, reading
-from ge_emu.outputs import writing
-from ge_emu.schema.dtypes import BFLOAT16
+from ge_emu.base.array_files import read_arrays, write_arrays
+from ge_emu.base.errors import GeValueError
+from ge_emu.base.files import PathLike, reading
+from ge_emu.base.outputs import writing
+from ge_emu.graph.dtypes import BFLOAT16
 
 # safetensors' own table lacks the types that ml_dtypes adds to numpy.
 _DTYPES = {

@@ -1,5 +1,6 @@
 """The `ge-emu` command. The engine is imported inside each command, so that help comes at once."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,12 +8,12 @@ from typing import Any
 
 import typer
 
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import protecting_inputs
+from ge_emu.base.interruption import ending_runs_on_ctrl_c
 from ge_emu.cli import analyse, atc, bench, build, common, demo, export, ops, sdca
 from ge_emu.cli.common import BAD_INPUT, tell
 from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
-from ge_emu.errors import GeError
-from ge_emu.files import protecting_inputs
-from ge_emu.interruption import ending_runs_on_ctrl_c
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -50,6 +51,8 @@ app.add_typer(ops_app, name="ops")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Its warnings are about faults that we report as errors.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c(), tolerant_stderr():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:

@@ -8,47 +8,47 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import ge_emu
+from ge_emu.base.errors import counted
+from ge_emu.base.files import allow_update, is_same_file
+from ge_emu.base.outputs import Destination, check_folder
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
-from ge_emu.errors import counted
-from ge_emu.files import allow_update, is_same_file
-from ge_emu.outputs import Destination, check_folder
+from ge_emu.options import Options
 
 if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
-    from ge_emu.analysis.subject import Subject
     from ge_emu.analysis.tune import Tuning
-    from ge_emu.compiler.options import Options
+    from ge_emu.analysis.under_test import ModelUnderTest
 
 _SHOWN = 8
 
 
 def _study(
-    model: Path, options: "Options", inputs: Any, seed: int, threads: int | None
-) -> tuple["Subject", Any]:
-    from ge_emu.analysis.subject import Subject
+    model: Path, options: Options, inputs: Any, seed: int, threads: int | None
+) -> tuple["ModelUnderTest", Any]:
+    from ge_emu.analysis.under_test import ModelUnderTest
 
-    subject = Subject(model, options, threads)
-    samples = common.samples(inputs, subject.compiled, seed)
+    tested = ModelUnderTest(model, options, threads)
+    samples = common.samples(inputs, tested.compiled, seed)
     _first_shapes(samples)
     for path, shape in getattr(samples, "deduced_shapes", {}).items():
         common.tell(f"note: by its length, {path} has shape {list(shape)}")
-    return subject, samples
+    return tested, samples
 
 
 def _first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
     return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
 
 
-def _compare(subject: "Subject", samples: Any, thresholds: Any) -> "Comparison":
-    from ge_emu.analysis.compare import compare_subject
+def _compare(tested: "ModelUnderTest", samples: Any, thresholds: Any) -> "Comparison":
+    from ge_emu.analysis.compare import compare_model
 
-    return compare_subject(subject, common.progress(samples, "Comparing"), thresholds)
+    return compare_model(tested, common.progress(samples, "Comparing"), thresholds)
 
 
 def _tune(
-    subject: "Subject", samples: Any, thresholds: Any, known: "Comparison | None" = None
+    tested: "ModelUnderTest", samples: Any, thresholds: Any, known: "Comparison | None" = None
 ) -> "Tuning":
     from rich.console import Console
 
@@ -56,12 +56,13 @@ def _tune(
 
     with Console(stderr=True).status("Searching") as status:
         return Search(
-            subject, samples, thresholds, lambda count: status.update(f"Searching: trial {count}")
+            tested, samples, thresholds, lambda count: status.update(f"Searching: trial {count}")
         ).run(known)
 
 
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
+    common.say_findings(comparison.findings)
     for row in comparison.outputs:
         figures = f"cosine {row.metrics.cosine:.6f}, relative distance {row.error:.3g}"
         say(f"Output {row.tensor}: {'; '.join(row.misses) or figures}")
@@ -76,7 +77,9 @@ def describe(comparison: "Comparison", every_layer: bool = False) -> None:
         )
         if len(overflows) > _SHOWN:
             say(f"  and {len(overflows) - _SHOWN} more")
-    rows = comparison.rows if every_layer else [] if comparison.passed else comparison.suspects[:5]
+    rows = (
+        comparison.rows if every_layer else [] if comparison.accurate else comparison.suspects[:5]
+    )
     if rows:
         say("Layers:" if every_layer else "Layers that add the most error:")
         figures_of = [
@@ -100,7 +103,7 @@ def describe(comparison: "Comparison", every_layer: bool = False) -> None:
 
 @takes_compile_options
 def compare(
-    options: "Options",
+    options: Options,
     model: common.Model,
     inputs: common.Inputs = None,
     limits: common.Limits = None,
@@ -127,7 +130,7 @@ def compare(
 
 @takes_compile_options
 def tune(
-    options: "Options",
+    options: Options,
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[
@@ -152,23 +155,24 @@ def tune(
     old = b""
     if isinstance(given, Path) and is_same_file(output or default, given):
         check_folder(given.parent)
-        subject, samples = _study(model, options, inputs, seed, threads)
+        tested, samples = _study(model, options, inputs, seed, threads)
         allow_update(given)  # the user named it, and it only gains lines
         destination, old = Destination(given, default), given.read_bytes()
     else:
         destination = Destination(output, default)
-        subject, samples = _study(model, options, inputs, seed, threads)
-    tuning, written, command = _tune(subject, samples, thresholds), None, None
+        tested, samples = _study(model, options, inputs, seed, threads)
+    tuning, written, command = _tune(tested, samples, thresholds), None, None
     try:
-        if tuning.passed and tuning.keep_dtype:
-            written = destination.write(tuning._text(before=old))
-            soc, shapes = subject.compiled.soc, _first_shapes(samples)
+        if tuning.accurate and tuning.keep_dtype:
+            written = destination.write(tuning.file_content(before=old))
+            soc, shapes = tested.compiled.soc, _first_shapes(samples)
             command = atc_command(model, written, options, soc, shapes)
     finally:
         if as_json:
             say_json(tuning.to_dict() | {"file": written and str(written), "command": command})
         else:
             say(tuning.verdict)
+            common.say_findings(tuning.findings)
             for name, metrics in tuning.outputs.items():
                 say(
                     f"Output {name}: cosine {metrics.cosine:.6f}, "
@@ -176,14 +180,14 @@ def tune(
                 )
             if written:
                 say(f"Wrote {written}. Compile for the card with:\n  {command}")
-            elif tuning.passed and tuning.keep_dtype:
+            elif tuning.accurate and tuning.keep_dtype:
                 say("\n  ".join(["Keep:", *tuning.keep_dtype]))
     common.finish(tuning.passed)
 
 
 @takes_compile_options
 def check(
-    options: "Options",
+    options: Options,
     model: common.Model,
     check_report: Annotated[
         str | None,
@@ -197,8 +201,6 @@ def check(
     as_json: common.Json = False,
 ) -> None:
     """List every blocker and hazard, with no input data."""
-    from ge_emu.compiler.stages import by_message, summary
-
     report = common.optional_file(check_report, "check_result.json")
     findings = ge_emu.check(model, **options)
     if as_json:
@@ -213,11 +215,7 @@ def check(
             else f"atc would likely refuse this model: {counted(errors, 'blocker')}"
         )
         say(f"{opening}, and {counted(hazards, 'hazard')}.")
-        for finding, nodes in by_message(findings):
-            say(
-                f"{finding.severity}: {summary(finding, nodes)}"
-                + (f"\n  source: {finding.source}" if finding.source else "")
-            )
+        common.say_findings(findings, with_sources=True)
     if report:
         report.write(json.dumps(findings.to_check_result(), indent=4) + "\n")
     common.finish(findings.passed)
@@ -225,7 +223,7 @@ def check(
 
 @takes_compile_options
 def report(
-    options: "Options",
+    options: Options,
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[
@@ -250,19 +248,23 @@ def report(
 
     thresholds = common.thresholds(limits)
     page = Destination(output, common.beside(model, ".report.html"), MARK)
-    subject, samples = _study(model, options, inputs, seed, threads)
-    comparison = _compare(subject, samples, thresholds)
+    tested, samples = _study(model, options, inputs, seed, threads)
+    comparison = _compare(tested, samples, thresholds)
     tuning = (
-        _tune(subject, samples, thresholds, comparison)
-        if with_fix and not comparison.passed
+        _tune(tested, samples, thresholds, comparison)
+        if with_fix and not comparison.accurate
         else None
     )
-    sized = subject.compiled._sized(_first_shapes(samples))
+    sized = tested.compiled.for_shapes(_first_shapes(samples))
     if not as_json:
         say(comparison.verdict)
-    path = page.write(render(model.name, sized, comparison, ge_emu.check(model, **options), tuning))
+        common.say_findings(comparison.findings)
+    path = page.write(render(model.name, sized, comparison, tuning))
     if as_json:
-        say_json({"verdict": comparison.verdict, "passed": comparison.passed, "output": str(path)})
+        shown = ("verdict", "passed", "accurate", "findings")
+        say_json(
+            {k: v for k, v in comparison.to_dict().items() if k in shown} | {"output": str(path)}
+        )
     else:
         say(f"Wrote {path}")
     common.finish(comparison.passed)

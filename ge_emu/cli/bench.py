@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.base.outputs import check_folder
 from ge_emu.cli import common
 from ge_emu.cli.common import say, tell
-from ge_emu.errors import GeError, unknown_name
-from ge_emu.outputs import check_folder
 
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 HOST_TIMES = "host times of the emulator, which say nothing of a card's"
@@ -73,9 +73,8 @@ def bench(
     threads: Annotated[str | None, _flag("threads", "No effect.")] = None,
 ) -> None:
     """Run a compiled model over files, as ais_bench does. Its times are this host's."""
+    from ge_emu.base.outputs import write_text
     from ge_emu.compat.ais_bench import InferSession, batches
-    from ge_emu.compiler.model import TensorSpec
-    from ge_emu.outputs import write_text
 
     idle = {
         "dump": _truth(dump) or _truth(dump_npy),
@@ -106,10 +105,10 @@ def bench(
         raise GeError("choose shapes in one way; the auto modes need --input, a series takes none")
 
     session = InferSession(0, model, debug=_truth(debug), loop=loop)
-    compiled = session._model
-    shapes = [list(map(TensorSpec.of, compiled._graph.inputs))]  # the largest gear
+    compiled = session.model
+    shapes = [compiled.largest_inputs if compiled.gears else compiled.inputs]
     if compiled.gears and not (chosen or is_auto):
-        tell(f"note: no gear is chosen, so the largest runs, as on a card: {compiled._build.gear}")
+        tell(f"note: no gear is chosen, so the largest runs, as on a card: {compiled.gear}")
     for flag, value in chosen:
         shapes = batches.chosen_shapes(compiled, flag, value or "")
     if inputs:
@@ -155,7 +154,7 @@ def bench(
         if _truth(profiler):
             last = {spec.name: x.shape for spec, x in zip(compiled.inputs, batch.arrays)}
             write_text(
-                folder / "profiler/op_summary_estimate.csv", compiled._sized(last).op_summary()
+                folder / "profiler/op_summary_estimate.csv", compiled.for_shapes(last).op_summary()
             )
         say(f"Wrote {folder}")
 

@@ -8,28 +8,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import ge_emu
+from ge_emu.base.errors import GeError, counted
+from ge_emu.base.findings import refusal
+from ge_emu.base.outputs import Destination, check_folder, names_a_folder, reserve, writing
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
-from ge_emu.errors import GeError, counted
-from ge_emu.outputs import Destination, check_folder, names_a_folder, reserve, writing
+from ge_emu.options import Options
 
 if TYPE_CHECKING:
     from ge_emu.compiler.chip_view.kernels import Kernel
     from ge_emu.compiler.model import CompiledModel
-    from ge_emu.compiler.options import Options
 
 
 def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
     from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
-    from ge_emu.compiler.stages import WARNED, summaries
 
     say(
         f"Compiled for {model.soc}, {model.precision_mode}: "
         f"{counted(len(model.kernels), 'kernel')} on the chip."
     )
     if model.gears:
-        say(f"It has {len(model.gears)} gears. The figures are for {model._build.gear}.")
+        say(f"It has {len(model.gears)} gears. The figures are for {model.gear}.")
     elif not all(isinstance(size, int) for spec in model.inputs for size in spec.shape or [None]):
         say("The figures are for the top of each range, and for 1 where the batch is open.")
     say(time_sentence(model.kernels))
@@ -45,8 +45,9 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
     if groups := Counter(" + ".join(group.op_types) for group in model.groups):
         say("Fused on this host:")
         say_table(groups.most_common(12))
-    for line in summaries(finding for finding in model.findings if finding.kind not in WARNED):
-        say(f"note: {line}")
+    common.say_findings(model.findings)
+    if model.blockers:
+        say(f"It runs here, but {refusal(model.blockers)}.")
 
 
 def _kernel_row(kernel: "Kernel") -> list[object]:
@@ -56,7 +57,7 @@ def _kernel_row(kernel: "Kernel") -> list[object]:
 
 @takes_compile_options
 def compile(
-    options: "Options",
+    options: Options,
     model: common.Model,
     output: Annotated[
         str | None,
@@ -72,10 +73,11 @@ def compile(
 ) -> None:
     """Compile a model for a chip, save it, and show its kernels, time and memory."""
     from ge_emu.compiler.saved import FORMAT_KEY
+    from ge_emu.compiler.stages import Job
 
     destination = Destination(output, common.beside(model, ".om.onnx"), FORMAT_KEY.encode())
     table = common.optional_file(op_summary, f"{model.stem}.op_summary.csv")
-    compiled = ge_emu.compile(model, **options)
+    compiled = Job(model, options).compile()
     compiled.save(path := destination.settled())
     if table:
         table.write(compiled.op_summary())
@@ -88,6 +90,7 @@ def compile(
         }
         facts = {
             "output": str(path),
+            "passed": not compiled.blockers,
             "soc": compiled.soc,
             "precision_mode": compiled.precision_mode,
             "fusions": compiled.fusions,
@@ -100,23 +103,21 @@ def compile(
         say(f"Saved {path}")
 
 
-def compiled_model(
-    path: Path, options: "Options", default_soc: str | None = None
-) -> "CompiledModel":
+def compiled_model(path: Path, options: Options, default_soc: str | None = None) -> "CompiledModel":
     from ge_emu.compiler.saved import FORMAT_KEY
     from ge_emu.frontend.onnx_file import read_proto
 
     if all(entry.key != FORMAT_KEY for entry in read_proto(path).metadata_props):
         return ge_emu.compile(path, **(options | {"soc": options.get("soc") or default_soc}))
-    if given := [name for name, value in options.items() if value is not None]:
-        raise GeError(f"{path} is compiled already, so {given[0]} cannot be changed")
+    if options:
+        raise GeError(f"{path} is compiled already, so {next(iter(options))} cannot be changed")
     return ge_emu.load(path)
 
 
 def _save(path: Path, results: dict[str, Any]) -> None:
     import numpy as np
 
-    from ge_emu.array_files import write_arrays
+    from ge_emu.base.array_files import write_arrays
 
     if path.suffix.lower() == ".npz":
         write_arrays(path, results)
@@ -163,7 +164,7 @@ def _summary(result: Any) -> dict[str, Any]:
 
 @takes_compile_options
 def run(
-    options: "Options",
+    options: Options,
     model: common.Model,
     inputs: common.Inputs = None,
     output: Annotated[

@@ -12,9 +12,10 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from ge_emu.errors import GeError, each_once
-from ge_emu.files import for_json
-from ge_emu.outputs import Destination
+from ge_emu.base.errors import GeError, each_once
+from ge_emu.base.files import for_json
+from ge_emu.base.findings import Finding, report_lines
+from ge_emu.base.outputs import Destination
 
 if TYPE_CHECKING:
     from ge_emu.compiler.model import CompiledModel
@@ -80,7 +81,7 @@ def optional_file(given: str | None, default: str) -> Destination | None:
 
 
 def load_plugins(files: Iterable[Path] | None) -> None:
-    from ge_emu import plugins
+    from ge_emu.base import plugins
 
     plugins.load_entry_points()
     for file in files or ():
@@ -93,7 +94,7 @@ def samples(inputs: Sequence[str] | None, model: "CompiledModel", seed: int) -> 
 
     if inputs:
         return FeedFiles(inputs, model)
-    feeds = random_feeds(model._example_inputs(), seed)
+    feeds = random_feeds(model.example_inputs(), seed)
     tell(
         f"note: no --input, so the input is random (seed {seed}); real data can have another range"
     )
@@ -136,6 +137,11 @@ def say(text: object = "") -> None:
 
 def tell(text: object) -> None:
     print(_printable(text), file=sys.stderr)
+
+
+def say_findings(findings: Iterable[Finding], with_sources: bool = False) -> None:
+    for line in report_lines(findings, with_sources):
+        say(line)
 
 
 def say_json(result: Any) -> None:

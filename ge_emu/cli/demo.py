@@ -5,11 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-import ge_emu
+from ge_emu.base.errors import GeError
+from ge_emu.base.outputs import Destination
 from ge_emu.cli import analyse, build, common
 from ge_emu.cli.common import say
-from ge_emu.errors import GeError
-from ge_emu.outputs import Destination
 
 _FILES = ("net.onnx", "input.npz", "keep_dtype.cfg", "report.html")
 
@@ -20,8 +19,11 @@ def demo(
     ),
 ) -> None:
     """Watch a small model overflow, and get fixed. Needs no download."""
+    from ge_emu.analysis.compare import compare_model
     from ge_emu.analysis.report import MARK, render
-    from ge_emu.array_files import archive
+    from ge_emu.analysis.tune import Search
+    from ge_emu.analysis.under_test import ModelUnderTest
+    from ge_emu.base.array_files import archive
     from ge_emu.models.demo import demo_feeds, demo_model
 
     path, feeds = folder / "net.onnx", demo_feeds()
@@ -39,19 +41,19 @@ def demo(
     write("input.npz", archive(feeds))
 
     say("1. Compile a small conv net that ends in an RMS norm.\n")
-    model = ge_emu.compile(path)
-    build.describe(model)
+    tested, thresholds = ModelUnderTest(path, {}), common.thresholds(None)
+    build.describe(tested.compiled)
 
     say("\n2. Run it as the chip would, and compare it with fp32.\n")
-    comparison = ge_emu.compare(path, feeds)
+    comparison = compare_model(tested, feeds, thresholds)
     analyse.describe(comparison)
 
     say("\n3. Search for the fix.\n")
-    tuning = ge_emu.tune(path, feeds)
-    write("keep_dtype.cfg", tuning._text())
+    tuning = Search(tested, feeds, thresholds).run(comparison)
+    write("keep_dtype.cfg", tuning.file_content())
     say(f"{tuning.verdict}\nKeep: {', '.join(tuning.keep_dtype)}")
 
-    page = render(path.name, model, comparison, ge_emu.check(path), tuning)
+    page = render(path.name, tested.compiled, comparison, tuning)
     written = write("report.html", page, MARK)
     say(f"\n4. Open {written}. The model, its input and the fix are beside it.")
     common.finish(tuning.passed)

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import ge_emu
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.base.outputs import Destination
 from ge_emu.cli import build, common
 from ge_emu.cli.compile_flags import takes_compile_options
-from ge_emu.errors import GeError, unknown_name
-from ge_emu.outputs import Destination
+from ge_emu.options import Options
 
 if TYPE_CHECKING:
     from ge_emu.builder import Program
-    from ge_emu.compiler.options import Options
 
 
 def _program(model: str, weights: Path | None) -> "Program":
     from ge_emu import models
+    from ge_emu.base.plugins import load_file
     from ge_emu.builder import Program
-    from ge_emu.plugins import load_file
 
     file, _, name = model.rpartition(":")
     makers: dict[str, Any] = (
@@ -46,7 +46,7 @@ def _program(model: str, weights: Path | None) -> "Program":
 
 @takes_compile_options
 def export(
-    options: "Options",
+    options: Options,
     model: Annotated[
         str,
         Argument(
@@ -69,19 +69,19 @@ def export(
 
     stem = Path(model.rpartition(":")[2]).stem
     destination = Destination(output, f"{stem}.{form}.onnx")
+    path = destination.settled()
     if ".py:" in model or (model.isidentifier() and not Path(model).exists()):
         program = _program(model, weights)
-        if form == "ge" and all(value is None for value in options.values()):
-            written = program._as_model()
+        if form == "ge" and not options:
+            write_model(program.as_model(), path)
         else:
-            written = ge_emu.compile(
-                program, **(options | {"soc": options.get("soc") or "ideal"})
-            )._as_model(form)
+            ge_emu.compile(program, **(options | {"soc": options.get("soc") or "ideal"})).save(
+                path, form
+            )
     elif weights:
         raise GeError("--weights is for a Program, not for an ONNX file")
     else:
-        written = build.compiled_model(Path(model), options, default_soc="ideal")._as_model(form)
-    write_model(written, path := destination.settled())
+        build.compiled_model(Path(model), options, default_soc="ideal").save(path, form)
     if as_json:
         common.say_json({"output": str(path), "form": form})
     else:

@@ -8,9 +8,9 @@ import typer
 from typer import Argument, Option
 
 import ge_emu
+from ge_emu.base.errors import GeError, counted, listing
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
-from ge_emu.errors import GeError, counted, listing
 
 
 def list_ops(
@@ -62,9 +62,9 @@ def import_headers(
     as_json: common.Json = False,
 ) -> None:
     """Read the op signatures in Ascend's headers."""
+    from ge_emu.base.files import read_text
+    from ge_emu.dialect.op import REGISTRY
     from ge_emu.extend import check_definition
-    from ge_emu.files import read_text
-    from ge_emu.schema.op import REGISTRY
 
     common.load_plugins(plugin)
     signatures = []
@@ -117,7 +117,7 @@ def conform(
     """Check ops' kernels and shape rules against their numpy references."""
     from ge_emu.conformance import check_files, check_op
     from ge_emu.conformance.junit import junit_xml
-    from ge_emu.schema.op import REGISTRY
+    from ge_emu.dialect.op import REGISTRY
 
     common.load_plugins(plugin)
     report = common.optional_file(junit, "junit.xml")

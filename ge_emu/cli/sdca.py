@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ge_emu.base.errors import GeError, counted, unknown_name
+from ge_emu.base.files import is_same_file
+from ge_emu.base.outputs import names_a_folder
 from ge_emu.cli import common
-from ge_emu.errors import GeError, counted, unknown_name
-from ge_emu.files import is_same_file
-from ge_emu.outputs import names_a_folder
 
 
 def _check_index_base(known: Any, scored: Any, train: Path, test: Path) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from ge_emu.errors import GeError
+from ge_emu.base.errors import GeError
 
 
 class _Tolerant:

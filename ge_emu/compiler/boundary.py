@@ -7,12 +7,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.compiler.aipp_file import AippConfig, read_aipp, related_input
+from ge_emu.ascend_files.aipp_config import AippConfig, read_aipp
+from ge_emu.base.errors import GeError, each_once, punctuation_hint, unknown_name
+from ge_emu.compiler.aipp import related_input
 from ge_emu.compiler.shapes import GEAR_OPTIONS, Shapes
-from ge_emu.errors import GeError, each_once, punctuation_hint, unknown_name
-from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import FLOAT16, FLOATS, NUMBERS, DType, is_among, parse_dtype
-from ge_emu.schema.tensor import dtype_of
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import FLOAT16, FLOATS, NUMBERS, DType, is_among, parse_dtype
+from ge_emu.graph.tensor import dtype_of
 
 _FORMATS = ("NCHW", "NHWC", "NCDHW", "ND")
 _EVERY_OUTPUT = "every output"
@@ -33,14 +34,16 @@ class Boundary:
 
     @classmethod
     def of(cls, options: Mapping[str, Any], shapes: Shapes) -> "Boundary":
-        input_format, config = options.get("input_format") or "NCHW", options.get("insert_op_conf")
+        input_format, config = options["input_format"] or "NCHW", options["insert_op_conf"]
         if input_format not in _FORMATS:
-            raise GeError(f"{unknown_name('input_format', input_format, _FORMATS)} (E10001)")
+            raise unknown_name("input_format", input_format, _FORMATS, code="E10001")
         if config is not None and shapes.gear_option == GEAR_OPTIONS[2]:
-            raise GeError("dynamic_dims and insert_op_conf exclude each other (E10047)")
+            raise GeError("dynamic_dims and insert_op_conf exclude each other", code="E10047")
         needs_images = config is not None or shapes.gear_option == GEAR_OPTIONS[1]
         if needs_images and input_format not in _FORMATS[:2]:
-            raise GeError("AIPP and dynamic_image_size need input_format NCHW or NHWC (E10001)")
+            raise GeError(
+                "AIPP and dynamic_image_size need input_format NCHW or NHWC", code="E10001"
+            )
         aipp = [] if config is None else read_aipp(config)
         for block in aipp if shapes.gear_option == GEAR_OPTIONS[1] else []:
             for name in ("crop", "padding", "src_image_size_w", "src_image_size_h"):
@@ -54,8 +57,8 @@ class Boundary:
         """Cut the graph at `out_nodes`. Gives the inputs and outputs that get another dtype."""
         if self.out_nodes:
             graph.outputs[:] = _chosen_outputs(graph, self.out_nodes)
-            graphs.remove_dead_nodes(graph)
-            graphs.remove_unused_constants(graph)
+            edits.remove_dead_nodes(graph)
+            edits.remove_unused_constants(graph)
         inputs = {value.name or "": value for value in graph.inputs}
         images = [related_input(block, graph) for block in self.aipp]
         for block, image in zip(self.aipp, images):
@@ -64,11 +67,15 @@ class Boundary:
         for name in self.fp16_inputs:
             if name not in inputs:
                 code = "E10017" if any(node.name == name for node in graph) else "E10016"
-                raise GeError(f"input_fp16_nodes: {unknown_name('input', name, inputs)} ({code})")
+                raise GeError(f"input_fp16_nodes: {unknown_name('input', name, inputs)}", code=code)
             if inputs[name] in images:
-                raise GeError(f"input {name!r} cannot have both AIPP and input_fp16_nodes (E10034)")
+                raise GeError(
+                    f"input {name!r} cannot have both AIPP and input_fp16_nodes", code="E10034"
+                )
             if not is_among(dtype_of(inputs[name]), FLOATS):
-                raise GeError(f"input_fp16_nodes: {name!r} is {dtype_of(inputs[name])} (E10001)")
+                raise GeError(
+                    f"input_fp16_nodes: {name!r} is {dtype_of(inputs[name])}", code="E10001"
+                )
         types = dict.fromkeys(self.fp16_inputs, FLOAT16)
         for entry, value in zip(self.out_nodes or [""] * len(graph.outputs), graph.outputs):
             dtype = self.output_types.get(entry, self.output_types.get(_EVERY_OUTPUT))
@@ -85,11 +92,11 @@ def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DTyp
         try:
             dtype = parse_dtype(name.strip())
         except GeError as error:
-            raise GeError(f"output_type: {error} (E10001){punctuation_hint(entry)}") from None
+            raise GeError(f"output_type: {error}{punctuation_hint(entry)}", code="E10001") from None
         if dtype not in NUMBERS:
-            raise GeError(f"output_type cannot be {name} (E10001)")
+            raise GeError(f"output_type cannot be {name}", code="E10001")
         if output and output not in out_nodes:
-            raise GeError(f"output_type names {output!r}, which is not in out_nodes (E10001)")
+            raise GeError(f"output_type names {output!r}, which is not in out_nodes", code="E10001")
         types.append((output or _EVERY_OUTPUT, dtype))
     return each_once("output_type", types)
 
@@ -97,21 +104,23 @@ def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DTyp
 def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
     outputs = {value.name or "": value for value in graph.outputs}
     if len(set(entries)) < len(entries):
-        raise GeError("out_nodes has the same output twice (E10001)")
+        raise GeError("out_nodes has the same output twice", code="E10001")
     if all(entry in outputs for entry in entries):
         return [outputs[entry] for entry in entries]
     nodes, chosen = {node.name or "": node for node in graph}, []
     for entry in entries:
         if not (match := re.fullmatch(r"(.+):([0-9]{1,9})", entry)):
             if entry in outputs:
-                raise GeError("out_nodes cannot mix NODE:INDEX with outputs' names (E10001)")
+                raise GeError("out_nodes cannot mix NODE:INDEX with outputs' names", code="E10001")
             inner = (v for node in graph for v in node.outputs if entry in (v.name, node.name))
             hint = "".join(f"; write {v.producer().name}:{v.index()}" for v in inner)  # type: ignore[union-attr]
             error = unknown_name("output", entry, outputs)
-            raise GeError(f"out_nodes: {error} (E10016){hint or punctuation_hint(entry)}")
+            raise GeError(f"out_nodes: {error}{hint or punctuation_hint(entry)}", code="E10016")
         if (node := nodes.get(match[1])) is None:
-            raise GeError(f"out_nodes: {unknown_name('node', match[1], nodes)} (E10016)")
+            raise GeError(f"out_nodes: {unknown_name('node', match[1], nodes)}", code="E10016")
         if int(match[2]) >= len(node.outputs) or not node.outputs[int(match[2])].name:
-            raise GeError(f"out_nodes: {graphs.label(node)} has no output {match[2]} (E10003)")
+            raise GeError(
+                f"out_nodes: {graphs.label(node)} has no output {match[2]}", code="E10003"
+            )
         chosen.append(node.outputs[int(match[2])])
     return chosen

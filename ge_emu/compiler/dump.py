@@ -3,7 +3,6 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,24 @@ import onnx
 import onnx_ir as ir
 from google.protobuf import text_format
 
-from ge_emu.errors import GeError, GeWarning
-from ge_emu.outputs import unclaimed, write_text
-from ge_emu.schema import graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import ge_name
-from ge_emu.schema.layouts import plain_format
-from ge_emu.schema.tensor import Tensor, dtype_of
+from ge_emu.base.errors import GeError, GeWarning
+from ge_emu.base.outputs import unclaimed, write_text
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import ge_name
+from ge_emu.graph.layouts import plain_format
+from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.passes.base import Dump, no_dump
 
 FIRST_STAGE, LAST_STAGE = "PreRunBegin", "Build"
 _WITH_WEIGHTS, _WITHOUT_WEIGHTS, _EDGES_ONLY = "1", "2", "3"
 _numbers = itertools.count()
 
 
-def dumper(graph_id: int) -> Callable[[str, ir.Graph], None]:
+def dumper(graph_id: int) -> Dump:
     detail, level = os.environ.get("DUMP_GE_GRAPH", ""), os.environ.get("DUMP_GRAPH_LEVEL") or "1"
     if detail in ("", "0"):
-        return lambda stage, graph: None
+        return no_dump
     if detail not in (_WITH_WEIGHTS, _WITHOUT_WEIGHTS, _EDGES_ONLY):
         raise GeError(f"DUMP_GE_GRAPH must be 1, 2 or 3, not {detail!r}")
     if os.environ.get("DUMP_GRAPH_FORMAT", "onnx") != "onnx":
@@ -98,7 +98,7 @@ def ge_graph(graph: ir.Graph, detail: str = _WITHOUT_WEIGHTS) -> onnx.GraphProto
             constant.attribute.append(ir.serde.serialize_attribute(weight))
     for node in graph:
         if graphs.is_ge(node):
-            bound = Bound(node)
+            bound = OpNode(node)
             written = add(node.name, f"ge:{node.op_type}", bound.flat_inputs, bound.outputs)
         else:
             sides = ([v and Tensor(v) for v in side] for side in (node.inputs, node.outputs))

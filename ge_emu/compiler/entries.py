@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ge_emu.compiler.options import Settings
-from ge_emu.errors import GeValueError, counted, listing
+from ge_emu.base.errors import GeValueError, counted, listing
+from ge_emu.base.findings import WARNING, Finding
+from ge_emu.compiler.settings import Settings
+from ge_emu.graph import graphs
 from ge_emu.passes.base import Context
-from ge_emu.passes.precision import TYPE_PREFIX
-from ge_emu.schema import graphs
-from ge_emu.schema.findings import WARNING, Finding
+from ge_emu.passes.dtypes.precision import TYPE_PREFIX
 
 
 def match_entries(
@@ -31,7 +31,7 @@ def match_entries(
 
     for key, place in settings.named.items():
         if key.startswith(TYPE_PREFIX) and key.removeprefix(TYPE_PREFIX) not in present:
-            raise GeValueError(f"{place}: {absence(key.removeprefix(TYPE_PREFIX))} (E10042)")
+            raise GeValueError(f"{place}: {absence(key.removeprefix(TYPE_PREFIX))}", code="E10042")
     # ATC takes lists that were written for any model.
     for op_type in sorted(precision.mix_lists.keys() - {node.op_type for node in fused}):
         cause = f"every {op_type} is fused away" if op_type in present else absence(op_type)

@@ -1,15 +1,13 @@
 """Each gear is a compile of its own. Their weights are held once."""
 
-import contextlib
 import hashlib
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from ge_emu.compiler.shapes import Shapes
-from ge_emu.errors import GeError
-from ge_emu.passes.formats import PLAIN_TENSOR
-from ge_emu.schema import graphs
+from ge_emu.graph import graphs
+from ge_emu.passes.formats.propagation import PLAIN_TENSOR
 
 
 def each_gear(model: ir.Model, shapes: Shapes) -> Iterator[tuple[str, ir.Model]]:
@@ -22,16 +20,6 @@ def each_gear(model: ir.Model, shapes: Shapes) -> Iterator[tuple[str, ir.Model]]
             if value.name in sizes:
                 value.shape = ir.Shape(sizes[value.name])
         yield gear, copy
-
-
-@contextlib.contextmanager
-def blaming_gear(gear: str) -> Iterator[None]:
-    try:
-        yield
-    except GeError as error:
-        if not gear:
-            raise
-        raise type(error)(f"gear {gear}: {error}") from error
 
 
 class WeightPool:

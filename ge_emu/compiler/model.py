@@ -1,31 +1,37 @@
 """The compiled model."""
 
 import functools
+import io
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
+from ge_emu.base.errors import GeError, listing, unknown_name
+from ge_emu.base.files import PathLike
+from ge_emu.base.findings import Finding, NearMiss, blockers, ordered
+from ge_emu.base.plugins import load_entry_points
 from ge_emu.compiler import saved
 from ge_emu.compiler.chip_view.kernels import Group, Kernel, list_kernels, op_summary
 from ge_emu.compiler.chip_view.memory import MemoryPlan, plan_memory
 from ge_emu.compiler.chip_view.steps import Schedule
 from ge_emu.compiler.saved import Build
-from ge_emu.errors import GeError, listing, unknown_name
-from ge_emu.files import PathLike
+from ge_emu.dialect.op import is_stateful
+from ge_emu.frontend import weights
 from ge_emu.frontend.onnx_file import Source, write_model
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import DType
+from ge_emu.graph.layouts import PLAIN, plain_format
+from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes import pipeline
-from ge_emu.passes.grouping import kernels_of
-from ge_emu.passes.lowering import lower
-from ge_emu.plugins import load_entry_points
-from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import DType
-from ge_emu.schema.findings import Finding, NearMiss
-from ge_emu.schema.tensor import dtype_of
+from ge_emu.passes.host.lowering import lower
+from ge_emu.passes.kernels.grouping import kernels_of
 
 FORMS = ("ge", "executable", "portable")
 
@@ -37,6 +43,7 @@ class TensorSpec:
     name: str
     dtype: DType | None  # None for a sequence or an optional
     shape: tuple[int | str | None, ...] | None
+    format: str = PLAIN  # NCHW, ND, or NHWC for an image that AIPP takes
 
     @classmethod
     def of(cls, *values: ir.Value) -> "TensorSpec":
@@ -46,7 +53,17 @@ class TensorSpec:
         if len(shapes) == len(values) and len(set(map(len, shapes))) == 1:
             axes = ({d if isinstance(d, int) else d.value for d in axis} for axis in zip(*shapes))
             sizes = tuple(axis.pop() if len(axis) == 1 else None for axis in axes)
-        return cls(values[0].name or "", dtype_of(values[0]), sizes)
+        is_image = any(graphs.is_ge(reader, "Aipp") for reader in values[0].consumers())
+        layout = "NHWC" if is_image else plain_format(len(sizes or ()))
+        return cls(values[0].name or "", dtype_of(values[0]), sizes, layout)
+
+    @property
+    def nbytes(self) -> int | None:
+        """None if a size is open."""
+        sizes = [size for size in self.shape or () if isinstance(size, int)]
+        if self.dtype is None or self.shape is None or len(sizes) < len(self.shape):
+            return None
+        return math.prod(sizes) * self.dtype.itemsize
 
     def admits(self, shape: Sequence[int]) -> bool:
         return self.shape is None or (
@@ -64,7 +81,20 @@ class CompiledModel:
             return sum(math.prod(n for n in shape if isinstance(n, int)) for shape in shapes)
 
         self._builds, self._build = builds, max(builds, key=input_elements)
-        self._graph, self._context = self._build.graph, self._build.context
+        self.graph, self._context = self._build.graph, self._build.context
+        self.gear, self.ranges = self._build.gear, self._build.ranges
+
+    def __reduce__(self) -> Any:
+        """Through its saved form. The weights go beside that, so it has no limit on size."""
+        self._refuse_live_tables()
+        model, data = self._as_model("ge"), io.BytesIO()
+        weights.move_weights(model, data, "held")
+        return _unpickled, (ir.serde.serialize_model(model).SerializeToString(), data.getvalue())
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option as it was resolved. With these, `compile` makes the same model again."""
+        return json.loads(json.dumps(self._context.options))
 
     @property
     def soc(self) -> str:
@@ -72,7 +102,7 @@ class CompiledModel:
 
     @property
     def precision_mode(self) -> str:
-        return self._context.precision.mode
+        return self._context.options["precision_mode"]
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -82,6 +112,15 @@ class CompiledModel:
     def outputs(self) -> list[TensorSpec]:
         return list(map(TensorSpec.of, *(build.graph.outputs for build in self._builds)))
 
+    @property
+    def largest_inputs(self) -> list[TensorSpec]:
+        """In the largest gear, at the top of each range, and with 1 for an open batch."""
+        return list(map(TensorSpec.of, self._schedule.graph.inputs))
+
+    @property
+    def largest_outputs(self) -> list[TensorSpec]:
+        return list(map(TensorSpec.of, self._schedule.graph.outputs))
+
     @functools.cached_property
     def gears(self) -> tuple["CompiledModel", ...]:
         """A model of fixed shapes for each gear. None of them unless it was compiled with gears."""
@@ -89,7 +128,12 @@ class CompiledModel:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(dict.fromkeys(f for build in self._builds for f in build.context.findings))
+        return ordered(f for build in self._builds for f in build.context.findings)
+
+    @property
+    def blockers(self) -> list[Finding]:
+        """The findings for which atc would refuse it."""
+        return blockers(self.findings)
 
     @property
     def near_misses(self) -> list[NearMiss]:
@@ -98,7 +142,30 @@ class CompiledModel:
     @functools.cached_property
     def _host(self) -> tuple[ir.Graph, Counter[str]]:
         context = replace(self._context, fusions=Counter())
-        return pipeline.plan_host_kernels(self._graph, context), context.fusions
+        return pipeline.plan_host_kernels(self.graph, context), context.fusions
+
+    @property
+    def host_graph(self) -> ir.Graph:
+        return self._host[0]
+
+    def fusion_result(self) -> dict[str, Any]:
+        """As GE writes fusion_result.json: counts are strings, and what is empty is left out."""
+        graph_passes = [step.name for step in pipeline.GRAPH_PASSES if step.group]
+        sections = {
+            "graph_fusion": [*graph_passes, *pipeline.base.USER_PASSES],
+            "ub_fusion": [step.name for step in pipeline.UB_PASSES],
+        }
+        result: dict[str, Any] = {}
+        for number, build in enumerate(self._builds):
+            applied = build.context.fusions
+            matched = applied + Counter(miss.pass_name for miss in build.context.near_misses)
+            for section, names in sections.items():
+                for name in sorted(matched.keys() & names):
+                    counts = {"effect_times": str(applied[name]), "match_times": str(matched[name])}
+                    counts |= {"repository_hit_times": "0"} if section == "ub_fusion" else {}
+                    graph = result.setdefault(f"session_and_graph_id_0_{number}", {})
+                    graph.setdefault(section, {})[name] = counts
+        return result
 
     @property
     def fusions(self) -> dict[str, int]:
@@ -117,8 +184,8 @@ class CompiledModel:
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
-        ranges = self._build.ranges
-        return Schedule(self._graph, {x: {a: r[1] for a, r in ranges[x].items()} for x in ranges})
+        ranges = self.ranges
+        return Schedule(self.graph, {x: {a: r[1] for a, r in ranges[x].items()} for x in ranges})
 
     @functools.cached_property
     def _kernels(self) -> list[Kernel]:
@@ -133,22 +200,24 @@ class CompiledModel:
     def memory(self) -> MemoryPlan:
         rates = self._context.chip.rates
         card_bytes = rates.memory_bytes if rates else None
-        return plan_memory(self._schedule, card_bytes, self._context.reuse_memory)
+        return plan_memory(
+            self._schedule, card_bytes, not self._context.options["disable_reuse_memory"]
+        )
 
     def op_summary(self) -> str:
         """The kernels as CSV, in the columns of a card's op_summary. The times are estimates."""
         return op_summary(self._kernels)
 
-    def _example_inputs(self) -> list[TensorSpec]:
+    def example_inputs(self) -> list[TensorSpec]:
         """Those of the largest gear, at the low end of each range."""
         specs = []
-        for spec in map(TensorSpec.of, self._graph.inputs):
-            lows = {a: max(low, 1) for a, (low, _) in self._build.ranges.get(spec.name, {}).items()}
+        for spec in map(TensorSpec.of, self.graph.inputs):
+            lows = {a: max(low, 1) for a, (low, _) in self.ranges.get(spec.name, {}).items()}
             sizes = (lows.get(axis, size) for axis, size in enumerate(spec.shape or ()))
             specs.append(replace(spec, shape=spec.shape and tuple(sizes)))
         return specs
 
-    def _sized(self, shapes: Mapping[str, Sequence[int]]) -> "CompiledModel":
+    def for_shapes(self, shapes: Mapping[str, Sequence[int]]) -> "CompiledModel":
         """The same, but its kernels and memory are given for these inputs."""
         ranges = {name: {a: (n, n) for a, n in enumerate(shape)} for name, shape in shapes.items()}
         fitting = (g for g in self.gears if all(s.admits(shapes[s.name]) for s in g.inputs))
@@ -158,12 +227,13 @@ class CompiledModel:
         """`ge`: GE's ops. `executable`: for onnxruntime with our library. `portable`: standard."""
         return ir.serde.serialize_model(self._as_model(form))
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, form: str = "ge") -> None:
+        """`load` opens the `ge` form. Unlike `to_onnx`, this has no limit on size."""
         self._refuse_live_tables()
-        write_model(self._as_model("ge"), path)
+        write_model(self._as_model(form), path)
 
     def _refuse_live_tables(self) -> None:
-        if live := [n.name or "" for n in graphs.all_nodes(self._graph) if graphs.is_stateful(n)]:
+        if live := [n.name or "" for n in graphs.all_nodes(self.graph) if is_stateful(n)]:
             raise GeError(
                 f"these nodes read a live embedding table: {listing(live)}; "
                 "compile `program.freeze()` for a model that holds the rows itself"
@@ -180,15 +250,21 @@ class CompiledModel:
             self._refuse_live_tables()
             native = form == "executable"
             model = lower(
-                self._host[0] if native else pipeline.plain_copy(self._graph), native=native
+                self._host[0] if native else pipeline.plain_copy(self.graph), native=native
             )
-            for value, source in zip(model.graph.inputs, self._graph.inputs):
+            for value, source in zip(model.graph.inputs, self.graph.inputs):
                 value.shape = source.shape
         ranks = self._build.output_ranks
         for value in model.graph.outputs:  # onnx.checker wants at least their ranks
             if value.shape is None and value.name in ranks:
                 value.shape = ir.Shape([None] * ranks[value.name])
         return model
+
+
+def _unpickled(model: bytes, data: bytes) -> CompiledModel:
+    load_entry_points()
+    proto = onnx.ModelProto.FromString(model)
+    return CompiledModel(*saved.read_builds(proto, weights.HeldData(data)))
 
 
 def load(path: Source) -> CompiledModel:

@@ -10,17 +10,18 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError, check_version
+from ge_emu.base.findings import Finding, NearMiss, ordered
+from ge_emu.chips.catalogue import find_chip
 from ge_emu.compiler.shapes import Ranges
-from ge_emu.errors import GeError, check_version
+from ge_emu.dialect.inference import infer_graph
 from ge_emu.frontend.onnx_file import Source, read_model, sort
+from ge_emu.frontend.weights import ExternalData
+from ge_emu.graph import edits, graphs, standard
+from ge_emu.options import DEFAULTS
 from ge_emu.passes.base import Context
-from ge_emu.passes.precision import Precision
-from ge_emu.schema import graphs, standard
-from ge_emu.schema.chips import find_chip
-from ge_emu.schema.findings import Finding, NearMiss
-from ge_emu.schema.inference import infer_graph
 
-FORMAT_KEY, FORMAT_VERSION = "ge_emu.format_version", 1
+FORMAT_KEY, FORMAT_VERSION = "ge_emu.format_version", 2
 _RECORD_KEY, _GEARS_KEY = "ge_emu.compile", "ge_emu.gears"
 
 
@@ -38,15 +39,10 @@ class Build:
 def _wrapped(build: Build) -> ir.Model:
     context = build.context
     record = {
-        "soc": context.chip.name,
-        "precision_mode": context.precision.mode,
-        "overflow_mode": context.precision.overflow,
-        "fusion_switch": dict(context.switches),
+        "options": context.options,
         "fusions": dict(context.fusions),
         "findings": list(map(asdict, context.findings)),
         "near_misses": list(map(asdict, context.near_misses)),
-        "small_channel": context.small_channel,
-        "reuse_memory": context.reuse_memory,
         "ranges": build.ranges,
         "gear": build.gear,
     }
@@ -69,7 +65,7 @@ def as_model(main: Build, gears: Sequence[Build] = ()) -> ir.Model:
             tensor = value.const_value
             assert tensor is not None
             if id(tensor) not in pool:
-                shared = graphs.shared_constant(model.graph, tensor, f"gear {gear.gear}:{name}")
+                shared = edits.shared_constant(model.graph, tensor, f"gear {gear.gear}:{name}")
                 pool[id(tensor)] = shared.name or ""
             del other.graph.initializers[name]
             value.const_value = None
@@ -82,13 +78,14 @@ def as_model(main: Build, gears: Sequence[Build] = ()) -> ir.Model:
     return model
 
 
-def read_builds(source: Source) -> list[Build]:
-    model = read_model(source)
+def read_builds(source: Source, data: ExternalData | None = None) -> list[Build]:
+    model = read_model(source, data)
     name = "the model" if isinstance(source, onnx.ModelProto) else source
     version = model.metadata_props.get(FORMAT_KEY)
     if version is None:
         raise GeError(f"{name} is not a compiled model: compile it first")
-    check_version(name, version, FORMAT_VERSION)
+    if version != "1":
+        check_version(name, version, FORMAT_VERSION)
     try:
         main = _build(model)
         gears = [main if other is None else _build(other) for other in _other_gears(model)]
@@ -96,7 +93,7 @@ def read_builds(source: Source) -> list[Build]:
         raise
     except Exception as error:
         raise GeError(f"{name} is damaged: {error!r:.200}") from error
-    graphs.remove_unused_constants(model.graph)
+    edits.remove_unused_constants(model.graph)
     return gears or [main]
 
 
@@ -113,18 +110,26 @@ def _other_gears(model: ir.Model) -> Iterator[ir.Model | None]:
         yield other
 
 
+def _options_of_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """It recorded only these. What the others did is in its graph."""
+    names = ("soc", "precision_mode", "overflow_mode", "fusion_switch")
+    return {name: record[name] for name in names} | {
+        "enable_small_channel": bool(record["small_channel"]),
+        "disable_reuse_memory": not record["reuse_memory"],
+    }
+
+
 def _build(model: ir.Model) -> Build:
     record: dict[str, Any] = json.loads(model.metadata_props[_RECORD_KEY])
+    is_first = model.metadata_props[FORMAT_KEY] == "1"
+    options = DEFAULTS | (_options_of_version_1(record) if is_first else record["options"])
     context = Context(
-        find_chip(record["soc"]),
-        Precision(record["precision_mode"], record["overflow_mode"]),
-        dict(record["fusion_switch"]),
-        Counter(record["fusions"]),
-        [Finding(**finding) for finding in record["findings"]],
-        [NearMiss(**miss) for miss in record["near_misses"]],
-        model.opset_imports,
-        bool(record["small_channel"]),
-        bool(record["reuse_memory"]),
+        find_chip(options["soc"]),
+        options | {"fusion_switch": dict(options["fusion_switch"] or {})},
+        opsets=model.opset_imports,
+        fusions=Counter(record["fusions"]),
+        findings=ordered(Finding(**finding) for finding in record["findings"]),
+        near_misses=[NearMiss(**miss) for miss in record["near_misses"]],
     )
     inputs = {value.name: range(len(value.shape or ())) for value in model.graph.inputs}
     ranges = {
@@ -133,7 +138,7 @@ def _build(model: ir.Model) -> Build:
         }
         for name, axes in record["ranges"].items()
     }
-    ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
+    ranks = graphs.output_ranks(model.graph)
     for node in model.graph.all_nodes():
         "".join(graphs.origin(node))  # raises unless it is a list of names
     sort(model.graph)

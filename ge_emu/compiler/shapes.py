@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ge_emu.errors import GeError, counted, punctuation_hint
+from ge_emu.base.errors import GeError, counted, punctuation_hint
 
 OPEN = -1
 GEAR_OPTIONS = ("dynamic_batch_size", "dynamic_image_size", "dynamic_dims")
@@ -38,11 +38,12 @@ def parse_input_shape(text: str, option: str = "input_shape") -> dict[str, list[
         matches = [_SIZE.fullmatch(size) for size in sizes.split(",")] if sizes else []
         if not (name and colon and all(matches)):
             raise GeError(
-                f"{option}: {entry!r} is not of the form name:1,3,224,224 (E10002)"
-                + punctuation_hint(entry)
+                f"{option}: {entry!r} is not of the form name:1,3,224,224"
+                + punctuation_hint(entry),
+                code="E10002",
             )
         if name in shapes:
-            raise GeError(f"{option} gives {name!r} twice (E10002)")
+            raise GeError(f"{option} gives {name!r} twice", code="E10002")
         shapes[name] = [(int(m[1]), int(m[2])) if m[2] else int(m[1]) for m in matches if m]
     return shapes
 
@@ -58,7 +59,7 @@ def resolve_shapes(options: Mapping[str, Any]) -> Shapes:
                 ranges.setdefault(name, {})[axis], shape[axis] = _range(name, *size), OPEN
             elif not (_is_size(size) or size == OPEN):
                 raise GeError(
-                    f"input_shape: the sizes of {name!r} must be positive, or -1 (E10011)"
+                    f"input_shape: the sizes of {name!r} must be positive, or -1", code="E10011"
                 )
         sizes[name] = tuple(map(int, shape))
 
@@ -66,10 +67,10 @@ def resolve_shapes(options: Mapping[str, Any]) -> Shapes:
     if not chosen:
         return Shapes(sizes, ranges)
     if len(chosen) > 1:
-        raise GeError(f"{' and '.join(chosen)} exclude each other (E10009)")
+        raise GeError(f"{' and '.join(chosen)} exclude each other", code="E10009")
     (option,) = chosen
     if ranges:
-        raise GeError(f"{option} goes with -1 in input_shape, not with a range (E10040)")
+        raise GeError(f"{option} goes with -1 in input_shape, not with a range", code="E10040")
     gears = _gear_values(option, options[option])
     places = _places(option, sizes, len(gears[0]), options.get("input_format") == "NHWC")
 
@@ -89,7 +90,7 @@ def _is_size(size: Any) -> bool:
 def _range(name: str, low: Any, high: Any) -> Range:
     is_endless = high in (None, OPEN)
     if not ((_is_size(low) or low == 0) and (is_endless or (_is_size(high) and low <= high))):
-        raise GeError(f"input_shape: {low}~{high} of {name!r} is no range of sizes (E10002)")
+        raise GeError(f"input_shape: {low}~{high} of {name!r} is no range of sizes", code="E10002")
     return int(low), None if is_endless else int(high)
 
 
@@ -100,19 +101,20 @@ def _gear_values(option: str, given: Any) -> list[tuple[int, ...]]:
         if not all(re.fullmatch(_NUMBER, value.strip()) for gear in given for value in gear):
             example = "1,2,4" if option == GEAR_OPTIONS[0] else "224,224;320,480"
             raise GeError(
-                f"{option}: {text!r} is not of the form {example} (E10001){punctuation_hint(text)}"
+                f"{option}: {text!r} is not of the form {example}{punctuation_hint(text)}",
+                code="E10001",
             )
         given = [map(int, gear) for gear in given]
     gears = [tuple(gear) if isinstance(gear, Iterable) else (gear,) for gear in given]
     if not 2 <= len(gears) <= _MOST_GEARS:
         code = "E10035" if len(gears) < 2 else "E10036"
-        raise GeError(f"{option} takes 2 to {_MOST_GEARS} gears, not {len(gears)} ({code})")
+        raise GeError(f"{option} takes 2 to {_MOST_GEARS} gears, not {len(gears)}", code=code)
     if len(set(map(len, gears))) > 1:
-        raise GeError(f"{option}: the gears differ in their number of values (E10037)")
+        raise GeError(f"{option}: the gears differ in their number of values", code="E10037")
     if not all(_is_size(value) for gear in gears for value in gear):
-        raise GeError(f"{option}: a gear's values must be positive (E10038)")
+        raise GeError(f"{option}: a gear's values must be positive", code="E10038")
     if len(set(gears)) < len(gears):
-        raise GeError(f"{option} has the same gear twice (E10039)")
+        raise GeError(f"{option} has the same gear twice", code="E10039")
     return [tuple(map(int, gear)) for gear in gears]
 
 
@@ -121,21 +123,25 @@ def _places(option: str, sizes: Sizes, length: int, is_nhwc: bool) -> dict[tuple
     axes = [(name, a) for name, shape in sizes.items() for a, n in enumerate(shape) if n == OPEN]
     if not axes:
         code = "E10031" if option == GEAR_OPTIONS[0] else "E10040"
-        raise GeError(f"{option} needs an input_shape with a -1 in it ({code})")
+        raise GeError(f"{option} needs an input_shape with a -1 in it", code=code)
     if option == GEAR_OPTIONS[0]:
         if any(axis for _, axis in axes):
-            raise GeError(f"with {option}, only the first size of an input can be -1 (E10018)")
+            raise GeError(
+                f"with {option}, only the first size of an input can be -1", code="E10018"
+            )
         needed, places = 1, dict.fromkeys(axes, 0)
     elif option == GEAR_OPTIONS[1]:
         plane = [1, 2] if is_nhwc else [2, 3]
         if any(len(sizes[x]) != 4 or [a for n, a in axes if n == x] != plane for x, _ in axes):
-            raise GeError(f"with {option}, -1 goes on both H and W, and nowhere else (E10019)")
+            raise GeError(
+                f"with {option}, -1 goes on both H and W, and nowhere else", code="E10019"
+            )
         needed, places = 2, {(name, axis): plane.index(axis) for name, axis in axes}
     else:
         needed, places = len(axes), {place: index for index, place in enumerate(axes)}
     if length != needed:
         raise GeError(
-            f"{option}: each gear needs {counted(needed, 'value')}, not {length} (E10046)"
+            f"{option}: each gear needs {counted(needed, 'value')}, not {length}", code="E10046"
         )
     return places
 

@@ -1,34 +1,30 @@
-"""The compile, in two halves. Analysis does the first once, and the second many times."""
+"""The compile, which gives the one verdict. Analysis repeats its second half many times."""
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx_ir as ir
 
-from ge_emu.compiler import dump
-from ge_emu.compiler.aipp_file import insert_aipp, related_input
+from ge_emu.base.errors import GeError, GeValueError, GeWarning
+from ge_emu.base.findings import ERROR, INFO, Finding, summaries
+from ge_emu.base.plugins import load_entry_points
+from ge_emu.compiler import dump, verdict
+from ge_emu.compiler.aipp import insert_aipp, related_input
 from ge_emu.compiler.entries import match_entries
-from ge_emu.compiler.gears import WeightPool, blaming_gear, each_gear
+from ge_emu.compiler.gears import WeightPool, each_gear
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.compiler.options import Options, Settings, resolve
 from ge_emu.compiler.saved import FORMAT_KEY, Build
-from ge_emu.compiler.shapes import Ranges
-from ge_emu.errors import GeError, GeWarning, listing
+from ge_emu.compiler.settings import resolve
 from ge_emu.frontend import importer
 from ge_emu.frontend.onnx_file import Source, read_model
-from ge_emu.frontend.parsers import parser_findings
+from ge_emu.graph import graphs
+from ge_emu.options import Options
 from ge_emu.passes import pipeline
-from ge_emu.passes.base import Context
-from ge_emu.passes.precision import Precision
-from ge_emu.plugins import load_entry_points
-from ge_emu.schema import graphs
-from ge_emu.schema.findings import INFO, Finding
-
-# The model runs all the same, but its user should hear of these.
-WARNED = ("opset", "no-parser", "not-kept", "option")
+from ge_emu.passes.base import Context, Dump, no_dump
+from ge_emu.passes.dtypes.precision import Precision
 
 
 @dataclass
@@ -38,8 +34,7 @@ class Fused:
     graph: ir.Graph
     context: Context
     source_types: dict[str, str]  # each source node's ONNX op type, in the source's order
-    output_ranks: dict[str, int]
-    ranges: Ranges
+    imported: ir.Graph | None  # for analysis: as it was before any pass
 
     def typed(self, precision: Precision | None = None) -> tuple[ir.Graph, Context]:
         """A copy with its dtypes chosen, and the context with what that found."""
@@ -53,104 +48,126 @@ class Fused:
         pipeline.choose_dtypes(graph, context)
         return graph, context
 
-    def finish(self, gear: str = "") -> Build:
-        graph, context = self.typed()
-        if blockers := [finding for finding in context.findings if finding.kind == "no-kernel"]:
-            raise GeError("the model does not compile:\n  " + "\n  ".join(summaries(blockers)))
+
+@dataclass
+class Outcome:
+    findings: verdict.Findings
+    builds: list[Build]
+    failure: GeError | None  # why there is nothing to run
+    fused: Fused | None  # of the last gear
+
+    def model(self) -> CompiledModel:
+        """Even if atc would refuse it, as long as it can run here."""
+        if self.failure:
+            raise self.failure
+        return CompiledModel(*self.builds)
+
+
+class Job:
+    """A source model that has been read, with its nodes named, and its options."""
+
+    def __init__(
+        self, source: Source, options: Mapping[str, Any], is_studied: bool = False
+    ) -> None:
+        load_entry_points()
+        self.settings, self.model, self._is_studied = (
+            resolve(options),
+            read_model(source),
+            is_studied,
+        )
+        if FORMAT_KEY in self.model.metadata_props:
+            raise GeError("this model is compiled already: give the source model, or use `load`")
+        settings, graph = self.settings, self.model.graph
+        self._ranks = graphs.output_ranks(graph)
+        importer.normalize(self.model, settings.shapes.sizes)
+        settings.check_names({node.name or "" for node in graph.all_nodes()})
+        settings.precision = replace(settings.precision, edge_dtypes=settings.boundary.apply(graph))
+
+    def run(self) -> Outcome:
+        """Compile each gear. It uses up the model, unless there are gears."""
+        settings, pool = self.settings, WeightPool()
+        name, types = self.model.graph.name or "", verdict.parser_types(self.model)
+        findings: list[Finding] = []
+        builds, failures, fused = [], [], None
+        for number, (gear, model) in enumerate(each_gear(self.model, settings.shapes)):
+            found = [*settings.findings]
+            found += verdict.source_findings(model, settings.chip, settings.shapes.sizes)
+            if unknown := importer.unknown_nodes(model):
+                failures.append(importer.unknown_ops_error(unknown))
+                found += verdict.cut_out(model.graph, unknown, settings.chip)
+            try:
+                with graphs.collecting_first(model.graph):
+                    fused = self.fuse(model, dump.dumper(number))
+                    builds.append(self._finish(fused, found, gear))
+                findings += builds[-1].context.findings
+                if gear:
+                    pool.share(builds[-1].graph)
+            except GeValueError:  # a fault of the options, not of the model
+                raise
+            except GeError as error:
+                failures.append(error.at(f"gear {gear}") if gear else error)
+                node = error.node if error.node in types else None
+                fault = Finding(node, ERROR, str(failures[-1]), "invalid", "the ONNX specification")
+                findings += [*found, replace(fault, code=error.code)]
+        failure = next(iter(failures), None)
+        return Outcome(verdict.Findings(findings, name, types), builds, failure, fused)
+
+    def compile(self) -> CompiledModel:
+        compiled = self.run().model()
+        # With no kernel there is no arithmetic of the chip's to save, or to run as if it were.
+        if stuck := [finding for finding in compiled.blockers if finding.kind == "no-kernel"]:
+            reason = "\n  ".join(["the model does not compile:", *summaries(compiled.blockers)])
+            raise GeError(reason, node=stuck[0].node, code=stuck[0].code)
+        return compiled
+
+    def fuse(self, model: ir.Model, dump_stage: Dump = no_dump) -> Fused:
+        settings, graph = self.settings, model.graph
+        dump_stage(dump.FIRST_STAGE, graph)
+        for config in settings.boundary.aipp:
+            if set(settings.shapes.ranges.get(related_input(config, graph).name or "", ())) - {0}:
+                raise config.error("", "with AIPP, only the batch can have a range")
+            insert_aipp(config, graph, settings.chip, settings.boundary.input_format)
+        source_types = {node.name or "": node.op_type for node in graph.all_nodes()}
+        importer.import_model(model)
+        dump_stage("AfterInfershape", graph)
+        imported, unfused = graphs.all_nodes(graph), graph.clone() if self._is_studied else None
+        context = Context(
+            settings.chip, settings.options, settings.precision, model.opset_imports, dump_stage
+        )
+        pipeline.fuse_graph(graph, context)
+        nodes = graphs.all_nodes(graph)
+        for node in nodes:
+            if not (graphs.is_ge(node) or graphs.is_control_flow(node)):
+                message = (
+                    f"this {node.op_type} has no GE definition here, and runs as standard ONNX"
+                )
+                context.report(node, INFO, "standard-op", message)
+        match_entries(settings, context, imported, nodes, source_types)
+        return Fused(graph, context, source_types, unfused)
+
+    def _finish(self, fused: Fused, earlier: list[Finding], gear: str) -> Build:
+        graph, context = fused.typed()
+        context.findings[:0] = earlier
+        context.findings += verdict.compiled_findings(graph, context.chip)
         pipeline.plan_chip_kernels(graph, context)
         context.dump(dump.LAST_STAGE, graph)
-        return Build(graph, context, self.output_ranks, self.ranges, gear)
+        return Build(graph, context, self._ranks, self.settings.shapes.ranges, gear)
 
 
 def warn(findings: Iterable[Finding]) -> None:
-    for line in summaries(finding for finding in findings if finding.kind in WARNED):
+    """The model runs all the same, but a program that does not read its findings should hear."""
+    urgent = (f for f in findings if f.severity == ERROR or f.kind in ("not-kept", "option"))
+    for line in summaries(urgent):
         warnings.warn(line, GeWarning, stacklevel=3)
 
 
-def by_message(findings: Iterable[Finding]) -> list[tuple[Finding, list[str]]]:
-    """One finding for each distinct message, with all the nodes that it is about."""
-    groups: dict[str, tuple[Finding, list[str]]] = {}
-    for finding in findings:
-        _, nodes = groups.setdefault(finding.message, (finding, []))
-        nodes += [finding.node] if finding.node else []
-    return list(groups.values())
-
-
-def summary(finding: Finding, nodes: list[str]) -> str:
-    count = "" if len(nodes) == 1 else f"{len(nodes)} nodes: "
-    return f"{finding.message} [{count}{listing(nodes, 3)}]" if nodes else finding.message
-
-
-def summaries(findings: Iterable[Finding]) -> list[str]:
-    return [summary(*group) for group in by_message(findings)]
-
-
-def read_source(source: Source, options: Options) -> tuple[ir.Model, Settings, dict[str, int]]:
-    """The source model with its nodes named, the settings, and the outputs' declared ranks."""
-    load_entry_points()
-    settings, model = resolve(options), read_model(source)
-    if FORMAT_KEY in model.metadata_props:
-        raise GeError("this model is compiled already: give the source model, or use `load`")
-    ranks = {v.name or "": len(v.shape) for v in model.graph.outputs if v.shape is not None}
-    importer.normalize(model, settings.shapes.sizes)
-    settings.check_names({node.name or "" for node in model.graph.all_nodes()})
-    settings.precision = replace(
-        settings.precision, edge_dtypes=settings.boundary.apply(model.graph)
-    )
-    if not settings.chip.is_ideal:
-        settings.findings += parser_findings(model)
-    return model, settings, ranks
-
-
-def fuse(
-    model: ir.Model,
-    settings: Settings,
-    output_ranks: dict[str, int],
-    dump_stage: Callable[[str, ir.Graph], None] = lambda stage, graph: None,
-) -> Fused:
-    dump_stage(dump.FIRST_STAGE, model.graph)
-    ranges, boundary = dict(settings.shapes.ranges), settings.boundary
-    for config in boundary.aipp:
-        if set(ranges.get(related_input(config, model.graph).name or "", ())) - {0}:
-            raise config.error("", "with AIPP, only the batch can have a range")
-        insert_aipp(config, model.graph, settings.chip, boundary.input_format)
-    source_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
-    importer.import_model(model)
-    dump_stage("AfterInfershape", model.graph)
-    context = Context(
-        settings.chip,
-        settings.precision,
-        settings.switches,
-        opsets=model.opset_imports,
-        small_channel=settings.small_channel,
-        reuse_memory=settings.reuse_memory,
-        dump=dump_stage,
-    )
-    context.findings += settings.findings
-    imported = graphs.all_nodes(model.graph)
-    pipeline.fuse_graph(model.graph, context)
-
-    nodes = graphs.all_nodes(model.graph)
-    for node in nodes:
-        if not (graphs.is_ge(node) or graphs.is_control_flow(node)):
-            message = f"this {node.op_type} has no GE definition here, and runs as standard ONNX"
-            context.report(node, INFO, "standard-op", message)
-    match_entries(settings, context, imported, nodes, source_types)
-    return Fused(model.graph, context, source_types, output_ranks, ranges)
+def check(model: Source, **options: Unpack[Options]) -> verdict.Findings:
+    """What would stop `atc`, and what could make a card's results differ."""
+    return Job(model, options).run().findings
 
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
     """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
-    compiled = compile_source(*read_source(model, options))
+    compiled = Job(model, options).compile()
     warn(compiled.findings)
     return compiled
-
-
-def compile_source(source: ir.Model, settings: Settings, ranks: dict[str, int]) -> CompiledModel:
-    builds, pool = [], WeightPool()
-    for number, (gear, shaped) in enumerate(each_gear(source, settings.shapes)):
-        with blaming_gear(gear), graphs.collecting_first(shaped.graph):
-            builds.append(fuse(shaped, settings, ranks, dump.dumper(number)).finish(gear))
-        if gear:
-            pool.share(builds[-1].graph)
-    return CompiledModel(*builds)

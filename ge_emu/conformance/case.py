@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.array_files import read_arrays, write_arrays
-from ge_emu.errors import GeError, check_version
-from ge_emu.files import PathLike
+from ge_emu.base.array_files import read_arrays, write_arrays
+from ge_emu.base.errors import GeError, check_version
+from ge_emu.base.files import PathLike
+from ge_emu.dialect.signature import plain
+from ge_emu.graph.dtypes import BFLOAT16
 from ge_emu.runtime.single_op import SingleOp
-from ge_emu.schema.dtypes import BFLOAT16
-from ge_emu.schema.signature import plain
 
 FORMAT_VERSION = 1
 

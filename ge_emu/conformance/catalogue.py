@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import ge_emu.op_defs  # noqa: F401
-from ge_emu.schema.chips import CHIPS, LIST_NAMES, Support
-from ge_emu.schema.dtypes import ALL_TYPES
-from ge_emu.schema.op import Op, Role, all_ops, find_op
-from ge_emu.schema.program import Elementwise
-from ge_emu.schema.signature import Attr
+from ge_emu.chips.catalogue import FAMILIES, LIST_NAMES, Support
+from ge_emu.dialect.op import Op, Role, all_ops, find_op
+from ge_emu.dialect.signature import Attr
+from ge_emu.dialect.vector import Elementwise
+from ge_emu.graph.dtypes import ALL_TYPES
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def entry(name: str) -> Entry:
     op = find_op(name)
     signature = op.signature
     dtypes = max((port.dtypes for port in signature.inputs), key=len, default=ALL_TYPES)
-    chips = {} if op.role is Role.VIEW else {c.family: c for c in CHIPS.values() if not c.is_ideal}
+    chips = {} if op.role is Role.VIEW else FAMILIES
     return Entry(
         name,
         " ".join(inspect.cleandoc(op.__doc__ or "").split()),

@@ -5,9 +5,9 @@ import zlib
 import numpy as np
 
 from ge_emu.conformance.case import Case, flattened
-from ge_emu.schema.draw import Draw
-from ge_emu.schema.dtypes import CARRIED, FLOAT16, FLOAT32, SATURATE, DType
-from ge_emu.schema.op import Op, Role
+from ge_emu.dialect.op import Op, Role
+from ge_emu.dialect.sampler import CaseSampler
+from ge_emu.graph.dtypes import CARRIED, FLOAT16, FLOAT32, SATURATE, DType
 
 
 def _dtypes(op: type[Op]) -> list[DType]:
@@ -24,7 +24,9 @@ def generate(op: type[Op], index: int, seed: int) -> Case:
     rng = np.random.default_rng([seed, index, zlib.crc32(name.encode())])
     # Sums of terms near fp32's limit overflow or not by their order, which no contract fixes.
     sums = op.error_scale is not Op.error_scale
-    draw = Draw(rng, dtypes[index % len(dtypes)], rng.random() < 0.4, 65504.0 if sums else np.inf)
+    draw = CaseSampler(
+        rng, dtypes[index % len(dtypes)], rng.random() < 0.4, 65504.0 if sums else np.inf
+    )
     drawn, ports = op.draw_case(draw), {port.name for port in op.signature.inputs}
     attrs = {key: value for key, value in drawn.items() if key not in ports and value is not None}
     if op.role is Role.ARITHMETIC and draw.dtype in CARRIED and draw.flag():

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ge_emu.base.errors import GeError, GeWarning
+from ge_emu.base.files import PathLike
+from ge_emu.base.outputs import unclaimed
+from ge_emu.base.plugins import load_entry_points
 from ge_emu.conformance.case import Case, read_case
 from ge_emu.conformance.generate import generate
 from ge_emu.conformance.judge import judge, run
 from ge_emu.conformance.msopst import read_msopst
 from ge_emu.conformance.shrink import shrink
-from ge_emu.errors import GeError, GeWarning
-from ge_emu.files import PathLike
-from ge_emu.outputs import unclaimed
-from ge_emu.plugins import load_entry_points
-from ge_emu.schema.op import Op, find_op
+from ge_emu.dialect.op import Op, find_op
 
 DEFAULT_CASES = 48
 # Failures of one op mostly share a cause, and shrinking is slow.

@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.base.errors import GeError, Unsupported
 from ge_emu.conformance.case import Case, flattened, nested
 from ge_emu.conformance.nets import is_net, run_net
-from ge_emu.errors import GeError, Unsupported
-from ge_emu.passes.lowering import lower
-from ge_emu.passes.pipeline import plain_copy
-from ge_emu.runtime.session import BACKENDS
-from ge_emu.runtime.single_op import SingleOp
-from ge_emu.schema import dims, standard
-from ge_emu.schema.dtypes import (
+from ge_emu.dialect.op import Role, flatten
+from ge_emu.graph import dims, ort, standard
+from ge_emu.graph.dtypes import (
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -24,8 +21,11 @@ from ge_emu.schema.dtypes import (
     carrier,
     store,
 )
-from ge_emu.schema.op import Role, flatten
-from ge_emu.schema.tensor import Tensor
+from ge_emu.graph.tensor import Tensor
+from ge_emu.passes.host.lowering import lower
+from ge_emu.passes.pipeline import plain_copy
+from ge_emu.runtime.session import BACKENDS
+from ge_emu.runtime.single_op import SingleOp
 
 # fp32 loses precision below its smallest normal number, and kernels may flush there.
 _UNDERFLOW = float(np.finfo(np.float32).tiny)
@@ -147,11 +147,11 @@ def _portable_failures(case: Case) -> Iterator[Failure]:
     inputs = {name: _ordinary(array) for name, array in case.inputs.items()}
     op = (case := replace(case, inputs=inputs)).build()
     try:
-        model = lower(plain_copy(op.compiled()._graph), native=False, carried=True)
+        model = lower(plain_copy(op.compiled().graph), native=False, carried=True)
     except Unsupported:  # it has no such form here, and `export` says so
         return
     # onnxruntime has few kernels for rare dtypes. The form must be valid, and right in a usual one.
-    if not standard.has_kernels(model) or any(x.dtype == FLOAT64 for x in inputs.values()):
+    if not ort.loads(model) or any(x.dtype == FLOAT64 for x in inputs.values()):
         ports = {port.name: port.dtypes for port in op.node.signature.inputs}
         usual = {
             n: FLOAT32 if x.dtype in FLOATS else INT32

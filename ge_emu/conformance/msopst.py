@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.base.errors import GeError, counted, each_once, unknown_name
+from ge_emu.base.files import read_json, reading
+from ge_emu.base.plugins import load_file
 from ge_emu.conformance.case import Case, flattened
-from ge_emu.errors import GeError, counted, each_once, unknown_name
-from ge_emu.files import read_json, reading
-from ge_emu.plugins import load_file
-from ge_emu.schema.dtypes import converted, parse_dtype, store
-from ge_emu.schema.layouts import LEFT_OUT
-from ge_emu.schema.op import find_op
+from ge_emu.dialect.op import find_op
+from ge_emu.graph.dtypes import converted, parse_dtype, store
+from ge_emu.graph.layouts import LEFT_OUT
 
 _CROSSED = {
     "format": 0,

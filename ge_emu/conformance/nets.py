@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ge_emu.base.errors import GeError
 from ge_emu.builder import Program, data, nets, program_guard, unique_name
 from ge_emu.compiler.stages import compile
 from ge_emu.conformance.case import Case
-from ge_emu.errors import GeError
 from ge_emu.runtime.session import Session
 
 # What a case calls each parameter. A list's member k belongs to the k-th layer of that type.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ge_emu.conformance.case import Case
 from ge_emu.conformance.judge import Failure, judge
-from ge_emu.schema.dtypes import FLOATS
+from ge_emu.graph.dtypes import FLOATS
 
 _MOST_TRIES = 300
 

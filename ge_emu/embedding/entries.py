@@ -3,7 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from ge_emu.errors import GeValueError
+from ge_emu.base.errors import GeValueError
 
 
 class EntryAttr:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ge_emu.hashing import GOLDEN_GAMMA
+from ge_emu.base.hashing import GOLDEN_GAMMA
 
 ABSENT = -1
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ge_emu.base.hashing import uniforms
 from ge_emu.embedding.entries import CountFilterEntry, Entry, ProbabilityEntry, ShowClickEntry
 from ge_emu.embedding.records import ABSENT, Records
-from ge_emu.hashing import uniforms
 
 OPTIMIZERS = ("sgd", "adagrad")
 ROWS, WAITING = "rows", "waiting"

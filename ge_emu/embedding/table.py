@@ -4,27 +4,34 @@ import math
 import secrets
 import threading
 import warnings
-import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 
+from ge_emu.base.errors import (
+    GeError,
+    GeTypeError,
+    GeValueError,
+    GeWarning,
+    check_whole,
+    unknown_name,
+)
+from ge_emu.base.files import PathLike
+from ge_emu.base.hashing import scramble
+from ge_emu.base.workers import Workers
+from ge_emu.compiler.stages import compile
+from ge_emu.dialect import Writer
 from ge_emu.embedding import table_file
 from ge_emu.embedding.entries import Entry, ShowClickEntry
 from ge_emu.embedding.shard import OPTIMIZERS, ROWS, Rules, Shard, State
-from ge_emu.errors import GeError, GeTypeError, GeValueError, GeWarning, check_whole, unknown_name
-from ge_emu.files import PathLike
-from ge_emu.hashing import scramble
-from ge_emu.workers import Workers
-
-if TYPE_CHECKING:
-    import onnx
-
-    from ge_emu.builder.initializer import Initializer
-
-# By token, which is how a node names its table.
-LIVE_TABLES: "weakref.WeakValueDictionary[str, EmbeddingTable]" = weakref.WeakValueDictionary()
+from ge_emu.frontend.onnx_file import InMemory
+from ge_emu.graph import edits
+from ge_emu.graph.graphs import DOMAIN
+from ge_emu.graph.standard import BASE_OPSET
+from ge_emu.op_defs.sparse_embedding import LIVE_TABLES, SparseEmbedding, freeze
 
 
 class EmbeddingTable:
@@ -37,7 +44,7 @@ class EmbeddingTable:
         *,
         optimizer: str = "sgd",
         learning_rate: float = 0.05,
-        initializer: "Initializer | None" = None,
+        initializer: Any = None,
         padding_idx: int | None = None,
         seed: int = 0,
         shards: int = 1,
@@ -225,14 +232,17 @@ class EmbeddingTable:
         table._open(rules, state, shards, ray, **settings)
         return table
 
-    def to_onnx(self) -> "onnx.ModelProto":
+    def to_onnx(self) -> onnx.ModelProto:
         """The rows as they are now, in standard ONNX: `ids` [count] gives `rows` [count, dim]."""
-        from ge_emu import builder  # its layers are written on tables
-
-        with builder.program_guard(builder.Program()) as program, builder.unique_name.guard():
-            ids = builder.layers.reshape(builder.data("ids", ["count"], "int64"), [-1, 1])
-            program.set_outputs(rows=builder.layers.sparse_embedding(ids, table=self))
-        return program.freeze().to_onnx("portable")
+        ids = ir.val("ids", ir.DataType.INT64, ["count"])
+        opsets = {"": BASE_OPSET, DOMAIN: 1}
+        writer = Writer(ir.Graph([ids], [], nodes=[], name="table", opset_imports=opsets), "lookup")
+        column = writer.add("Reshape", ids, (-1, 1))
+        writer.add(SparseEmbedding, column, table=self._token, dim=self.dim)
+        writer.graph.outputs.append(rows := freeze(writer.written[-1]))
+        rows.name = "rows"
+        edits.make_names_unique(writer.graph)
+        return compile(InMemory(writer.graph), soc="ideal").to_onnx("portable")
 
 
 def _as_ids(given: Any) -> np.ndarray:

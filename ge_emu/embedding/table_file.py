@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ge_emu.array_files import read_versioned, write_versioned
+from ge_emu.base.array_files import read_versioned, write_versioned
+from ge_emu.base.errors import check_whole
+from ge_emu.base.files import PathLike
 from ge_emu.embedding.entries import Entry
 from ge_emu.embedding.shard import OPTIMIZERS, Rules, State
-from ge_emu.errors import check_whole
-from ge_emu.files import PathLike
 
 _KIND, _VERSION = "embedding table", 1
 

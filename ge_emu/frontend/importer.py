@@ -10,15 +10,17 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 import ge_emu.op_defs  # noqa: F401
-from ge_emu.errors import GeError, Unsupported, counted, listing
+from ge_emu.base.errors import GeError, Unsupported, counted, listing
+from ge_emu.dialect import inference
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import REGISTRY, is_builtin
+from ge_emu.dialect.source import IMPORTERS, SourceNode
+from ge_emu.dialect.writer import Writer
 from ge_emu.frontend import opsets as opset_moves
 from ge_emu.frontend.onnx_file import set_constant, sort
-from ge_emu.schema import dims, graphs, inference, standard
-from ge_emu.schema.bound import Bound, blaming
-from ge_emu.schema.op import DOMAIN, REGISTRY, is_builtin
-from ge_emu.schema.source import IMPORTERS, SourceNode
-from ge_emu.schema.tensor import Tensor, Unknown, holds
-from ge_emu.schema.writer import Writer
+from ge_emu.graph import dims, edits, graphs, standard
+from ge_emu.graph.graphs import DOMAIN, blaming
+from ge_emu.graph.tensor import Tensor, Unknown, holds
 
 InputShapes = Mapping[str, Sequence[int]]
 
@@ -42,7 +44,7 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
         for index, node in enumerate(scope):
             node.name = node.name or f"{node.op_type}_{index}"
     sort(graph)
-    graphs.rename_duplicates(
+    edits.rename_duplicates(
         [node for _, node in sorted(zip(stated, nodes), key=lambda pair: not pair[0])]
     )
     for node, name in zip(nodes, stated):
@@ -59,7 +61,7 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
     graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
     inputs = {value.name or "": value for value in graph.inputs}
     for name in input_shapes.keys() - inputs.keys():
-        raise GeError(f"{graphs.unknown_input(graph, 'input in input_shape', name)} (E10016)")
+        raise graphs.unknown_input(graph, "input in input_shape", name, code="E10016")
     for name, value in inputs.items():
         _set_input_shape(value, input_shapes.get(name))
 
@@ -84,8 +86,8 @@ def _set_input_shape(value: ir.Value, given: Sequence[int] | None) -> None:
         raise GeError(f"the model is not valid ONNX: input {value.name!r} has no type")
     if given is not None and value.shape is not None and len(given) != len(value.shape):
         raise GeError(
-            f"input_shape gives {value.name!r} {len(given)} sizes, "
-            f"but its shape is {value.shape} (E10001)"
+            f"input_shape gives {value.name!r} {len(given)} sizes, but its shape is {value.shape}",
+            code="E10001",
         )
 
     def size(axis: int, dim: int | ir.SymbolicDim) -> int | str:
@@ -107,28 +109,30 @@ def is_defined_here(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return not is_builtin(op) and standard.onnx_schema(node, opsets) is None
 
 
-def unknown_ops(model: ir.Model) -> dict[str, list[str]]:
-    """The names of the nodes that nothing can run, by op type."""
+def unknown_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those that nothing can run."""
+    opsets, nodes = model.opset_imports, model.graph.all_nodes()
+    return [n for n in nodes if not (is_defined_here(n, opsets) or standard.any_schema(n, opsets))]
+
+
+def unknown_ops_error(nodes: Sequence[ir.Node]) -> GeError:
     unknown = defaultdict(list)
-    for node in model.graph.all_nodes():
-        known = is_defined_here(node, model.opset_imports) or standard.any_schema(
-            node, model.opset_imports
-        )
-        if not known:
-            unknown[f"{node.domain}::{node.op_type}".removeprefix("::")].append(node.name or "")
-    return unknown
+    for node in nodes:
+        unknown[graphs.qualified_type(node)].append(node.name or "")
+    lines = [
+        f"\n  {op_type}: {counted(len(names), 'node')} ({listing(names, 3)})"
+        for op_type, names in sorted(unknown.items(), key=lambda item: -len(item[1]))
+    ]
+    reason = f"the model has {counted(len(unknown), 'op type')} that neither ge-emu nor onnxruntime"
+    return GeError(
+        f"{reason} knows; a plugin can define them:{''.join(lines)}",
+        code="E19010",
+        node=nodes[0].name,
+    )
 
 
 def import_model(model: ir.Model) -> None:
-    if unknown := unknown_ops(model):
-        lines = [
-            f"  {op_type}: {counted(len(names), 'node')} ({listing(names, 3)})"
-            for op_type, names in sorted(unknown.items(), key=lambda item: -len(item[1]))
-        ]
-        raise GeError(
-            f"the model has {counted(len(unknown), 'op type')} that neither ge-emu nor onnxruntime "
-            "knows (E19010); a plugin can define them:\n" + "\n".join(lines)
-        )
+    """It must have no unknown nodes."""
     source = dict(model.opset_imports)
     importer = _Importer(source | {"": standard.runnable_opset(source[""]), DOMAIN: 1})
     importer.import_graph(model.graph, source)
@@ -148,13 +152,12 @@ class _Importer:
     def _import_node(self, node: ir.Node, source: Mapping[str, int]) -> None:
         if is_defined_here(node, source):
             node.domain, node.version = DOMAIN, None
-            Bound(node).infer()
+            OpNode(node).infer()
             return
         schema = standard.onnx_schema(node, source)
         if schema is not None and standard.onnx_schema(node, self.opsets) is None:
-            raise GeError(
-                f"{graphs.label(node)} is newer than opset {self.opsets['']}, "
-                "the last that onnxruntime runs"
+            raise graphs.error_at(
+                node, f"it is newer than opset {self.opsets['']}, the last that onnxruntime runs"
             )
         if schema is not None:
             _check_against(schema, node)
@@ -234,16 +237,16 @@ def _import_op(node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
     try:
         results = IMPORTERS[node.op_type](SourceNode(node, schema, writer))
     except (Unknown, Unsupported):
-        graphs.remove(*writer.written)
+        edits.remove(*writer.written)
         return False
     for value, result in zip(node.outputs, results if isinstance(results, list) else [results]):
         if value.name:
             writer.replace(value, result)
-    graphs.remove(node)
+    edits.remove(node)
     for written in reversed(writer.written):
         if any(map(graphs.is_used, written.outputs)) or written is writer.written[-1]:
             continue
-        graphs.remove(written)
+        edits.remove(written)
     helpers = [written for written in writer.written if written.graph is not None]
     main = max(reversed(helpers), key=_importance, default=None)
     for helper in helpers:
@@ -265,11 +268,11 @@ def _import_constant(node: ir.Node) -> None:
     if attr.name == "value" and attr.type == ir.AttributeType.TENSOR:
         tensor = attr.as_tensor()
     elif (dtype := _CONSTANT_TYPES.get(attr.name.removesuffix("s"))) is not None:
-        tensor = graphs.constant_value(np.array(attr.value, dtype), "").const_value  # type: ignore[assignment]
+        tensor = edits.constant_value(np.array(attr.value, dtype), "").const_value  # type: ignore[assignment]
     else:
         raise GeError(f"{attr.name} of type {attr.type.name} is not supported")
-    constant = graphs.add_constant(graphs.graph_of(node), np.zeros(0), value.name or "")
+    constant = edits.add_constant(graphs.graph_of(node), np.zeros(0), value.name or "")
     set_constant(constant, tensor)
     constant.metadata_props[graphs.ORIGIN] = node.name or ""
     Writer.replacing(node).replace(value, constant)
-    graphs.remove(node)
+    edits.remove(node)

@@ -1,36 +1,35 @@
 """Reading and writing ONNX files."""
 
 import copy
-import logging
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ge_emu.errors import GeError, listing
-from ge_emu.files import PathLike, reading
+from ge_emu.base.errors import GeError, listing
+from ge_emu.base.files import PathLike, reading
+from ge_emu.base.outputs import writing
 from ge_emu.frontend import weights
 from ge_emu.frontend.screening import screen
-from ge_emu.outputs import writing
-from ge_emu.schema import graphs, standard
+from ge_emu.graph import edits, graphs, standard
 
 
-class Built:
-    """A model that is made in memory: the builder's Program."""
+class InMemory:
+    """A model that is made here, such as the builder's Program."""
 
-    def _as_model(self) -> ir.Model:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+
+    def as_model(self) -> ir.Model:
         """A copy that the compiler may change."""
-        raise NotImplementedError
+        return ir.Model(self._graph.clone(), ir_version=standard.IR_VERSION, producer_name="ge-emu")
 
 
-Source = PathLike | onnx.ModelProto | Built
+Source = PathLike | onnx.ModelProto | InMemory
 
 # Protobuf cannot write a message of 2 GiB. The rest is room for the graph.
 MAX_INLINE_BYTES = 2**31 - 2**26
-
-# Its warnings are about faults that `read_model` reports as errors.
-logging.getLogger("onnx_ir").setLevel(logging.ERROR)
 
 
 def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
@@ -47,7 +46,7 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         try:
             proto = onnx.ModelProto.FromString(data)
         except DecodeError as error:
-            raise GeError(f"{name} is cut off, or is not an ONNX model (E10041)") from error
+            raise GeError(f"{name} is cut off, or is not an ONNX model", code="E10041") from error
     else:
         raise GeError(
             f"a model is a path, an onnx.ModelProto or a Program, not {type(source).__name__}"
@@ -60,12 +59,14 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
-def read_model(source: Source) -> ir.Model:
+def read_model(source: Source, data: weights.ExternalData | None = None) -> ir.Model:
     """The model, with its weights as arrays in memory."""
-    if isinstance(source, Built):
-        return source._as_model()
+    if isinstance(source, InMemory):
+        return source.as_model()
     proto = read_proto(source)
-    data = weights.ExternalData(None if isinstance(source, onnx.ModelProto) else Path(source))
+    data = data or weights.ExternalData(
+        None if isinstance(source, onnx.ModelProto) else Path(source)
+    )
     try:
         proto = weights.without_sparse_tensors(_without_map_types(proto), data)
         model = ir.serde.deserialize_model(proto)
@@ -117,7 +118,7 @@ def sort(graph: ir.Graph) -> None:
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     try:
-        loaded = graphs.constant_value(tensor.numpy(), value.name or "")
+        loaded = edits.constant_value(tensor.numpy(), value.name or "")
     except (ValueError, TypeError, AssertionError) as error:
         raise GeError(f"cannot read the weight {value.name!r}: {error}") from error
     value.const_value, value.type, value.shape = loaded.const_value, loaded.type, loaded.shape
@@ -133,5 +134,6 @@ def write_model(model: ir.Model, path: PathLike) -> None:
     is_large = weight_bytes(model) > MAX_INLINE_BYTES
     with weights.replacing_sidecar(Path(path), is_large) as sidecar, writing(path) as file:
         if sidecar:
-            weights.move_weights(model, sidecar)
+            with writing(sidecar) as data:
+                weights.move_weights(model, data, sidecar.name)
         file.write(ir.serde.serialize_model(model).SerializeToString())

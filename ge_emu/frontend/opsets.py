@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from ge_emu.errors import GeError
 from ge_emu.frontend.onnx_file import set_constant
-from ge_emu.schema import graphs, standard
+from ge_emu.graph import edits, graphs, standard
 
 
 def splice(node: ir.Node, body: ir.Graph) -> list[ir.Node]:
@@ -16,7 +15,7 @@ def splice(node: ir.Node, body: ir.Graph) -> list[ir.Node]:
     body.outputs.clear()
     for value in list(body.initializers.values()):
         assert value.const_value is not None
-        moved = graphs.add_constant(graph, value.const_value.numpy(), value.name or "")
+        moved = edits.add_constant(graph, value.const_value.numpy(), value.name or "")
         value.replace_all_uses_with(moved)
         results = [moved if result is value else result for result in results]
     body.remove(nodes)
@@ -27,7 +26,7 @@ def splice(node: ir.Node, body: ir.Graph) -> list[ir.Node]:
         if result.producer() in nodes:
             result.metadata_props.update(old.metadata_props)
     graph.insert_before(node, nodes)
-    graphs.remove(node)
+    edits.remove(node)
     return nodes
 
 
@@ -40,9 +39,10 @@ def convert(node: ir.Node, opsets: Mapping[str, int], target: int) -> list[ir.No
             onnx.version_converter.convert_version(proto, target)
         ).graph
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise GeError(
-            f"{graphs.label(node)} cannot be moved from opset {opsets['']} to {target}, "
-            f"which onnxruntime runs: {str(error).rpartition('failed: ')[2]}"
+        raise graphs.error_at(
+            node,
+            f"it cannot be moved from opset {opsets['']} to {target}, "
+            f"which onnxruntime runs: {str(error).rpartition('failed: ')[2]}",
         ) from error
     reads = {f"in{index}": value for index, value in enumerate(standard.distinct_reads(node))}
     for value in body.inputs:
@@ -60,7 +60,7 @@ def unbatch_scan(node: ir.Node) -> None:
     """Opset 8's Scan has a batch axis in front. That is a later Scan inside another."""
     lengths, *inputs = node.inputs
     if lengths is not None:
-        raise GeError(f"{graphs.label(node)}: opset 8's Scan with sequence_lens is not supported")
+        raise graphs.error_at(node, "opset 8's Scan with sequence_lens is not supported")
     slices = [ir.Value(name=f"{node.name}:sample{index}") for index in range(len(inputs))]
     attrs = dict(node.attributes)
     if directions := attrs.pop("directions", None):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import onnx
 
-from ge_emu.errors import GeError
-from ge_emu.limits import MAX_NESTING, MAX_NODES
+from ge_emu.base.errors import GeError
+from ge_emu.base.limits import MAX_NESTING, MAX_NODES
 
 
 def screen(model: onnx.ModelProto) -> None:

@@ -9,16 +9,17 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ge_emu.errors import GeError
-from ge_emu.files import reading
-from ge_emu.limits import MAX_FOLDED_GROWTH
-from ge_emu.outputs import write_errors, writing
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import reading
+from ge_emu.base.limits import MAX_FOLDED_GROWTH
+from ge_emu.base.outputs import write_errors
 
 
 class ExternalData:
@@ -169,19 +170,25 @@ def replacing_sidecar(target: Path, is_needed: bool) -> Iterator[Path | None]:
                 journal.unlink(missing_ok=True)
 
 
-def move_weights(model: ir.Model, sidecar: Path) -> None:
-    with writing(sidecar) as file:
-        for value in (value for scope in model.graphs() for value in scope.initializers.values()):
-            tensor = value.const_value
-            if tensor is not None and tensor.nbytes > 1024 and tensor.dtype != ir.DataType.STRING:
-                offset = file.seek(-file.tell() % 64, 1)
-                file.write(tensor.tobytes())
-                value.const_value = ir.ExternalTensor(
-                    sidecar.name,
-                    offset,
-                    tensor.nbytes,
-                    tensor.dtype,
-                    shape=ir.Shape(tensor.shape.numpy()),
-                    name=value.name or "",
-                    base_dir=sidecar.parent,
-                )
+def move_weights(model: ir.Model, file: BinaryIO, location: str) -> None:
+    """Write them to the file, and have the model name that in their place."""
+    for value in (value for scope in model.graphs() for value in scope.initializers.values()):
+        tensor = value.const_value
+        if tensor is None or tensor.nbytes <= 1024 or tensor.dtype == ir.DataType.STRING:
+            continue
+        offset = file.seek(-file.tell() % 64, 1)
+        file.write(tensor.tobytes())
+        shape, name = ir.Shape(tensor.shape.numpy()), value.name or ""
+        value.const_value = ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name
+        )
+
+
+class HeldData(ExternalData):
+    """What `move_weights` wrote to memory."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def _bytes(self, tensor: ir.ExternalTensor) -> np.ndarray:
+        return np.frombuffer(self._data, np.uint8, tensor.nbytes, tensor.offset or 0)

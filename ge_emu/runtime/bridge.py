@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.errors import GeError
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import dims, graphs
+from ge_emu.graph.dtypes import DType, carrier
+from ge_emu.graph.tensor import Tensor, holds
 from ge_emu.runtime.library import library
-from ge_emu.schema import dims, graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import DType, carrier
-from ge_emu.schema.tensor import Tensor, holds
 
 _Sizes = ctypes.POINTER(ctypes.c_int64)
 
@@ -38,12 +38,12 @@ _Callback = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int64, ctypes.POINTER(_View), ctypes.c_int64, _Allocate, ctypes.c_void_p
 )
 
-_nodes: "weakref.WeakValueDictionary[int, Bound]" = weakref.WeakValueDictionary()
+_nodes: "weakref.WeakValueDictionary[int, OpNode]" = weakref.WeakValueDictionary()
 _handles = itertools.count(1)
 _thread = threading.local()
 
 
-def register(node: Bound) -> int:
+def register(node: OpNode) -> int:
     """The handle lasts for as long as the caller keeps `node`."""
     _install_callback()
     handle = next(_handles)
@@ -57,14 +57,15 @@ def raise_pending() -> None:
         raise error
 
 
-def check_shapes(node: Bound, results: Sequence[np.ndarray]) -> None:
+def check_shapes(node: OpNode, results: Sequence[np.ndarray]) -> None:
     """Later nodes were compiled for the inferred shapes, so a definition must keep to them."""
     for value, result in zip(node.node.outputs, results):
         tensor = Tensor(value)
         if holds(lambda: dims.conflict(tensor.shape, result.shape)):
-            raise GeError(
-                f"{graphs.label(node.node)}: its reference gave shape {dims.show(result.shape)}, "
-                f"but its shape rule says {dims.show(tensor.shape)}"
+            raise graphs.error_at(
+                node.node,
+                f"its reference gave shape {dims.show(result.shape)}, "
+                f"but its shape rule says {dims.show(tensor.shape)}",
             )
 
 

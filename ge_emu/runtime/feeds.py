@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.array_files import read_arrays
+from ge_emu.base.array_files import read_arrays
+from ge_emu.base.errors import GeError, listing
+from ge_emu.base.files import note_input, reading
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import check_ranges
-from ge_emu.errors import GeError, listing
-from ge_emu.files import note_input, reading
+from ge_emu.graph.dtypes import ALL_TYPES, BFLOAT16, BOOL, FLOATS, converted, is_among
+from ge_emu.graph.graphs import unknown_input
 from ge_emu.runtime import pairing
 from ge_emu.runtime.raw_files import check_raw
-from ge_emu.schema.dtypes import ALL_TYPES, BFLOAT16, BOOL, FLOATS, converted, is_among
-from ge_emu.schema.graphs import unknown_input
 
 Feeds = Mapping[str, Any]
 _SUFFIXES = (".npy", ".npz", ".bin")
@@ -69,12 +69,12 @@ def _checked(given: Any, spec: TensorSpec) -> Any:
     return array.astype(spec.dtype, copy=False)
 
 
-class Admission:
+class InputChecker:
     """The inputs that a compiled model takes, with its gears and ranges."""
 
     def __init__(self, model: CompiledModel) -> None:
-        self._ranges, self._graph = model._build.ranges, model._graph
-        self._gears = {gear._build.gear: gear.inputs for gear in model.gears or [model]}
+        self._ranges, self._graph = model.ranges, model.graph
+        self._gears = {gear.gear: gear.inputs for gear in model.gears or [model]}
         # With gears, a wrong size gets their list for an answer.
         self._specs = [replace(spec, shape=None) if model.gears else spec for spec in model.inputs]
 
@@ -151,7 +151,7 @@ class FeedFiles:
     """
 
     def __init__(self, arguments: Sequence[str], model: CompiledModel) -> None:
-        self._specs, self._graph = {spec.name: spec for spec in model.inputs}, model._graph
+        self._specs, self._graph = {spec.name: spec for spec in model.inputs}, model.graph
         self._arguments: list[tuple[str | None, Path]] = []
         for argument in arguments:
             name = next((name for name in self._specs if argument.startswith(f"{name}=")), None)

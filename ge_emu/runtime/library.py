@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
+import sys
 from pathlib import Path
-
-import ge_emu
 
 
 @functools.cache
 def library_path() -> str:
     """The file to pass to onnxruntime's `register_custom_ops_library`."""
     # An editable install has the built files in another folder than the source.
-    for folder in ge_emu.__path__:
+    for folder in sys.modules["ge_emu"].__path__:
         if (path := Path(folder, "lib", "libge_emu.so")).exists():
             return str(path)
     raise ImportError("ge-emu's native library is not built: install the package with pip")

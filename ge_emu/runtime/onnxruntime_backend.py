@@ -1,26 +1,22 @@
 """Runs a planned graph as one onnxruntime session."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
-from ge_emu import interruption
-from ge_emu.errors import GeError
-from ge_emu.passes.lowering import lower
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import ort
+from ge_emu.graph.dtypes import ALL_TYPES, BFLOAT16, HALVES, is_among
+from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.passes.host.lowering import lower
 from ge_emu.runtime import bridge
 from ge_emu.runtime.library import library, library_path
-from ge_emu.schema import standard
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import ALL_TYPES, BFLOAT16, HALVES, is_among
-from ge_emu.schema.tensor import Tensor, dtype_of
 
 _LARGE_BYTES = 2**14
-_FAILED_NODE = re.compile(r".*Name:'(.*)#\d+' Status Message: (.*)")
 
 
 class OrtModel:
@@ -40,34 +36,20 @@ class OrtModel:
                 del graph.initializers[name]
                 value.const_value = None
                 graph.inputs.append(value)
-        options = standard.session_options(threads or len(os.sched_getaffinity(0)))
-        # Idle workers spin, and would take the cores from whatever runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         library()  # keeps the library loaded for good
-        options.register_custom_ops_library(library_path())
-        with standard.ort_errors("onnxruntime cannot load the model"):
-            self._session = standard.open_session(standard.serialized(model), options)
-        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._session = ort.Session(model, threads or len(os.sched_getaffinity(0)), library_path())
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        interruption.running.add(options := onnxruntime.RunOptions())
         try:
-            results = self._session.run(self._outputs, {**self._weights, **feeds}, options)
-        except standard.ORT_ERRORS as error:
+            return self._session.run({**self._weights, **feeds})
+        except GeError:
             bridge.raise_pending()
-            reason = standard.ort_reason(error)
-            failed = _FAILED_NODE.search(reason)
-            raise GeError(
-                f"node {failed[1]!r} failed: {failed[2]}" if failed else reason
-            ) from error
-        finally:
-            interruption.running.discard(options)
-        return dict(zip(self._outputs, results))
+            raise
 
 
 class OnnxruntimeBackend:
     def __init__(self, graph: ir.Graph, threads: int | None) -> None:
-        self._python_nodes: list[Bound] = []
+        self._python_nodes: list[OpNode] = []
         self._model = OrtModel(
             lower(graph, native=True, carried=True, bridge=self._bridge), threads
         )
@@ -77,7 +59,7 @@ class OnnxruntimeBackend:
             if is_among(dtype_of(value), HALVES)
         }
 
-    def _bridge(self, node: Bound) -> int:
+    def _bridge(self, node: OpNode) -> int:
         self._python_nodes.append(node)
         return bridge.register(node)
 

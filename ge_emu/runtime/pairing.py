@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ge_emu.errors import GeError, listing
+from ge_emu.base.errors import GeError, listing
 
 Words = tuple[str, ...]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ge_emu.errors import GeError
-from ge_emu.schema.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from ge_emu.base.errors import GeError
+from ge_emu.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 _SAMPLED_BYTES = 2**20
 

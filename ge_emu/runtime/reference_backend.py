@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import graphs, standard
+from ge_emu.graph.dtypes import HALVES, INF_NAN, is_among, store
+from ge_emu.graph.tensor import Tensor, dtype_of
 from ge_emu.runtime.bridge import check_shapes
-from ge_emu.schema import graphs, standard
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.dtypes import HALVES, INF_NAN, is_among, store
-from ge_emu.schema.tensor import Tensor, dtype_of
 
 Scope = MutableMapping[ir.Value, Any]
 
@@ -21,7 +21,7 @@ class ReferenceBackend:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         nodes = graphs.all_nodes(graph)
-        self._bound = {node: Bound(node) for node in nodes if graphs.is_ge(node)}
+        self._bound = {node: OpNode(node) for node in nodes if graphs.is_ge(node)}
         self._standard = {
             node: standard.Runner(node, graph.opset_imports)
             for node in nodes

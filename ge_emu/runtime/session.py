@@ -4,12 +4,12 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from ge_emu.base.errors import GeError, check_whole, unknown_name
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.errors import GeError, check_whole, unknown_name
-from ge_emu.runtime.feeds import Admission
+from ge_emu.graph.graphs import collecting_first
+from ge_emu.runtime.feeds import InputChecker
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 from ge_emu.runtime.reference_backend import ReferenceBackend
-from ge_emu.schema.graphs import collecting_first
 
 BACKENDS = ("onnxruntime", "reference")
 
@@ -34,7 +34,7 @@ class Session:
         if backend not in BACKENDS:
             raise unknown_name("backend", backend, BACKENDS)
         check_threads(threads)
-        self._admission, self._backend, self._threads = Admission(model), backend, threads
+        self._checker, self._backend, self._threads = InputChecker(model), backend, threads
         self._lock = threading.Lock()
         # A gear is started when it is first used.
         self._gears: list[CompiledModel | _Backend] = [*(model.gears or [model])]
@@ -49,12 +49,12 @@ class Session:
             return gear
 
     def _start(self, model: CompiledModel) -> _Backend:
-        with collecting_first(model._graph):
+        with collecting_first(model.graph):
             if self._backend == "reference":
-                return ReferenceBackend(model._graph)
-            return OnnxruntimeBackend(model._host[0], self._threads)
+                return ReferenceBackend(model.graph)
+            return OnnxruntimeBackend(model.host_graph, self._threads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order. The inputs' shapes choose the gear."""
-        index, arrays = self._admission.checked(feeds)
+        index, arrays = self._checker.checked(feeds)
         return self._started(index).run(arrays)

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.base.plugins import load_entry_points
+from ge_emu.chips.catalogue import IDEAL
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.saved import Build
-from ge_emu.errors import GeError, unknown_name
+from ge_emu.compiler.settings import resolve
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import find_op
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import graphs, standard
+from ge_emu.graph.dtypes import ALL_TYPES, onnx_type
+from ge_emu.graph.graphs import DOMAIN
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
-from ge_emu.passes.precision import Precision
-from ge_emu.plugins import load_entry_points
 from ge_emu.runtime.session import Session
-from ge_emu.schema import graphs, standard
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.chips import CHIPS
-from ge_emu.schema.dtypes import ALL_TYPES, onnx_type
-from ge_emu.schema.op import DOMAIN, find_op
-from ge_emu.schema.writer import Writer
 
 _OPSET = 21
 
@@ -66,13 +67,13 @@ class SingleOp:
             else:
                 arguments.append(None if given is None else value(given, port.name, is_constant))
         writer.add(op_type, *arguments, **(attrs or {}))
-        self.node = Bound(writer.written[0])
+        self.node = OpNode(writer.written[0])
         self._graph.outputs.extend(self.node.node.outputs)
         if blocked:
             self.node.node.metadata_props[graphs.WANTS_BLOCKS] = "1"
 
     def compiled(self) -> CompiledModel:
-        graph, context = self._graph.clone(), Context(CHIPS["ideal"], Precision(), {})
+        graph, context = self._graph.clone(), Context(IDEAL, resolve({"soc": "ideal"}).options)
         pipeline.plan_chip_kernels(graph, context)
         return CompiledModel(Build(graph, context))
 

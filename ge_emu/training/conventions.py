@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from ge_emu.errors import GeValueError, GeWarning, check_whole, listing, unknown_name
+from ge_emu.base.errors import GeValueError, GeWarning, check_whole, listing, unknown_name
 
 
 @functools.cache

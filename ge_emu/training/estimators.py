@@ -14,11 +14,11 @@ import onnx
 from scipy import sparse, special
 
 from ge_emu import builder
+from ge_emu.base.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
+from ge_emu.base.files import PathLike
+from ge_emu.base.outputs import check_folder
 from ge_emu.builder import layers
-from ge_emu.errors import GeError, GeValueError, GeWarning, check_whole, unknown_name
-from ge_emu.files import PathLike
 from ge_emu.op_defs.sdca_losses import LOSSES
-from ge_emu.outputs import check_folder
 from ge_emu.training.conventions import (
     Estimator,
     column_names,

@@ -5,8 +5,8 @@ import re
 import numpy as np
 from scipy import sparse
 
-from ge_emu.errors import GeError, punctuation_hint
-from ge_emu.files import PathLike, numbered_lines
+from ge_emu.base.errors import GeError, punctuation_hint
+from ge_emu.base.files import Lines, PathLike
 
 # A model has a weight for each index up to the largest.
 MAX_INDEX = 2**27
@@ -19,7 +19,7 @@ _LINE = re.compile(rf"({_NUMBER})(?:\s+qid:[-+]?[0-9]+)?((?:\s+{_PAIR})*+)")
 def read(path: PathLike) -> tuple[sparse.csr_array, np.ndarray]:
     """The examples, with column i for index i, and their labels."""
     labels, rows = [], []
-    for place, line in numbered_lines(path):
+    for place, line in Lines.of_file(path).numbered():
         if not (text := line.partition("#")[0].strip()):
             continue
         if not (match := _LINE.fullmatch(text)):

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ge_emu.array_files import read_versioned, write_versioned
-from ge_emu.errors import GeError
-from ge_emu.files import PathLike, allow_update
+from ge_emu.base.array_files import read_versioned, write_versioned
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import PathLike, allow_update
+from ge_emu.base.workers import Workers
 from ge_emu.op_defs.sdca_losses import LOSSES, shrink
 from ge_emu.training.partition import Partition
-from ge_emu.workers import Workers
 
 _CHECKPOINT, _CHECKPOINT_VERSION = "SDCA checkpoint", 1
 

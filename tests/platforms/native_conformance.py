@@ -15,23 +15,25 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from helpers import assert_close, conv_net, decoder_net, run, transformer_block
 
 from ge_emu import conformance
+from ge_emu.dialect.op import Op, all_ops
 from ge_emu.runtime.library import instruction_sets
-from ge_emu.schema import standard
-from ge_emu.schema.op import Op, all_ops
 
-pooled_options = standard.session_options
+# isort: split
+import onnxruntime  # after ge_emu, which turns its telemetry off
+
+pooled_options = onnxruntime.SessionOptions
 
 
-def unpooled_options(threads=1):
+def unpooled_options():
     """A sanitizer sees the end of a tensor only if that is an allocation of its own."""
-    options = pooled_options(threads)
+    options = pooled_options()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    standard.session_options = unpooled_options
+    onnxruntime.SessionOptions = unpooled_options
     names = [op.signature.name for op in all_ops() if op.is_native is not Op.is_native]
     for os.environ["GE_EMU_ISA"] in instruction_sets():
         for name in names:

@@ -12,7 +12,7 @@ from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.param_attr import ParamAttr
 from ge_emu.builder.program import Variable
-from ge_emu.schema.dtypes import INDEX_TYPES
+from ge_emu.graph.dtypes import INDEX_TYPES
 
 
 def weight(helper: LayerHelper, shape: Sequence[int], dtype: Any, default: Any = None) -> Variable:

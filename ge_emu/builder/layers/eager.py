@@ -7,11 +7,11 @@ from typing import Any, ParamSpec
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError, GeValueError
 from ge_emu.builder import unique_name
 from ge_emu.builder.program import Program, Ragged, Variable, default_main_program, program_guard
-from ge_emu.errors import GeError, GeValueError
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.tensor import Tensor
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph.tensor import Tensor
 
 P = ParamSpec("P")
 
@@ -39,7 +39,7 @@ def layer(build: Callable[P, Variable]) -> Callable[P, Any]:
         for node in program._graph:
             try:
                 arrays.update(
-                    zip(node.outputs, Bound(node).evaluate([arrays[v] for v in node.inputs]))
+                    zip(node.outputs, OpNode(node).evaluate([arrays[v] for v in node.inputs]))
                 )
             except GeError as error:
                 raise GeValueError(str(error)) from None

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ge_emu.base.errors import GeError, GeTypeError, check_whole, unknown_name
 from ge_emu.builder.initializer import Xavier, global_initializer
 from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.program import Variable
 from ge_emu.embedding.entries import Entry
 from ge_emu.embedding.table import EmbeddingTable
-from ge_emu.errors import GeError, GeTypeError, check_whole, unknown_name
+from ge_emu.graph.dtypes import FLOAT32, parse_dtype
 from ge_emu.op_defs.sparse_embedding import TABLE
-from ge_emu.schema.dtypes import FLOAT32, parse_dtype
 
 _TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable", "SSDSparseTable")
 

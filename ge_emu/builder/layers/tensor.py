@@ -9,7 +9,7 @@ import numpy as np
 from ge_emu.builder.layer_helper import LayerHelper
 from ge_emu.builder.layers.eager import layer
 from ge_emu.builder.program import Variable
-from ge_emu.schema.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, converted
+from ge_emu.graph.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, converted
 
 
 def _binary(layer_type: str, op_type: str) -> Callable[..., Any]:

@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ge_emu.array_files import read_arrays
-from ge_emu.compat.ais_bench.descriptors import fixed_bytes
+from ge_emu.base.array_files import read_arrays
+from ge_emu.base.errors import GeError, GeWarning, counted, listing, unknown_name
+from ge_emu.base.files import reading
+from ge_emu.base.outputs import writing
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import parse_input_shape
-from ge_emu.errors import GeError, GeWarning, counted, listing, unknown_name
-from ge_emu.files import reading
-from ge_emu.outputs import writing
 from ge_emu.runtime import pairing
 from ge_emu.runtime.feeds import files_in, shape_text
 from ge_emu.runtime.raw_files import check_raw
@@ -34,7 +33,7 @@ class Batch:
 def chosen_shapes(model: CompiledModel, flag: str, value: str) -> list[Specs]:
     """The inputs' shapes under a flag such as --dymBatch. Only --dymShape_range gives several."""
     if flag in ("dymBatch", "dymHW"):
-        gears = {gear._build.gear: gear.inputs for gear in model.gears}
+        gears = {gear.gear: gear.inputs for gear in model.gears}
         if (name := value.replace(" ", "")) not in gears:
             choices = "; ".join(gears) or "none, since the model has fixed shapes"
             raise GeError(f"--{flag}: no gear {value} was compiled; the gears are: {choices}")
@@ -70,7 +69,7 @@ def _series(text: str) -> Iterator[str]:
 
 
 def _size(spec: TensorSpec) -> int:
-    if (size := fixed_bytes(spec)) is None:
+    if (size := spec.nbytes) is None:
         raise GeError(
             f"input {spec.name!r} has shape {shape_text(spec.shape)}: choose one with --dymBatch, "
             "--dymHW, --dymDims or --dymShape"

@@ -1,14 +1,14 @@
 """What an InferSession says of a model's tensors, and the tensors that stay "on the device"."""
 
 import enum
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ge_emu.compiler.model import TensorSpec
-from ge_emu.schema.dtypes import GE_CODES
+from ge_emu.graph.dtypes import GE_CODES
+from ge_emu.graph.layouts import FORMAT_CODES
 
 DataType = enum.IntEnum("dtype", GE_CODES)  # type: ignore[misc]
 
@@ -23,17 +23,13 @@ class Descriptor:
     realsize: int  # in the last run
 
     @classmethod
-    def of(cls, spec: TensorSpec, format: int, size: int, realsize: int | None) -> "Descriptor":
-        shape = [n if isinstance(n, int) else -1 for n in spec.shape or ()]
-        datatype = DataType[str(spec.dtype)]
-        return cls(spec.name, datatype, format, shape, size, size if realsize is None else realsize)
-
-
-def fixed_bytes(spec: TensorSpec) -> int | None:
-    sizes = [n for n in spec.shape or () if isinstance(n, int)]
-    if spec.dtype is None or spec.shape is None or len(sizes) < len(spec.shape):
-        return None
-    return math.prod(sizes) * spec.dtype.itemsize
+    def of(cls, spec: TensorSpec, largest: TensorSpec, realsize: int | None) -> "Descriptor":
+        shape, size = (
+            [n if isinstance(n, int) else -1 for n in spec.shape or ()],
+            largest.nbytes or 0,
+        )
+        kinds = DataType[str(spec.dtype)], FORMAT_CODES[spec.format]
+        return cls(spec.name, *kinds, shape, size, size if realsize is None else realsize)
 
 
 class Tensor:

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ge_emu.compiler.options import Options
 from ge_emu.compiler.shapes import GEAR_OPTIONS
-
-_SPELLED_OTHERWISE = ("soc", "input_shape", "overflow_mode", "fusion_switch", "weight_clip")
+from ge_emu.options import TABLE, Options
 
 
 def _input_shape(options: Options, shapes: Mapping[str, Sequence[int]]) -> object:
@@ -30,9 +28,12 @@ def atc_command(
         "framework": 5,
         "output": model.with_suffix(""),
         "soc_version": soc,
+        **{
+            flag: str(int(value)) if isinstance(value, bool) else value
+            for name, value in options.items()
+            if (flag := TABLE[name].atc_flag) and name != "soc"
+        },
         "input_shape": _input_shape(options, shapes),
-        **{n: 1 if v is True else v for n, v in options.items() if n not in _SPELLED_OTHERWISE},
-        "is_weight_clip": "0" if options.get("weight_clip") is False else None,
         "optimization_switch": ";".join(
             f"{name}:{'on' if on else 'off'}"
             for name, on in switches

@@ -4,26 +4,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ge_emu.errors import GeError, each_once, listing, punctuation_hint, unknown_name
+from ge_emu.base.errors import GeError, each_once, listing, punctuation_hint, unknown_name
+from ge_emu.options import TABLE
 
 Flags = dict[str, str]
 
-# These are options of `compile` under the same name, with the same value.
-_SAME = (
-    *("input_shape", "input_format", "dynamic_batch_size", "dynamic_image_size", "dynamic_dims"),
-    *("out_nodes", "output_type", "input_fp16_nodes", "insert_op_conf", "fusion_switch_file"),
-    *("precision_mode", "precision_mode_v2", "keep_dtype", "customize_dtypes", "modify_mixlist"),
-)
-_ZERO_OR_ONE = {
-    "is_weight_clip": "weight_clip",
-    "enable_small_channel": "enable_small_channel",
-    "disable_reuse_memory": "disable_reuse_memory",
-}
+_OPTIONS = {option.atc_flag: option for option in TABLE.values() if option.atc_flag}
 _SWITCHES = {"oo_constant_folding": "ConstantFoldingPass", "oo_dead_code_elimination": "PrunePass"}
 MODELLED = (
-    *("model", "framework", "output", "soc_version", "mode", "om", "json", "singleop"),
+    *("model", "framework", "output", "mode", "om", "json", "singleop"),
     *("check_report", "export_compile_stat", "display_model_info", "input_shape_range"),
-    *("optimization_switch", "oo_level", "plugin", *_SAME, *_ZERO_OR_ONE, *_SWITCHES),
+    *("optimization_switch", "oo_level", "plugin", *_OPTIONS, *_SWITCHES),
 )
 NO_EFFECT = (
     *("log", "buffer_optimize", "aicore_num", "core_type", "auto_tune_mode", "deterministic"),
@@ -57,7 +48,10 @@ _CHOICES = {
         tuple(f"high_{a}{b}" for a in ("precision", "performance") for b in ("", "_for_all")),
         "E10001",
     ),
-    **dict.fromkeys([*_ZERO_OR_ONE, "display_model_info"], (("0", "1"), "E10006")),
+    **dict.fromkeys(
+        [*(n for n, o in _OPTIONS.items() if o.is_switch), "display_model_info"],
+        (("0", "1"), "E10006"),
+    ),
     **dict.fromkeys(_SWITCHES, (("true", "false"), "E10005")),
 }
 _ALL = (*MODELLED, *NO_EFFECT, *NOT_MODELLED)
@@ -71,13 +65,15 @@ def parse(arguments: Sequence[str]) -> tuple[Flags, list[str]]:
         word = rest.pop(0)
         if not word.startswith("-"):
             if previous.endswith("="):
-                raise GeError(f"{previous} has no value: remove the space before {word} (E10004)")
-            raise GeError(f"{word!r} belongs to no flag (E10001){punctuation_hint(word)}")
+                raise GeError(
+                    f"{previous} has no value: remove the space before {word}", code="E10004"
+                )
+            raise GeError(f"{word!r} belongs to no flag{punctuation_hint(word)}", code="E10001")
         spelling, has_value, value = word.lstrip("-").partition("=")
         name, previous = _full_name(spelling.replace("-", "_")), word
         if not has_value:
             if not rest or rest[0].startswith("--"):
-                raise GeError(f"--{name} has no value (E10004)")
+                raise GeError(f"--{name} has no value", code="E10004")
             value = rest.pop(0)
         if flags.get(name, value) != value:
             notes.append(f"--{name} is given twice, and {value!r} wins")
@@ -86,19 +82,17 @@ def parse(arguments: Sequence[str]) -> tuple[Flags, list[str]]:
     flags = {name: value for name, value in flags.items() if value}
     for name in flags.keys() & _CHOICES.keys():
         if flags[name] not in (choices := _CHOICES[name][0]):
-            raise GeError(
-                f"{unknown_name(f'--{name}', flags[name], choices)} ({_CHOICES[name][1]})"
-            )
+            raise unknown_name(f"--{name}", flags[name], choices, code=_CHOICES[name][1])
     return flags, notes
 
 
 def _full_name(spelling: str) -> str:
     fitting = [spelling] if spelling in _ALL else [n for n in _ALL if n.startswith(spelling)]
     if len(fitting) > 1:
-        raise GeError(f"--{spelling} could be {listing(fitting)} (E10001)")
+        raise GeError(f"--{spelling} could be {listing(fitting)}", code="E10001")
     if not fitting:
         error = unknown_name("flag", spelling, _ALL)
-        raise GeError(f"{error} (E10001){punctuation_hint(spelling)}")
+        raise GeError(f"{error}{punctuation_hint(spelling)}", code="E10001")
     return fitting[0]
 
 
@@ -117,20 +111,25 @@ def remarks(flags: Flags) -> Iterator[str]:
 def required(flags: Mapping[str, str], *names: str) -> None:
     for name in names:
         if name not in flags:
-            raise GeError(f"--{name} is required (E10007)")
+            raise GeError(f"--{name} is required", code="E10007")
 
 
 def compile_options(flags: Flags) -> tuple[dict[str, Any], list[str]]:
     """The options, and notes."""
-    from ge_emu.compiler.switches import STATES, as_atc_would
+    from ge_emu.ascend_files.switch_file import STATES
+    from ge_emu.compiler.switches import as_atc_would
     from ge_emu.passes import pipeline
 
-    options: dict[str, Any] = {name: flags[name] for name in _SAME if name in flags}
-    options |= {option: flags[n] == "1" for n, option in _ZERO_OR_ONE.items() if n in flags}
-    options["soc"] = flags.get("soc_version")
+    options: dict[str, Any] = {
+        option.name: flags[name] == "1" if option.is_switch else flags[name]
+        for name, option in _OPTIONS.items()
+        if name in flags
+    }
     if "input_shape_range" in flags:
-        if others := [name for name in _SAME[:1] + _SAME[2:5] if name in flags]:
-            raise GeError(f"--input_shape_range and --{others[0]} exclude each other (E10009)")
+        if others := [n for n in flags if n == "input_shape" or n.startswith("dynamic_")]:
+            raise GeError(
+                f"--input_shape_range and --{others[0]} exclude each other", code="E10009"
+            )
         options["input_shape"] = flags["input_shape_range"]
 
     switches = as_atc_would({"ALL": False}, "")[0] if flags.get("oo_level") == "O1" else {}
@@ -139,8 +138,9 @@ def compile_options(flags: Flags) -> tuple[dict[str, Any], list[str]]:
     for entry in filter(str.strip, flags.get("optimization_switch", "").split(";")):
         if not (match := re.fullmatch(r"\s*(\w+)\s*:\s*(on|off)\s*", entry, re.ASCII)):
             raise GeError(
-                f"--optimization_switch: {entry!r} is not PASS:on or PASS:off (E10001)"
-                + punctuation_hint(entry)
+                f"--optimization_switch: {entry!r} is not PASS:on or PASS:off"
+                + punctuation_hint(entry),
+                code="E10001",
             )
         entries.append((match[1], STATES[match[2]]))
     stated, known = each_once("--optimization_switch", entries), pipeline.switch_names()

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import ge_emu
+from ge_emu.base.errors import GeError, each_once, unknown_name
+from ge_emu.base.files import PathLike, read_json
 from ge_emu.builder import LayerHelper, Program, Variable, data, program_guard, unique_name
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.errors import GeError, each_once, unknown_name
-from ge_emu.files import PathLike, read_json
-from ge_emu.schema import dims
-from ge_emu.schema.dtypes import GE_CODES, converted, parse_dtype
-from ge_emu.schema.layouts import FORMAT_CODES, LEFT_OUT, PLAIN, Blocked, FractalNz, FractalZ
-from ge_emu.schema.op import find_op, flatten
+from ge_emu.dialect.op import find_op, flatten
+from ge_emu.graph import dims
+from ge_emu.graph.dtypes import GE_CODES, converted, parse_dtype
+from ge_emu.graph.layouts import FORMAT_CODES, LEFT_OUT, PLAIN, Blocked, FractalNz, FractalZ
 
 Desc = dict[str, Any]
 
@@ -22,15 +22,19 @@ def compile_each(path: PathLike, options: dict[str, Any]) -> Iterator[tuple[str,
     """Each model, after the name that ATC gives its file."""
     entries = read_json(path)
     if not isinstance(entries, list) or not entries:
-        raise GeError(f"{path}: expected an array of ops (E10001)")
+        raise GeError(f"{path}: expected an array of ops", code="E10001")
     for number, entry in enumerate(entries):
         try:
             program, ranges = _program(entry)
             model = ge_emu.compile(program, **options, input_shape=ranges)
             yield _file_name(number, entry), model
         except KeyError as error:
-            raise GeError(f"{path}, op {number}: the key {error} is missing (E10001)") from error
-        except (GeError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise GeError(
+                f"{path}, op {number}: the key {error} is missing", code="E10001"
+            ) from error
+        except GeError as error:
+            raise error.at(f"{path}, op {number}") from error
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise GeError(f"{path}, op {number}: {error}") from error
 
 
@@ -50,7 +54,7 @@ def _program(entry: Desc) -> tuple[Program, dict[str, list[Any]]]:
     try:
         op = find_op(entry["op"])
     except GeError as error:
-        raise GeError(f"{error} (E10501)") from None
+        raise GeError(error.reason, code="E10501") from None
     attrs = each_once("attr", ((attr["name"], attr["value"]) for attr in entry.get("attr", ())))
     for desc in filter(_present, [*entry["input_desc"], *entry["output_desc"]]):
         if desc["format"] not in FORMAT_CODES:

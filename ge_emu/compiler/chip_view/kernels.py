@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ge_emu.base.files import csv_text
+from ge_emu.chips.catalogue import CUBE_OPS
 from ge_emu.compiler.chip_view.steps import Schedule
 from ge_emu.compiler.chip_view.timing import Estimator
-from ge_emu.files import csv_text
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import ge_name
+from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes.base import Context
-from ge_emu.schema import graphs
-from ge_emu.schema.chips import CUBE_OPS
-from ge_emu.schema.dtypes import ge_name
-from ge_emu.schema.tensor import dtype_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Kernel(Group):
 
 def list_kernels(schedule: Schedule, context: Context) -> list[Kernel]:
     rates = context.chip.rates
-    estimator = rates and Estimator(schedule, rates, context.small_channel)
+    estimator = rates and Estimator(schedule, rates, context.options["enable_small_channel"])
 
     def stored(values: Sequence[ir.Value]) -> tuple[StoredTensor, ...]:
         return tuple(
@@ -65,8 +65,7 @@ def list_kernels(schedule: Schedule, context: Context) -> list[Kernel]:
     for step in schedule.steps:
         if step.is_kernel:
             group = Group.of(step.members)
-            is_vector = context.chip.family == "910B" and not CUBE_OPS & {*group.op_types}
-            unit = "AI_VECTOR_CORE" if is_vector else graphs.AI_CORE
+            unit = graphs.AI_CORE if CUBE_OPS & {*group.op_types} else context.chip.vector_task
             microseconds, bound = (estimator and estimator.estimate(step)) or (None, None)
             kernels.append(
                 Kernel(

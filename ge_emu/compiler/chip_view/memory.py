@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.compiler.chip_view.steps import Schedule
-from ge_emu.schema import dims, graphs
+from ge_emu.graph import dims, graphs
 
 
 @dataclass(frozen=True)

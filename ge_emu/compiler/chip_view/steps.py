@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ge_emu.errors import GeError
-from ge_emu.passes.grouping import kernels_of
-from ge_emu.schema import graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.inference import infer_graph
-from ge_emu.schema.layouts import C0, Layout, plain_format
-from ge_emu.schema.op import REGISTRY, Role
-from ge_emu.schema.tensor import Tensor, dtype_of, holds
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.inference import infer_graph
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import REGISTRY, Role
+from ge_emu.graph import graphs
+from ge_emu.graph.layouts import C0, Layout, plain_format
+from ge_emu.graph.tensor import Tensor, dtype_of, holds
+from ge_emu.passes.kernels.grouping import kernels_of
 
 Alias = tuple[ir.Value, int]  # the tensor that another lies in, and how many bytes in
 
@@ -54,7 +54,7 @@ class Schedule:
         self.aliases: dict[ir.Value, Alias] = {}
         for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
             if "output_layouts" in node.attributes:
-                bound = Bound(node)
+                bound = OpNode(node)
                 tensors = (*bound.flat_inputs, *bound.outputs)
                 self._layouts |= {t.source: t.layout for t in tensors if t and t.layout}
         self.steps = list(self._steps(graph))

@@ -7,13 +7,13 @@ import math
 
 import onnx_ir as ir
 
+from ge_emu.chips.catalogue import CUBE_OPS, Rates
 from ge_emu.compiler.chip_view.steps import Schedule, Step
-from ge_emu.schema import dims, graphs
-from ge_emu.schema.bound import Bound
-from ge_emu.schema.chips import CUBE_OPS, Rates
-from ge_emu.schema.dtypes import FLOAT16, is_among
-from ge_emu.schema.layouts import C0, TILE_ROWS, FractalZ
-from ge_emu.schema.tensor import dtype_of
+from ge_emu.dialect.node import OpNode
+from ge_emu.graph import dims, graphs
+from ge_emu.graph.dtypes import FLOAT16, is_among
+from ge_emu.graph.layouts import C0, TILE_ROWS, FractalZ
+from ge_emu.graph.tensor import dtype_of
 
 CUBE, VECTOR, MEMORY, LAUNCH, AI_CPU = "cube", "vector", "memory", "launch", "AI CPU"
 
@@ -66,7 +66,7 @@ class Estimator:
         """Products of two 16 x 16 tiles. Padding costs as much as data."""
         if not graphs.is_ge(node, *CUBE_OPS, "Einsum", "CommonLSTM", "CommonGRU"):
             return 0
-        bound, inputs = Bound(node), graphs.present_inputs(node)
+        bound, inputs = OpNode(node), graphs.present_inputs(node)
         shapes, result = list(map(self._origin_shape, inputs)), self._origin_shape(node.outputs[0])
         attrs, is_transposed = bound.op.attrs, node.op_type.endswith("Transpose")
         slowness = 1 if dtype_of(inputs[is_transposed]) != "float32" else 4

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ge_emu.base.errors import counted
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.chip_view.memory import MemoryPlan
-from ge_emu.errors import counted
 
 
 def _size(count: int) -> str:

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.compat.ais_bench.descriptors import Descriptor, Tensor, fixed_bytes
+from ge_emu.base.errors import GeError, GeWarning, check_whole, counted, listing, unknown_name
+from ge_emu.base.files import PathLike
+from ge_emu.compat.ais_bench.descriptors import Descriptor, Tensor
 from ge_emu.compiler.model import TensorSpec, load
-from ge_emu.errors import GeError, GeWarning, check_whole, counted, listing, unknown_name
-from ge_emu.files import PathLike
+from ge_emu.graph.dtypes import ALL_TYPES, is_among
 from ge_emu.runtime.feeds import shape_text
 from ge_emu.runtime.session import Session
-from ge_emu.schema import graphs
-from ge_emu.schema.dtypes import ALL_TYPES, is_among
-from ge_emu.schema.layouts import FORMAT_CODES, plain_format
 
 __all__ = ["InferSession"]
 
@@ -49,32 +47,26 @@ class InferSession:
         self.model_path, self.loop = model_path, check_whole("loop", loop, 1)
         if acl_json_path is not None:
             warnings.warn("acl_json_path has no effect here", GeWarning, stacklevel=2)
-        self._model = load(model_path)
-        self._inputs, self._outputs = self._model.inputs, self._model.outputs
+        self.model = load(model_path)
+        self._inputs, self._outputs = self.model.inputs, self.model.outputs
         for spec in (*self._inputs, *self._outputs):
             if not is_among(spec.dtype, ALL_TYPES):
                 raise GeError(f"{spec.name!r} is no tensor of numbers: use ge_emu.Session")
-        self._gears = [gear.inputs for gear in self._model.gears]
-        self._session: Session | None = Session(self._model)
+        self._gears = [gear.inputs for gear in self.model.gears]
+        self._session: Session | None = Session(self.model)
         self._summary, self._last_bytes = Summary(), {}  # type: ignore[var-annotated]
         self.outputs_names = [spec.name for spec in self._outputs]
         if debug:
             print(*self.get_inputs(), *self.get_outputs(), sep="\n")
 
-    def _described(self, specs: list[TensorSpec], values: Sequence[Any]) -> list[Descriptor]:
-        descriptors = []
-        for spec, value in zip(specs, values):
-            is_image = any(graphs.is_ge(reader, "Aipp") for reader in value.consumers())
-            code = FORMAT_CODES["NHWC" if is_image else plain_format(len(spec.shape or ()))]
-            size = self._model._schedule.bytes(value) or 0
-            descriptors.append(Descriptor.of(spec, code, size, self._last_bytes.get(spec.name)))
-        return descriptors
+    def _described(self, specs: list[TensorSpec], largest: list[TensorSpec]) -> list[Descriptor]:
+        return [Descriptor.of(a, b, self._last_bytes.get(a.name)) for a, b in zip(specs, largest)]
 
     def get_inputs(self) -> list[Descriptor]:
-        return self._described(self._inputs, self._model._schedule.graph.inputs)
+        return self._described(self._inputs, self.model.largest_inputs)
 
     def get_outputs(self) -> list[Descriptor]:
-        return self._described(self._outputs, self._model._schedule.graph.outputs)
+        return self._described(self._outputs, self.model.largest_outputs)
 
     def infer(
         self,
@@ -95,7 +87,7 @@ class InferSession:
         specs = self._inputs
         if all(x.ndim <= 1 for x in arrays):  # flat buffers: only their sizes can name a gear
             sizes = [x.nbytes for x in arrays]
-            fitting = [gear for gear in self._gears if list(map(fixed_bytes, gear)) == sizes]
+            fitting = [gear for gear in self._gears if [spec.nbytes for spec in gear] == sizes]
             specs = fitting[0] if len(fitting) == 1 else specs
         named = {spec.name: _as_the_card_reads(x, spec) for spec, x in zip(specs, arrays)}
         for _ in range(self.loop):
@@ -170,7 +162,7 @@ def _as_the_card_reads(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
             f"input {spec.name!r} is not contiguous, and ais_bench may ignore its strides: "
             "use np.ascontiguousarray"
         )
-    size = fixed_bytes(spec)
+    size = spec.nbytes
     if size != array.nbytes or array.dtype == object:
         return array  # Session says what is wrong with it, if anything is
     assert spec.shape is not None

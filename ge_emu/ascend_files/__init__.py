@@ -1,0 +1,1 @@
+"""Huawei's files as plain records: configurations and op headers."""

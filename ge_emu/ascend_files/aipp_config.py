@@ -1,0 +1,141 @@
+"""ATC's insert_op_conf file, which is protobuf text."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from ge_emu.base.errors import GeError, punctuation_hint, unknown_name
+from ge_emu.base.files import Lines
+from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, NV12
+
+MATRIX = [f"matrix_r{row}c{column}" for row in range(3) for column in range(3)]
+SIDES = [f"{side}_padding_size" for side in ("top", "bottom", "left", "right")]
+CROP = ["load_start_pos_h", "load_start_pos_w", "crop_size_h", "crop_size_w"]
+SOURCE = ["src_image_size_h", "src_image_size_w"]
+
+
+def each_channel(stem: str, count: int) -> list[str]:
+    return [f"{stem}_{channel}" for channel in range(count)]
+
+
+# A field's type, or its choices, or its least and greatest value.
+_RESERVED = {"resize": bool, "single_line_mode": bool, "rotation_angle": float}
+_FIELDS: dict[str, Any] = {
+    "aipp_mode": ["static", "dynamic"],
+    "input_format": list(BYTES_IN_A_ROW),
+    "related_input_rank": (0, 2**31 - 1),
+    "related_input_name": str,
+    **dict.fromkeys([*SOURCE, *CROP], (0, 4096)),
+    **dict.fromkeys(["crop", "padding", "csc_switch", "rbuv_swap_switch", "ax_swap_switch"], bool),
+    **dict.fromkeys(MATRIX, (-32768, 32767)),
+    **dict.fromkeys(each_channel("input_bias", 3) + each_channel("output_bias", 3), (0, 255)),
+    **dict.fromkeys(each_channel("mean_chn", 4), (0, 255)),
+    **dict.fromkeys(each_channel("min_chn", 4), (0.0, 255.0)),
+    **dict.fromkeys([*each_channel("var_reci_chn", 4), "padding_value"], (-65504.0, 65504.0)),
+    **dict.fromkeys(SIDES, (0, 32)),
+    **_RESERVED,
+    # These matter only in dynamic mode, or with a reserved field.
+    "support_rotation": bool,
+    "cpadding_value": float,
+    **dict.fromkeys(["max_src_image_size", "resize_output_w", "resize_output_h"], int),
+}
+
+
+@functools.cache
+def _message_class() -> Any:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    types = {bool: kinds.TYPE_BOOL, int: kinds.TYPE_INT32, float: kinds.TYPE_FLOAT}
+    file = descriptor_pb2.FileDescriptorProto(name="aipp.proto")
+    block = file.message_type.add(name="aipp_op")
+    for number, (name, kind) in enumerate(_FIELDS.items(), 1):
+        field = block.field.add(name=name, number=number)
+        if isinstance(kind, list):
+            choices = file.enum_type.add(name=name)
+            for index, choice in enumerate(kind):
+                choices.value.add(name=choice, number=index + 1)
+            field.type, field.type_name = kinds.TYPE_ENUM, f".{name}"
+        else:
+            python_type = type(kind[0]) if isinstance(kind, tuple) else kind
+            field.type = types.get(python_type, kinds.TYPE_STRING)
+    blocks = file.message_type.add(name="file").field.add(name="aipp_op", number=1)
+    blocks.label, blocks.type_name = kinds.LABEL_REPEATED, ".aipp_op"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("file"))
+
+
+@dataclass(frozen=True)
+class AippConfig:
+    """One aipp_op block."""
+
+    path: str
+    values: dict[str, Any]
+    lines: dict[str, int]  # of its fields, and of its start
+
+    def error(self, field: str, cause: str) -> GeError:
+        line = self.lines.get(field, self.lines["aipp_op"])
+        return GeError(f"{self.path}, line {line}: {cause}", code="E10052")
+
+    def all(self, names: list[str], defaults: Any = None) -> list[Any]:
+        return [self.values.get(n, d) for n, d in zip(names, defaults or [0] * len(names))]
+
+
+def read_aipp(file: Lines) -> list[AippConfig]:
+    path, text = file.origin, file.text
+    code = [line.partition("#")[0] for line in text.split("\n")]
+    try:
+        blocks = text_format.Parse(text, _message_class()()).aipp_op
+    except text_format.ParseError as error:
+        raise GeError(f"{path}, {_fault(error, code)}", code="E10052") from None
+    if not blocks:
+        raise GeError(f"{path} has no aipp_op block", code="E10052")
+    lines: list[dict[str, int]] = []
+    for number, line in enumerate(code, 1):
+        for word in re.findall(r"\w+", line):
+            lines += [{}] * (word == "aipp_op")
+            lines[-1][word] = number
+    configs = []
+    for block, places in zip(blocks, lines + lines[-1:] * len(blocks)):
+        values = {
+            field.name: field.enum_type.values_by_number[value].name if field.enum_type else value
+            for field, value in block.ListFields()
+        }
+        configs.append(AippConfig(path, values, places))
+        _check_values(configs[-1])
+    return configs
+
+
+def _fault(error: text_format.ParseError, code: list[str]) -> str:
+    number = min(error.GetLine() or len(code), len(code))
+    line, message = code[number - 1].strip(), re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+    if hint := punctuation_hint(line):
+        message = f"cannot read {line!r}{hint}"
+    elif found := re.search(r'"(\w+)" has no field named "(.*)"', message):
+        known = _FIELDS if found[1] == "aipp_op" else ["aipp_op"]
+        message = str(unknown_name("field", found[2], known))
+    elif found := re.search(r'Enum type "(\w+)" has no value named (.*)\.', message):
+        message = str(unknown_name(found[1], found[2], _FIELDS[found[1]]))
+    elif line:
+        message = f"cannot read {line!r}: {message.rstrip('.')}"
+    return f"line {number}: {message}"
+
+
+def _check_values(config: AippConfig) -> None:
+    values = config.values
+    if values.get("aipp_mode") == "dynamic":
+        raise config.error("aipp_mode", "dynamic AIPP is not emulated: use aipp_mode: static")
+    for name in ("aipp_mode", "input_format"):
+        if name not in values:
+            raise config.error(name, f"{name} is missing")
+    for name, value in values.items():
+        if isinstance(span := _FIELDS[name], tuple) and not span[0] <= value <= span[1]:
+            raise config.error(name, f"{name} must be from {span[0]} to {span[1]}, not {value}")
+        if name in _RESERVED and value:
+            raise config.error(name, f"{name} is reserved, and ATC does not support it")
+    even = [*SOURCE, *(CROP[:2] if values.get("crop") else [])]
+    for name in even if values["input_format"] == NV12 else []:
+        if values.get(name, 0) % 2:
+            raise config.error(name, f"{name} must be even for {NV12}")

@@ -1,0 +1,66 @@
+"""ATC's formats for keep_dtype, customize_dtypes and modify_mixlist."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ge_emu.base.errors import GeError, punctuation_hint, unknown_name
+from ge_emu.chips.catalogue import BLACK, GREY, WHITE, Chip
+from ge_emu.graph.dtypes import parse_dtype
+from ge_emu.passes.dtypes.precision import TYPE_PREFIX, PortDtypes
+
+_CUSTOMIZED = re.compile(
+    r"(?:OpType\s*::\s*(?P<type>\w+)\s*::?|(?P<node>.+?)\s*::)\s*"
+    r"InputDtype\s*:(?P<inputs>[\w\s,]*?)(?:,\s*OutputDtype\s*:(?P<outputs>[\w\s,]*))?"
+)
+_LISTS = {"white-list": WHITE, "black-list": BLACK, "gray-list": GREY}
+
+
+def normal_key(entry: str) -> str:
+    match = re.fullmatch(r"OpType\s*::\s*(\w+)", entry)
+    return TYPE_PREFIX + match[1] if match else entry
+
+
+def parse_customized(place: str, line: str) -> tuple[str, PortDtypes]:
+    match = _CUSTOMIZED.fullmatch(line)
+    if match is None:
+        raise GeError(
+            f"{place}: expected NODE::InputDtype:float32,OutputDtype:float32, or the same after "
+            f"OpType::TYPE:, but found {line!r}{punctuation_hint(line)}"
+        )
+    try:
+        inputs, outputs = (
+            [parse_dtype(name) for name in re.findall(r"\w+", match[side] or "")]
+            for side in ("inputs", "outputs")
+        )
+    except GeError as error:
+        raise GeError(f"{place}: {error}") from None
+    return match["node"] or TYPE_PREFIX + match["type"], PortDtypes(inputs, outputs)
+
+
+def parse_mix_lists(place: str, changes: Any, chip: Chip) -> tuple[dict[str, str], list[str]]:
+    """The list that each named op type ends up on, and notes on removals that did nothing."""
+
+    def members(mapping: Any, what: str, allowed: Any) -> Mapping[str, Any]:
+        if not isinstance(mapping, Mapping):
+            raise GeError(f"{place}: expected an object with the keys {', '.join(allowed)}")
+        for key in mapping.keys() - set(allowed):
+            raise GeError(f"{place}: {unknown_name(what, key, allowed)}")
+        return mapping
+
+    removed, added, notes = {}, {}, []  # type: ignore[var-annotated]
+    for name, edits in members(changes, "list", _LISTS).items():
+        for action, op_types in members(edits, "key", ("to-add", "to-remove")).items():
+            if not isinstance(op_types, list) or not all(isinstance(t, str) for t in op_types):
+                raise GeError(f"{place}: {name} {action} must be a list of op types")
+            for op_type in map(str.strip, op_types):
+                if action == "to-add":
+                    if added.setdefault(op_type, _LISTS[name]) != _LISTS[name]:
+                        raise GeError(f"{place}: {op_type} is added to two lists")
+                elif chip.support(op_type).mix_list == _LISTS[name]:
+                    removed[op_type] = GREY
+                else:
+                    notes.append(
+                        f"{op_type} is not on the {name} of {chip.name}, so it is not removed"
+                    )
+    return removed | added, notes

@@ -1,0 +1,1 @@
+"""What knows nothing of models: errors, findings, files, limits, plugins and workers."""

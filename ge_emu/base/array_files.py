@@ -1,0 +1,70 @@
+"""Arrays in .npy and .npz files."""
+
+import contextlib
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ge_emu.base.errors import GeError, check_version
+from ge_emu.base.files import PathLike, reading
+from ge_emu.base.outputs import writing
+
+
+def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
+    """The array in a .npy file, or the arrays in a .npz file."""
+    try:
+        with reading(path) as name, name.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except MemoryError as error:
+        raise GeError(f"{path} holds an array that is too large for memory") from error
+    except GeError:
+        raise
+    except Exception as error:  # zipfile and numpy have a dozen kinds between them
+        raise GeError(f"{path} is cut off, or is not a .npy or .npz file of numbers") from error
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
+    with writing(path) as file:
+        _save_all(file, arrays)
+
+
+def archive(arrays: Mapping[str, np.ndarray]) -> bytes:
+    _save_all(file := io.BytesIO(), arrays)
+    return file.getvalue()
+
+
+def _save_all(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
+    """Like np.savez, which cannot take an array named `file`."""
+    with zipfile.ZipFile(file, "w") as members:
+        for name, array in arrays.items():
+            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)
+
+
+def write_versioned(
+    path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """One of our own formats: a .npz whose `header` is JSON."""
+    text = json.dumps({"format": f"ge-emu {kind}", "version": version, **header})
+    write_arrays(path, {"header": np.array(text), **arrays})
+
+
+@contextlib.contextmanager
+def read_versioned(
+    path: PathLike, kind: str, version: int
+) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    """Yields the header and the arrays. What the block finds amiss is reported as damage."""
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict) or f'"ge-emu {kind}"' not in str(arrays.get("header")):
+        raise GeError(f"{path} is no {kind} of ge-emu")
+    try:
+        header = json.loads(str(arrays.pop("header")))
+        check_version(path, header["version"], version)
+        yield header, arrays
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise GeError(f"{path} is damaged: {error!r}") from error

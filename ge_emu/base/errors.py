@@ -1,0 +1,108 @@
+"""The errors and warnings that users see."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Self, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class GeError(Exception):
+    """Base of every error that a user can cause.
+
+    `node` is the name of the source node at fault, and `code` is ATC's, such as E10001. Either may
+    be None. `reason` is the message without them.
+    """
+
+    def __init__(
+        self,
+        reason: object = "",
+        *,
+        code: str | None = None,
+        node: str | None = None,
+        place: str = "",
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.code, self.node, self._place = str(reason), code, node, place
+
+    def __str__(self) -> str:
+        # A first line that ends in a colon heads a list.
+        head, colon, rest = self.reason.partition(":\n")
+        return f"{self._place}{head}{f' ({self.code})' * bool(self.code)}{colon}{rest}"
+
+    def at(self, place: object, *, code: str | None = None, node: str | None = None) -> Self:
+        """The same error, said of a file, an option or a node."""
+        known = {"code": self.code or code, "node": self.node or node}
+        return type(self)(self.reason, **known, place=f"{place}: {self._place}")
+
+
+class GeValueError(GeError, ValueError):
+    """A bad argument or option, where Paddle and scikit-learn raise a ValueError."""
+
+
+class GeTypeError(GeError, TypeError):
+    """The builder's, where Paddle raises a TypeError."""
+
+
+class Unsupported(GeError):
+    """An op's definition does not cover this dtype or attribute value."""
+
+
+class GeWarning(UserWarning):
+    """The model runs, but a real card or compiler would treat it differently."""
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def check_whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
+    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+        span = f"of {low} or more" if high == 2**63 - 1 else f"from {low} to {high}"
+        raise GeValueError(f"{name} must be a whole number {span}, not {value!r}")
+    return int(value)
+
+
+def each_once(place: object, pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
+    """`dict(pairs)`, but no setting is dropped for a later one of the same name."""
+    settings: dict[K, V] = {}
+    for key, value in pairs:
+        if key in settings and settings[key] != value:
+            raise GeError(f"{place}: {key!r} is given twice, with different values")
+        settings[key] = value
+    return settings
+
+
+def check_version(name: object, found: object, known: int) -> None:
+    """For the formats that ge-emu saves."""
+    if str(found) != str(known):
+        is_newer = str(found).isdecimal() and float(str(found)) > known
+        advice = "upgrade ge-emu" if is_newer else "it is damaged"
+        raise GeError(f"{name} has format version {found}, not {known}: {advice}")
+
+
+def punctuation_hint(text: str) -> str:
+    """For an error's end: an input method for Chinese types look-alikes of ASCII."""
+    wide = next((letter for letter in text if "\uff01" <= letter <= "\uff5e"), None)
+    return f"; {wide!r} is a full-width character" if wide else ""
+
+
+def unknown_name(
+    what: str, name: object, choices: Iterable[str], code: str | None = None
+) -> GeError:
+    """An error for a name that is not among `choices`, with all of them or the nearest."""
+    known = list(choices)
+    if len(known) <= 12:
+        return GeError(
+            f"unknown {what} {name!r}; the choices are: {', '.join(known) or 'none'}", code=code
+        )
+    near = difflib.get_close_matches(str(name), known)
+    hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+    return GeError(f"unknown {what} {name!r}{hint}", code=code)

@@ -1,0 +1,34 @@
+"""Loading the Python code that defines users' ops and passes. A model file never causes this."""
+
+import functools
+import runpy
+import sys
+from importlib import metadata
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import PathLike, reading
+
+ENTRY_POINT_GROUP = "ge_emu.plugins"
+
+
+@functools.cache
+def load_entry_points() -> None:
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise GeError(
+                f"plugin {entry.value} failed: {type(error).__name__}: {error}"
+            ) from error
+
+
+def load_file(path: PathLike) -> dict[str, object]:
+    """Run a Python file, and give what it defines. It can import the modules beside it."""
+    with reading(path) as file:
+        file.open("rb").close()
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        return runpy.run_path(str(path), run_name="ge_emu_plugin")
+    except Exception as error:
+        raise GeError(f"{path} failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,196 @@
+"""Objects that do a share of some work, in this process or as Ray actors that can be replaced."""
+
+import contextlib
+import os
+import pickle
+import site
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.privacy import TELEMETRY_OFF
+
+Arguments = tuple[Any, ...]
+Call = tuple[str, bytes]  # a method's name, and its pickled arguments
+
+_MAX_REPLACEMENTS = 5  # in a row, for one call
+_MIN_JOURNAL_BYTES = 2**24
+_MAX_JOURNAL_CALLS = 1000
+
+
+class Workers:
+    """One `make(*arguments)` for each of `shares`. `ray` is False, True or a cluster's address."""
+
+    def __init__(
+        self, make: Callable[..., Any], shares: Sequence[Arguments], ray: bool | str = False
+    ) -> None:
+        self._local = [] if ray else [make(*arguments) for arguments in shares]
+        self._actors: list[_Actor] = []
+        self._failure: str | None = None
+        if ray:
+            runtime = connect(ray)
+            self._actors = [_Actor(runtime, make, arguments) for arguments in shares]
+
+    def __len__(self) -> int:
+        return len(self._local or self._actors)
+
+    def call(
+        self, method: str, arguments: Sequence[Arguments] | None = None, changes: bool = False
+    ) -> list[Any]:
+        """Call the method of each. One that `changes` its object is repeated on a replacement."""
+        arguments = arguments or [()] * len(self)
+        if self._local:
+            return [getattr(worker, method)(*own) for worker, own in zip(self._local, arguments)]
+        if self._failure:
+            raise GeError(f"an earlier change did not reach every Ray worker: {self._failure}")
+        for actor, own in zip(self._actors, arguments):
+            actor.submit(method, own, changes)
+        try:
+            return [actor.result() for actor in self._actors]
+        except GeError as error:
+            if changes:
+                self._failure = str(error)
+            raise
+
+
+class Worker:
+    """What runs in an actor's process. It comes to be with all of its state, or not at all."""
+
+    def __init__(self, make: Callable[..., Any], arguments: Arguments, journal: list[Call]) -> None:
+        self._object = make(*arguments)
+        for call in journal:
+            self.call(*call)
+
+    def call(self, method: str, arguments: bytes) -> Any:
+        return getattr(self._object, method)(*pickle.loads(arguments))
+
+    def snapshot(self) -> bytes:
+        return pickle.dumps(self._object)
+
+
+class _Actor:
+    """All that rebuilds it is on the caller's machine, so it outlives the loss of any other."""
+
+    def __init__(self, ray: Any, make: Callable[..., Any], arguments: Arguments) -> None:
+        self._ray, errors = ray, ray.exceptions
+        # Of its process, of its machine, or of a result that was still there.
+        self._losses = (
+            *(errors.RayActorError, errors.OutOfMemoryError, errors.WorkerCrashedError),
+            *(errors.NodeDiedError, errors.ObjectLostError),
+        )
+        self._origin = make, ray.put(arguments)
+        self._journal: list[Call] = []  # the changes since then
+        self._journal_bytes = self._bytes_before_snapshot = 0
+        self._start(self._journal)
+
+    def _start(self, journal: list[Call]) -> None:
+        actor = self._ray.remote(
+            num_cpus=0,  # one that holds a CPU would wait forever with more shares than cores
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": {TELEMETRY_OFF: os.environ.get(TELEMETRY_OFF) or "1"}},
+        )(Worker)
+        self.handle = actor.remote(*self._origin, journal)
+
+    def submit(self, method: str, arguments: Arguments, changes: bool) -> None:
+        # Growing with all that was ever sent, the limit keeps snapshots to a share of the work.
+        limit = max(_MIN_JOURNAL_BYTES, min(self._bytes_before_snapshot // 4, 2**28))
+        if self._journal_bytes > limit or len(self._journal) > _MAX_JOURNAL_CALLS:
+            self._take_snapshot()
+        self._call, self._earlier = (method, pickle.dumps(arguments)), len(self._journal)
+        if changes:
+            self._journal.append(self._call)
+            self._journal_bytes += len(self._call[1])
+        self._pending = self.handle.call.remote(*self._call)
+
+    def _take_snapshot(self) -> None:
+        # If it fails, the older snapshot and the journal still hold everything.
+        with contextlib.suppress(self._ray.exceptions.RayError):
+            snapshot = self._ray.put((self._ray.get(self.handle.snapshot.remote()),))
+            self._origin, self._journal = (pickle.loads, snapshot), []
+            self._bytes_before_snapshot += self._journal_bytes
+            self._journal_bytes = 0
+
+    def result(self) -> Any:
+        errors = self._ray.exceptions
+        for _ in range(_MAX_REPLACEMENTS):
+            try:
+                return self._ray.get(self._pending)
+            except self._losses as error:
+                last = error
+                self._ray.kill(self.handle)
+                self._start(self._journal[: self._earlier])
+                self._pending = self.handle.call.remote(*self._call)
+            except errors.RayTaskError as error:
+                if isinstance(error.cause, GeError):
+                    raise error.cause from None
+                raise GeError(f"a Ray worker failed: {error.cause!r}") from error
+            except errors.RayError as error:
+                raise GeError(f"Ray failed; go on from the last save: {error}") from error
+        raise GeError(
+            f"a Ray worker died {_MAX_REPLACEMENTS} times in a row; load the last save: {last}"
+        )
+
+
+def connect(where: bool | str) -> Any:
+    """The `ray` module, connected. A connection that this process has already is kept."""
+    try:
+        import ray
+    except ImportError as error:
+        raise GeError("this needs Ray: pip install 'ge-emu[ray]'") from error
+    if not ray.is_initialized():
+        try:
+            if isinstance(where, str):
+                ray.init(address=where, logging_level="ERROR", log_to_driver=False)
+            else:
+                # The user's own tasks may run there too. A worker starts in Ray's home, where its
+                # token is, and then gets the user's back.
+                home = str(Path.home())
+                with _off_the_network():
+                    ray.init(
+                        address="local",
+                        runtime_env={
+                            "worker_process_setup_hook": lambda: os.environ.update(HOME=home)
+                        },
+                        include_dashboard=False,
+                        logging_level="ERROR",
+                        log_to_driver=False,
+                    )
+        except Exception as error:
+            hint = "; run this on a machine of the cluster" * isinstance(where, str)
+            raise GeError(f"cannot reach Ray: {error}{hint}") from error
+    return ray
+
+
+@contextlib.contextmanager
+def _off_the_network() -> Iterator[None]:
+    """For a local instance: it listens on loopback alone, and reports to nobody."""
+    from ray._private import ray_constants
+
+    if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+        raise GeError("this Ray cannot be kept to loopback from here: call ray.init first")
+    before, is_cluster = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs,
+    # unless its home has a cluster's configuration.
+    home = tempfile.TemporaryDirectory(prefix="ge-emu-ray-")
+    _homes.append(home)
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    changes = {
+        "HOME": home.name,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    os.environ.update(changes)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = is_cluster
+        for name in changes:
+            del os.environ[name]
+        os.environ.update({name: before[name] for name in changes.keys() & before.keys()})
+
+
+_homes: list[tempfile.TemporaryDirectory[str]] = []  # removed when the process ends

@@ -1,0 +1,71 @@
+"""What ops and passes are written in. The names that most of them need are here, in one import."""
+
+from typing import Any
+
+import numpy as np
+
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.emitter import Emitter
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Op, Role
+from ge_emu.dialect.sampler import CaseSampler
+from ge_emu.dialect.signature import Attr, Input, Output
+from ge_emu.dialect.source import SourceNode, import_as, imports
+from ge_emu.dialect.vector import Elementwise, VectorProgram
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import dims
+from ge_emu.graph.dims import Dim, Shape
+from ge_emu.graph.dtypes import (
+    ALL_TYPES,
+    BOOL,
+    CARRIED,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INDEX_TYPES,
+    INT32,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+)
+from ge_emu.graph.tensor import Tensor, Unknown, holds
+
+Array = np.ndarray
+Case = dict[str, Any]
+
+__all__ = [
+    "ALL_TYPES",
+    "BOOL",
+    "CARRIED",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOATS",
+    "INDEX_TYPES",
+    "INT32",
+    "INT64",
+    "INTEGERS",
+    "NUMBERS",
+    "Array",
+    "Attr",
+    "Case",
+    "CaseSampler",
+    "Dim",
+    "Elementwise",
+    "Emitter",
+    "GeError",
+    "Input",
+    "Op",
+    "OpNode",
+    "Output",
+    "Role",
+    "Shape",
+    "SourceNode",
+    "Tensor",
+    "Unknown",
+    "VectorProgram",
+    "Writer",
+    "dims",
+    "holds",
+    "import_as",
+    "imports",
+]

@@ -1,0 +1,235 @@
+"""An op definition bound to a node: its shape inference and its evaluation with numpy."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError, Unsupported
+from ge_emu.base.limits import MAX_TENSOR_ELEMENTS
+from ge_emu.dialect.op import Role, find_op
+from ge_emu.dialect.signature import Attr, Input, Output
+from ge_emu.graph import dims
+from ge_emu.graph.dtypes import FLOAT64, FLOATS, INDEX_TYPES, DType, onnx_type, parse_dtype, store
+from ge_emu.graph.graphs import attribute_values, blaming
+from ge_emu.graph.layouts import Layout, parse_layout
+from ge_emu.graph.tensor import KNOWN, Tensor, Unknown, dtype_of, holds
+
+# Inference computes tensors up to this size, since later shapes may depend on them.
+_SMALL = 64
+
+
+class OpNode:
+    """A GE node, seen through its op's definition.
+
+    It reads the node when it is made, so make a new one after an edit. `inputs` has an entry for
+    each port: a Tensor, None for an absent one, or a list for a list port.
+    """
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+        with blaming(self.node):
+            self.op = find_op(node.op_type)(attribute_values(node))
+            self.signature, self.op_type, self.attrs = (
+                self.op.signature,
+                node.op_type,
+                self.op.attrs,
+            )
+            self.input_ports = self._input_ports()
+            self.input_layouts = self._layouts("input_layouts", len(node.inputs))
+            self.output_layouts = self._layouts("output_layouts", len(node.outputs))
+        if node.outputs and (dtype := dtype_of(node.outputs[0])) is not None:
+            self.op.result_dtype = dtype
+
+    def _layouts(self, name: str, count: int) -> list[Layout | None]:
+        layouts = [parse_layout(text) for text in self.op.attrs[name]]
+        return layouts + [None] * (count - len(layouts))
+
+    def _input_ports(self) -> list[Input]:
+        """The port of each input, with lists flattened."""
+        ports, given = self.signature.inputs, len(self.node.inputs)
+        lengths = iter(self.op.attrs["list_lengths"])
+        rest = given - len(ports) + 1
+        flat = [p for p in ports for _ in range(next(lengths, rest) if p.many else 1)]
+        if given > len(flat):
+            raise GeError(f"it takes at most {len(flat)} inputs, but has {given}")
+        return flat
+
+    def by_port(self, flat: Sequence[Any]) -> list[Any]:
+        padded = [*flat, *[None] * (len(self.input_ports) - len(flat))]
+        grouped: list[Any] = []
+        for port in self.signature.inputs:
+            members = [item for item, owner in zip(padded, self.input_ports) if owner is port]
+            grouped.append(members if port.many else members[0])
+        return grouped
+
+    @functools.cached_property
+    def flat_inputs(self) -> list[Tensor | None]:
+        given = zip(self.node.inputs, self.input_layouts, self.input_ports)
+        return [
+            Tensor(value, layout, port.rank) if value else None for value, layout, port in given
+        ]
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        return self.by_port(self.flat_inputs)
+
+    @property
+    def ports(self) -> dict[str, Any]:
+        """`inputs`, by the ports' names."""
+        return {port.name: given for port, given in zip(self.signature.inputs, self.inputs)}
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [Tensor(*pair) for pair in zip(self.node.outputs, self.output_layouts)]
+
+    @property
+    def output_ports(self) -> list[Output]:
+        def count(port: Output) -> int:
+            if isinstance(port.count, Attr):
+                return self.op.attrs[port.count.name]
+            return self.input_ports.count(port.count) if port.many else 1
+
+        return [port for port in self.signature.outputs for _ in range(count(port))]
+
+    def flat_results(self, results: Any) -> list[Any]:
+        """What a method of the op returned, with one entry for each output."""
+        ports = self.signature.outputs
+        per_port = [results] if len(ports) == 1 else list(results)
+        flat = [
+            item
+            for port, entry in zip(ports, per_port)
+            for item in (entry if port.many else [entry])
+        ]
+        if len(per_port) != len(ports) or len(flat) != len(self.output_ports):
+            raise GeError(f"the definition must give {len(self.output_ports)} outputs")
+        return flat
+
+    def _check_inputs(self) -> dict[Input, DType]:
+        dtypes: dict[Input, DType] = {}
+        padded = self.flat_inputs + [None] * len(self.input_ports)
+        for port, tensor in zip(self.input_ports, padded):
+            if tensor is None:
+                if not port.optional:
+                    raise GeError(f"input {port.name} is missing")
+                continue
+            dtype = dtype_of(tensor.source)
+            if dtype is None or dtype not in port.dtypes:
+                raise Unsupported(f"input {port.name} cannot be {dtype or tensor.source.type}")
+            expected = dtypes.setdefault(port.like or port, dtype)
+            if dtype != expected:
+                raise GeError(f"input {port.name} is {dtype}, but must be {expected} like the rest")
+            dtypes[port] = dtype
+            if port.rank is not None and tensor.rank != port.rank:
+                shape = dims.show(tensor.shape)
+                raise GeError(f"input {port.name} must have rank {port.rank}, but is {shape}")
+        return dtypes
+
+    def _output_dtype(self, port: Output, input_dtypes: dict[Input, DType]) -> DType:
+        dtype: Any = input_dtypes[port.like] if port.like and port.dtype is None else port.dtype
+        if isinstance(dtype, Attr):
+            dtype = self.op.attrs[dtype.name]
+        override = self.op.attrs["result_dtype"]
+        return parse_dtype(override) if override and dtype in FLOATS else dtype
+
+    def retype(self) -> None:
+        """Set the outputs' dtypes from the inputs', and leave their shapes."""
+        with blaming(self.node):
+            input_dtypes = self._check_inputs()
+            ports = self.output_ports
+            if not 0 < len(self.node.outputs) <= len(ports):
+                raise GeError(f"it has {len(ports)} outputs, not {len(self.node.outputs)}")
+            for value, port in zip(self.node.outputs, ports):
+                dtype = self._output_dtype(port, input_dtypes)
+                if dtype_of(value) is None or dtype != dtype_of(value):
+                    value.type = ir.TensorType(onnx_type(dtype))
+                    value.meta.pop(KNOWN, None)
+        self.op.result_dtype = self.outputs[0].dtype
+
+    def infer(self) -> None:
+        """Set the type, the shape and any known contents of the node's outputs."""
+        self.retype()
+        with blaming(self.node):
+            try:
+                shapes = self.flat_results(self.op.infer(*self.inputs))
+            except Unknown:
+                shapes = [None] * len(self.node.outputs)
+            for value, shape, layout in zip(self.node.outputs, shapes, self.output_layouts):
+                if shape is not None:
+                    shape = tuple(map(dims.simple, shape))
+                    if any(isinstance(size, int) and size < 0 for size in shape):
+                        raise GeError(f"its output would have shape {dims.show(shape)}")
+                    if math.prod(n for n in shape if isinstance(n, int)) > MAX_TENSOR_ELEMENTS:
+                        raise GeError(
+                            f"its output {dims.show(shape)} is past the limit of a tensor's size"
+                        )
+                    shape = layout.stored_shape(shape) if layout else shape
+                value.shape = None if shape is None else dims.to_ir(shape, value.name)
+                value.meta.pop(KNOWN, None)
+        with contextlib.suppress(Unknown):
+            for value, contents in zip(self.node.outputs, self._small_contents()):
+                value.meta[KNOWN] = contents
+
+    @property
+    def is_native(self) -> bool:
+        return holds(lambda: self.op.is_native(*self.inputs))
+
+    def _small_contents(self) -> list[np.ndarray]:
+        small = all(dims.is_static(t.size) and t.size <= _SMALL for t in self.outputs)
+        if self.op.stateful or not small:
+            raise Unknown
+        if from_shapes := getattr(self.op, "from_shapes", None):
+            return [self._as_contents(from_shapes(*self.inputs))]
+        tensors = [tensor for tensor in self.flat_inputs if tensor]
+        if not tensors or not all(dims.is_static(t.size) and t.size <= _SMALL for t in tensors):
+            raise Unknown
+        arrays = [tensor and tensor.contents for tensor in self.flat_inputs]
+        if all(array is None or array.dtype != object for array in arrays):
+            return self.evaluate(
+                [None if t is None else Tensor(t.source).value for t in self.flat_inputs]
+            )
+        if not self.op.computes_shapes or self.op.result_dtype not in INDEX_TYPES:
+            raise Unknown
+        try:
+            return [self._as_contents(self.op.reference(*self.by_port(arrays)))]
+        except (TypeError, IndexError):  # a symbolic size where the op needs a number
+            raise Unknown from None
+
+    def _as_contents(self, sizes: Any) -> np.ndarray:
+        array = np.asarray(sizes, dtype=object)
+        return array.astype(self.op.result_dtype) if dims.is_static(*array.flat) else array
+
+    def reference_arguments(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:
+        def prepare(array: np.ndarray | None, layout: Layout | None) -> np.ndarray | None:
+            if array is None:
+                return None
+            array = layout.unpack(array) if layout else array
+            if self.op.role is Role.ARITHMETIC and array.dtype in FLOATS:
+                return array.astype(FLOAT64)
+            # The caller's memory, or a weight: a careless reference must not write to it.
+            array = array.view()
+            array.flags.writeable = False
+            return array
+
+        return self.by_port(list(map(prepare, arrays, self.input_layouts)))
+
+    def compute(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:
+        """The reference's results, before they are rounded."""
+        with blaming(self.node), np.errstate(all="ignore"):
+            results = self.flat_results(self.op.reference(*self.reference_arguments(arrays)))
+            if any(result is None for result in results):
+                raise GeError("its reference returned None")
+            return results
+
+    def evaluate(self, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        """Run the reference under the numeric contract."""
+        stored = []
+        for result, tensor in zip(self.compute(arrays), self.outputs):
+            with blaming(self.node):
+                array = store(result, tensor.dtype, self.op.attrs["overflow"])
+                stored.append(tensor.layout.pack(array) if tensor.layout else array)
+        return stored

@@ -1,0 +1,107 @@
+"""Each op as an ONNX schema, so that onnx.checker and onnx.shape_inference see through it."""
+
+import atexit
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+# On import it indexes all schemas by bare name, and fails if ours, such as Relu, are among them.
+import onnx.reference
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Op
+from ge_emu.graph.dtypes import ALL_TYPES, DType, onnx_type
+from ge_emu.graph.graphs import DOMAIN
+from ge_emu.graph.tensor import Unknown
+
+_Option = OpSchema.FormalParameterOption
+
+
+def register_schema(op: type[Op]) -> None:
+    signature = op.signature
+    constraints: list[tuple[str, list[str], str]] = []
+
+    def parameter(name: str, dtypes: Sequence[DType], option: Any) -> OpSchema.FormalParameter:
+        names = [f"tensor({onnx_type(dtype).name.lower()})" for dtype in dtypes or ALL_TYPES]
+        constraints.append((f"T{len(constraints)}", names, ""))
+        return OpSchema.FormalParameter(
+            name, constraints[-1][0], param_option=option, is_homogeneous=False, min_arity=0
+        )
+
+    def parameters(ports: Sequence[Any], name: str) -> list[OpSchema.FormalParameter]:
+        if any(port.many for port in ports[:-1]):
+            return [parameter(name, ALL_TYPES, _Option.Variadic)]
+        return [parameter(p.name, getattr(p, "dtypes", ALL_TYPES), _option(p)) for p in ports]
+
+    schema = OpSchema(
+        signature.name,
+        DOMAIN,
+        1,
+        inspect.getdoc(op) or "",
+        inputs=parameters(signature.inputs, "inputs"),
+        outputs=parameters(signature.outputs, "outputs"),
+        type_constraints=constraints,
+        attributes=[
+            OpSchema.Attribute(
+                name, getattr(OpSchema.AttrType, attr.onnx_kind.name), required=attr.required
+            )
+            for name, attr in op.declared.items()
+        ],
+    )
+    schema.set_type_and_shape_inference_function(
+        lambda context: _infer(signature.name, list(op.declared), context)
+    )
+    if onnx.defs.has(signature.name, DOMAIN):
+        onnx.defs.deregister_schema(signature.name, 1, DOMAIN)
+    onnx.defs.register_schema(schema)
+
+
+@atexit.register
+def _deregister_schemas() -> None:
+    """Older onnx releases crash as they free Python's callbacks after Python has ended."""
+    for schema in onnx.defs.get_all_schemas():
+        if schema.domain == DOMAIN:
+            onnx.defs.deregister_schema(schema.name, 1, DOMAIN)
+
+
+def _option(port: Any) -> Any:
+    if port.many:
+        return _Option.Variadic
+    return _Option.Optional if getattr(port, "optional", False) else _Option.Single
+
+
+def _infer(op_type: str, attribute_names: list[str], context: Any) -> None:
+    def given(index: int) -> ir.Value | None:
+        if not context.has_input(index):
+            return None
+        proto, data = context.get_input_type(index), context.get_input_data(index)
+        is_loaded = data is not None and not onnx.external_data_helper.uses_external_data(data)
+        return ir.Value(
+            type=ir.serde.deserialize_type_proto_for_type(proto),
+            shape=ir.serde.deserialize_type_proto_for_shape(proto),
+            const_value=ir.serde.deserialize_tensor(data) if is_loaded else None,
+        )
+
+    protos = filter(None, map(context.get_attribute, attribute_names))
+    node = ir.Node(
+        DOMAIN,
+        op_type,
+        map(given, range(context.get_num_inputs())),
+        list(map(ir.serde.deserialize_attribute, protos)),
+        num_outputs=context.get_num_outputs(),
+        name=context.get_display_name(),
+    )
+    try:
+        with contextlib.suppress(Unknown):
+            OpNode(node).infer()
+    except GeError as error:
+        raise onnx.shape_inference.InferenceError(str(error)) from error
+    for index, value in enumerate(node.outputs):
+        if value.type is not None:
+            context.set_output_type(index, ir.serde.serialize_value(value, name="output").type)

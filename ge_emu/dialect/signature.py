@@ -1,0 +1,210 @@
+"""Ports and attributes: the part of an op that GE's REG_OP declares."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import GenericAlias
+from typing import Any, Generic, TypeVar, get_args, overload
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError, Unsupported
+from ge_emu.graph.dtypes import ALL_TYPES, FLOAT32, GE_CODES, DType, converted, parse_dtype
+
+T = TypeVar("T")
+
+_ONNX_KINDS: dict[Any, ir.AttributeType] = {
+    int: ir.AttributeType.INT,
+    bool: ir.AttributeType.INT,
+    np.dtype: ir.AttributeType.INT,
+    float: ir.AttributeType.FLOAT,
+    str: ir.AttributeType.STRING,
+    np.ndarray: ir.AttributeType.TENSOR,
+    list[int]: ir.AttributeType.INTS,
+    list[bool]: ir.AttributeType.INTS,
+    list[np.dtype]: ir.AttributeType.INTS,
+    list[float]: ir.AttributeType.FLOATS,
+    list[str]: ir.AttributeType.STRINGS,
+    list[list[int]]: ir.AttributeType.TENSORS,
+}
+
+
+class _Named:
+    name = ""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.name or name
+
+
+class Attr(_Named, Generic[T]):
+    """An attribute. Its kind is its default's, unless given. On an op it reads as its value."""
+
+    def __init__(
+        self,
+        default: T | None = None,
+        *,
+        kind: type[T] | None = None,
+        choices: Sequence[T] = (),
+        onnx: str = "",
+        name: str = "",
+    ) -> None:
+        self.kind: Any = kind or _kind_of(default)
+        if self.kind not in _ONNX_KINDS:
+            raise GeError(f"an attribute cannot be of kind {self.kind}")
+        self.name, self.choices, self.onnx = name, tuple(choices), onnx
+        self.default = None if default is None else self.convert(default)
+
+    @overload
+    def __get__(self, op: None, owner: type) -> "Attr[T]": ...
+    @overload
+    def __get__(self, op: object, owner: type) -> T: ...
+    def __get__(self, op: object, owner: type) -> Any:
+        return self if op is None else vars(op)["attrs"][self.name]
+
+    @property
+    def required(self) -> bool:
+        return self.default is None
+
+    @property
+    def kind_name(self) -> str:
+        return str(self.kind).replace("numpy.", "") if get_args(self.kind) else self.kind.__name__
+
+    @property
+    def onnx_kind(self) -> ir.AttributeType:
+        return _ONNX_KINDS[self.kind]
+
+    def convert(self, value: Any) -> T:
+        try:
+            result = _convert(value, self.kind)
+        except (TypeError, ValueError, OverflowError):
+            raise GeError(f"attribute {self.name} takes {self.kind_name}, not {value!r}") from None
+        if self.choices and result not in self.choices:
+            choices = ", ".join(map(str, self.choices))
+            raise Unsupported(f"attribute {self.name} is {value!r}; the choices are: {choices}")
+        return result
+
+    def to_ir(self, value: Any) -> ir.Attr:
+        if self.kind is np.ndarray:
+            value = ir.tensor(value)
+        elif self.kind == list[list[int]]:
+            value = [ir.tensor(np.array(row, np.int64)) for row in value]
+        else:
+            value = plain(value)
+        return ir.Attr(self.name, self.onnx_kind, value)
+
+
+def plain(value: Any) -> Any:
+    """An attribute's value in the types that ONNX and JSON have."""
+    if isinstance(value, np.dtype):
+        return GE_CODES[value.name]
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return int(value) if isinstance(value, bool) else value
+
+
+def _kind_of(default: Any) -> Any:
+    if isinstance(default, list | tuple) and default:
+        return list[_kind_of(default[0])]  # type: ignore[misc]
+    return np.dtype if isinstance(default, np.dtype) else type(default)
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    if type(value) is kind and kind is not float:
+        return value
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    if isinstance(kind, GenericAlias):
+        if isinstance(value, str):
+            raise TypeError
+        (inner,) = kind.__args__
+        return [x if type(x) is inner is not float else _convert(x, inner) for x in value]
+    if kind is np.dtype:
+        return parse_dtype(value)
+    if kind is np.ndarray:
+        return np.asarray(value)
+    if isinstance(value, str) != (kind is str) or (kind in (int, bool) and int(value) != value):
+        raise TypeError
+    # ONNX keeps float attributes in fp32: a model must compute the same before and after saving.
+    return float(converted(float(value), FLOAT32)) if kind is float else kind(value)
+
+
+class Input(_Named):
+    """An input port.
+
+    `like` ties its dtype to an earlier port's. `many` makes it a list. A `parameter` keeps its
+    dtype in every precision mode. A `weight` is a constant in real models, and so in tests.
+    """
+
+    def __init__(
+        self,
+        dtypes: Iterable[Any] = ALL_TYPES,
+        *,
+        like: "Input | None" = None,
+        rank: int | None = None,
+        optional: bool = False,
+        many: bool = False,
+        parameter: bool = False,
+        weight: bool = False,
+        name: str = "",
+    ) -> None:
+        self.dtypes: tuple[DType, ...] = like.dtypes if like else tuple(map(np.dtype, dtypes))
+        self.like, self.rank, self.optional, self.many = like, rank, optional, many
+        self.parameter, self.weight, self.name = parameter, weight, name
+
+
+class Output(_Named):
+    """An output port, with the dtype of the input it is `like`, or `dtype` (fixed, or an Attr).
+
+    Where the op has no `infer`, the shape is that input's too. `count`, an int attribute or a
+    list input, makes the port a list of that length.
+    """
+
+    def __init__(
+        self, dtype: Any = None, *, like: Input | None = None, count: Any = None, name: str = ""
+    ) -> None:
+        if dtype is None and like is None:
+            raise GeError("an Output needs a dtype, or an input that it is like")
+        self.dtype = dtype if dtype is None or isinstance(dtype, Attr) else np.dtype(dtype)
+        self.like, self.count, self.name = like, count, name
+
+    @property
+    def many(self) -> bool:
+        return self.count is not None
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    attributes: tuple[Attr[Any], ...]
+
+    @property
+    def counted_inputs(self) -> list[Input]:
+        """ONNX allows one list, at the end. Any other needs its length in an attribute."""
+        lists = [port for port in self.inputs if port.many]
+        return [] if lists == list(self.inputs[-1:]) else lists
+
+    def spread(self, items: Sequence[Any], names: Sequence[object] = ()) -> dict[str, Any]:
+        """Inputs by port, from a flat list. A list port takes what the later ports leave.
+
+        The items' `names` may be anything, except those of other ports than they come to.
+        """
+        known = [port.name for port in self.inputs]
+        for port_name, given in self.spread(names).items() if any(names) else ():
+            for name in given if isinstance(given, list) else [given]:
+                if name != port_name and name in known:
+                    raise GeError(
+                        f"the input named {name} is in the place of {port_name}: "
+                        f"{self.name} takes {', '.join(known)}, in that order"
+                    )
+        ports, rest = {}, list(items)
+        for position, port in enumerate(self.inputs):
+            taken = len(rest) - (len(self.inputs) - position - 1) if port.many else 1
+            members, rest = rest[:taken], rest[taken:]
+            ports[port.name] = members if port.many else next(iter(members), None)
+        if any(item is not None for item in rest):
+            raise GeError(f"{self.name} takes {len(self.inputs)} inputs here")
+        return ports

@@ -1,0 +1,111 @@
+"""Adding GE nodes to a graph. The importer and every pass, users' too, write through this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Op, find_op, flatten
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.graphs import DOMAIN, blaming
+from ge_emu.graph.tensor import Tensor
+
+
+def set_attributes(node: ir.Node, attrs: Mapping[str, Any]) -> None:
+    op = find_op(node.op_type)
+    for name, value in attrs.items():
+        if name not in op.unmodelled:
+            node.attributes[name] = op.declared[name].to_ir(op.declared[name].convert(value))
+
+
+class Writer:
+    """Writes nodes that stand for the source nodes in `origin`, ahead of `before` or at the end."""
+
+    def __init__(
+        self, graph: ir.Graph, name: str, origin: Sequence[str] = (), before: ir.Node | None = None
+    ) -> None:
+        self.graph, self.name, self.origin, self.before = graph, name, origin, before
+        self.written: list[ir.Node] = []
+
+    @classmethod
+    def replacing(cls, *nodes: ir.Node) -> "Writer":
+        """For a replacement of `nodes`, given in graph order. It takes the first one's name."""
+        last = nodes[-1]
+        return cls(graphs.graph_of(last), nodes[0].name or "", graphs.origin(*nodes), last)
+
+    def constant(self, array: Any) -> Tensor:
+        return Tensor(edits.add_constant(self.graph, np.asarray(array), f"{self.name}:constant"))
+
+    def add(self, op: type[Op] | str, /, *inputs: Any, **attrs: Any) -> Any:
+        """Add a node and infer it. Gives a Tensor, or a list of them for several outputs.
+
+        There is an input for each port: a Tensor, a value, an array or a tuple of ints (which
+        become constants), None, or a list of those for a list port.
+        """
+        definition = find_op(op) if isinstance(op, str) else op
+        signature = definition.signature
+        attrs = {name: value for name, value in attrs.items() if value is not None}
+        if signature.counted_inputs:
+            attrs["list_lengths"] = [len(x) for x, p in zip(inputs, signature.inputs) if p.many]
+        values = [self._value(item) for item in flatten(inputs)]
+        while values and values[-1] is None:
+            values.pop()
+        node = ir.Node(DOMAIN, signature.name, values, num_outputs=0, name=self.name)
+        self.place(node)
+        with blaming(node):
+            definition(attrs)
+            set_attributes(node, attrs)
+        node.resize_outputs(len(OpNode(node).output_ports))
+        for index, value in enumerate(node.outputs):
+            value.name = f"{self.name}:{len(self.written) - 1}:{index}"
+        bound = OpNode(node)
+        bound.infer()
+        several = len(signature.outputs) > 1 or signature.outputs[0].many
+        return bound.outputs if several else bound.outputs[0]
+
+    def like(self, node: OpNode, **changes: Any) -> Any:
+        """Add a node like this one, with other values for some of its ports and attributes."""
+        inputs = [changes.pop(name, given) for name, given in node.ports.items()]
+        return self.add(type(node.op), *inputs, **(graphs.attribute_values(node.node) | changes))
+
+    def place(self, node: ir.Node) -> None:
+        if self.origin:
+            graphs.set_origin(node, self.origin)
+        if self.before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.before, node)
+        self.written.append(node)
+
+    def _value(self, item: Any) -> ir.Value | None:
+        if item is None or isinstance(item, ir.Value):
+            return item
+        if isinstance(item, tuple):
+            item = np.array(item, np.int64)
+        return (item if isinstance(item, Tensor) else self.constant(item)).source
+
+    def replace(self, old: ir.Value, new: Tensor | ir.Value) -> None:
+        """Point every reader of `old` at `new`. A graph's output keeps its name."""
+        value = new.source if isinstance(new, Tensor) else new
+        if old.is_graph_output():
+            if not can_become_output(value, self.graph):
+                value = self.add("Identity", value).source
+            value.name = old.name
+        elif value.producer() in self.written:
+            value.name = old.name
+        if graphs.SOURCE_TENSOR in old.metadata_props and value.producer() in self.written:
+            value.metadata_props[graphs.SOURCE_TENSOR] = old.metadata_props[graphs.SOURCE_TENSOR]
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+
+    def finish(self, nodes: Sequence[ir.Node], result: Tensor) -> None:
+        """Put `result` in the place of the last node's output, and remove all the nodes."""
+        self.replace(nodes[-1].outputs[0], result)
+        inputs = [value for node in nodes for value in graphs.present_inputs(node)]
+        edits.remove(*nodes)
+        edits.release(*inputs)
+
+
+def can_become_output(value: ir.Value, graph: ir.Graph) -> bool:
+    return value.producer() is not None and value.graph is graph and not value.is_graph_output()

@@ -1,0 +1,1 @@
+"""Graphs of any nodes: dtypes, sizes, layouts, tensors, edits, and standard ONNX."""

@@ -1,0 +1,117 @@
+"""Edits that keep a graph consistent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.graph.graphs import all_graphs, graph_of, is_control_flow, is_used, origin, subgraphs
+
+
+def constant_value(array: np.ndarray, name: str) -> ir.Value:
+    tensor: ir.TensorProtocol
+    if array.dtype.kind in "OS":
+        tensor = ir.StringTensor(array.astype(object), shape=ir.Shape(array.shape), name=name)
+    else:
+        tensor = ir.Tensor(np.asarray(array, order="C"), name=name)
+    return ir.Value(
+        name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape)
+    )
+
+
+def add_constant(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:
+    return _register(graph, constant_value(array, name))
+
+
+def shared_constant(graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir.Value:
+    """A constant that holds this very tensor, and so all that was derived from it."""
+    if name in graph.initializers and graph.initializers[name].const_value is tensor:
+        return graph.initializers[name]
+    type_, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    return _register(graph, ir.Value(name=name, const_value=tensor, type=type_, shape=shape))
+
+
+def _register(graph: ir.Graph, value: ir.Value) -> ir.Value:
+    if value.name in graph.initializers:
+        value.name = f"{value.name}_{len(graph.initializers)}"
+    while value.name in graph.initializers:
+        value.name = f"{value.name}_"
+    graph.register_initializer(value)
+    return value
+
+
+def expose(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
+    graph.outputs.extend(value for value in dict.fromkeys(values) if not value.is_graph_output())
+
+
+def remove(*nodes: ir.Node) -> None:
+    for node in nodes:
+        for inner in [node, *(n for body in subgraphs(node) for n in body.all_nodes())]:
+            for index in range(len(inner.inputs)):
+                inner.replace_input_with(index, None)
+        graph_of(node).remove(node)
+
+
+def release(*values: ir.Value) -> None:
+    """Drop those that are constants with no reader left, so their memory goes at once."""
+    for value in values:
+        if value.is_initializer() and value.graph is not None and not is_used(value):
+            del value.graph.initializers[value.name or ""]
+
+
+def hand_over(old: ir.Value, new: ir.Value) -> None:
+    """`new` is made from `old`, and now takes its place for every other reader."""
+    for reader, index in old.uses():
+        if reader is not new.producer():
+            reader.replace_input_with(index, new)
+    hand_over_output(old, new)
+
+
+def hand_over_output(old: ir.Value, new: ir.Value) -> None:
+    if old.is_graph_output() and old.graph is not None:
+        old.graph.outputs[:] = [new if value is old else value for value in old.graph.outputs]
+        old.name, new.name = new.name, old.name
+
+
+def remove_dead_nodes(graph: ir.Graph) -> int:
+    removed = 0
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            remove(node)
+            removed += 1
+        elif is_control_flow(node):
+            removed += sum(map(remove_dead_nodes, subgraphs(node)))
+    return removed
+
+
+def remove_unused_constants(graph: ir.Graph) -> None:
+    for scope in all_graphs(graph):
+        for name in [name for name, value in scope.initializers.items() if not is_used(value)]:
+            del scope.initializers[name]
+
+
+def make_names_unique(graph: ir.Graph) -> None:
+    """Across all scopes. The model's inputs and outputs, then source nodes, keep their names."""
+    scopes = [graph, *graph.subgraphs()]
+    nodes = [node for scope in scopes for node in scope]
+    values = [*graph.inputs, *graph.outputs]
+    values += [v for scope in scopes for v in (*scope.inputs, *scope.initializers.values())]
+    values += [v for node in nodes for v in node.outputs if v.name or is_used(v)]
+    rename_duplicates(dict.fromkeys(values))
+    rename_duplicates(sorted(nodes, key=lambda node: node.name not in origin(node)))
+
+
+def rename_duplicates(items: Iterable[ir.Node] | Iterable[ir.Value]) -> None:
+    everything: list[Any] = list(items)
+    taken = {item.name for item in everything}
+    repeats: dict[str, int] = {}
+    for item in everything:
+        stem = item.name
+        if stem not in repeats:
+            repeats[stem] = 0
+            continue
+        while (name := f"{stem}_{repeats[stem]}") in taken:
+            repeats[stem] += 1
+        taken.add(name)
+        item.name = name

@@ -1,0 +1,186 @@
+"""Questions about a graph: where a node came from, what it reads, and what reads it."""
+
+import contextlib
+import gc
+import json
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.graph.tensor import Unknown
+
+DOMAIN = "ge_emu"  # of GE's ops
+
+# Keys in `metadata_props`, which are saved with the model.
+ORIGIN = "ge_emu.origin"  # on a node: the source nodes it stands for, as a JSON list
+SOURCE_TENSOR = "ge_emu.tensor"  # on a value: the source model's name for it
+ENGINE = "ge_emu.engine"  # on a node that does not run on the AI Core
+KERNEL = "ge_emu.kernel"  # equal on the nodes that the chip runs as one kernel
+OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an attribute
+CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
+WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
+
+# Keys in `meta`, which last for one compile.
+STATED_NAME = "ge_emu.stated_name"  # on a source node that was given a name: the file's, if any
+OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
+
+AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
+
+
+@contextlib.contextmanager
+def collecting_first(graph: ir.Graph) -> Iterator[None]:
+    """For work on a large graph, Python's cycle collector runs once, ahead of it.
+
+    Graphs are cycles, so nothing else frees the weights of a model that was dropped. During the
+    work, it would walk the growing graph again and again.
+    """
+    weights = (value.const_value for value in graph.initializers.values())
+    is_large = len(graph) > 1000 or sum(w.size for w in weights if w is not None) > 2**20
+    if not (is_large and gc.isenabled()):
+        yield
+        return
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def is_ge(node: ir.Node | None, *op_types: str) -> bool:
+    if node is None or node.domain != DOMAIN:
+        return False
+    return not op_types or node.op_type in op_types
+
+
+def is_control_flow(node: ir.Node) -> bool:
+    return node.domain == "" and node.op_type in ("If", "Loop", "Scan")
+
+
+def origin(*nodes: ir.Node) -> list[str]:
+    names = (name for node in nodes for name in json.loads(node.metadata_props.get(ORIGIN, "[]")))
+    return list(dict.fromkeys(names))
+
+
+def source_name(node: ir.Node) -> str:
+    """The one source node to name when speaking of this node."""
+    names = origin(node)
+    return names[0] if names and node.name not in names else node.name or ""
+
+
+def set_origin(node: ir.Node, names: Iterable[str]) -> None:
+    node.metadata_props[ORIGIN] = json.dumps(list(names))
+
+
+def is_inserted(node: ir.Node | None, op_type: str) -> bool:
+    """Whether it is a Cast or a TransData that a pass added, and that stands for no source node."""
+    return node is not None and is_ge(node, op_type) and ORIGIN not in node.metadata_props
+
+
+def label(node: ir.Node) -> str:
+    return f"node {node.name!r} ({node.op_type})"
+
+
+@contextlib.contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    """Put the node's name on whatever its definition raises. Users write definitions too."""
+    try:
+        yield
+    except Unknown:
+        raise
+    except GeError as error:
+        raise error_at(node, error) from error.__cause__
+    except Exception as error:
+        raise error_at(node, f"{type(error).__name__}: {error}") from error
+
+
+def unknown_input(graph: ir.Graph, what: str, name: str, code: str | None = None) -> GeError:
+    if name in json.loads(graph.metadata_props.get(CONSTANT_INPUTS, "[]")):
+        return GeError(
+            f"the input {name!r} has an initializer, so atc makes it a constant: "
+            "to feed it, remove that initializer from the model",
+            code=code,
+        )
+    return unknown_name(what, name, (value.name or "" for value in graph.inputs), code)
+
+
+def qualified_type(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}".removeprefix("::")
+
+
+def output_ranks(graph: ir.Graph) -> dict[str, int]:
+    return {
+        value.name or "": len(value.shape) for value in graph.outputs if value.shape is not None
+    }
+
+
+def error_at(node: ir.Node, reason: object) -> GeError:
+    error = reason if isinstance(reason, GeError) else GeError(reason)
+    return error.at(label(node), node=source_name(node))
+
+
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    return {name: attr.value for name, attr in node.attributes.items()}
+
+
+def graph_of(node: ir.Node) -> ir.Graph:
+    assert isinstance(node.graph, ir.Graph)
+    return node.graph
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph, then the bodies of its If, Loop and Scan nodes."""
+    yield graph
+    for node in graph:
+        if is_control_flow(node):
+            for body in subgraphs(node):
+                yield from all_graphs(body)
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [node for scope in all_graphs(graph) for node in scope]
+
+
+def present_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and what its bodies read from outside themselves."""
+    found = present_inputs(node)
+    for body in subgraphs(node):
+        found += [v for inner in body for v in values_read(inner) if v.graph is not body]
+    return found
+
+
+def downstream(graph: ir.Graph, nodes: Collection[ir.Node]) -> set[ir.Value]:
+    """What the nodes give, and all that depends on it."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        if node in nodes or not found.isdisjoint(values_read(node)):
+            found.update(node.outputs)
+    return found
+
+
+def is_blamed(node: ir.Node, error: GeError) -> bool:
+    """Whether the error is about the node, or about one in its bodies."""
+    members = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+    return any(error.node in (member.name, source_name(member)) for member in members)
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value, if nothing else can see it."""
+    consumers = value.consumers()
+    if len(consumers) != 1 or value.is_graph_output() or consumers[0].graph is not value.graph:
+        return None
+    return consumers[0]

@@ -1,0 +1,192 @@
+"""Storage formats. Ops are defined on a tensor's meaning; a layout says how it lies in memory.
+
+All are row-major, and padded with zeros.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ge_emu.base.errors import GeError
+from ge_emu.graph import dims
+
+C0 = 16  # the last axis, but for one-byte integers, which have 32
+TILE_ROWS = 16
+PLAIN = "ND"
+# In the JSON files of msopst and atc, a type or format that marks an optional tensor as left out.
+LEFT_OUT = ("UNDEFINED", "RESERVED")
+# GE's Format enum.
+FORMAT_CODES = {"NCHW": 0, "NHWC": 1, PLAIN: 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "FRACTAL_NZ": 29}
+
+
+def plain_format(rank: int) -> str:
+    return "NCHW" if rank == 4 else PLAIN
+
+
+def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    whole = np.zeros(shape, array.dtype)
+    whole[tuple(map(slice, array.shape))] = array
+    return whole
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Channel c lies at [n, c // C0, h, w, c % C0]."""
+
+    name: ClassVar[str] = "NC1HWC0"
+    channels: int
+    c0: int = C0
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.channels}"
+
+    @property
+    def blocks(self) -> int:
+        return dims.ceil_div(self.channels, self.c0)
+
+    def stored_shape(self, shape: dims.Shape) -> dims.Shape:
+        return (shape[0], self.blocks, *shape[2:], self.c0)
+
+    def origin_shape(self, shape: dims.Shape) -> dims.Shape:
+        if len(shape) != 5 or dims.conflict(shape[1::3], (self.blocks, self.c0)):
+            raise GeError(f"{dims.show(shape)} is not {self.channels} channels in NC1HWC0")
+        return (shape[0], self.channels, *shape[2:4])
+
+    def pack(self, array: np.ndarray) -> np.ndarray:
+        batch, _, *plane = shape = dims.aligned(array.shape, 4)
+        whole = _padded(array.reshape(shape), (batch, self.blocks * self.c0, *plane))
+        return np.moveaxis(whole.reshape(batch, self.blocks, self.c0, *plane), 2, -1).copy()
+
+    def unpack(self, array: np.ndarray) -> np.ndarray:
+        batch, _, *plane = self.origin_shape(array.shape)
+        whole = np.moveaxis(array, -1, 2).reshape(batch, self.blocks * self.c0, *plane)
+        return whole[:, : self.channels]
+
+
+@dataclass(frozen=True)
+class FractalZ:
+    """A filter [out, in / groups, h, w] as the cube's tiles. Small groups share a diagonal."""
+
+    name: ClassVar[str] = "FRACTAL_Z"
+    shape: tuple[int, ...]
+    groups: int = 1
+    c0: int = C0
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != 4 or min(*self.shape, self.groups) < 1 or self.shape[0] % self.groups:
+            raise GeError(f"{list(self.shape)} is no filter of {self.groups} groups")
+
+    def __str__(self) -> str:
+        return f"{self.name}:{','.join(map(str, (*self.shape, self.groups)))}"
+
+    @property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """Groups in a matrix, matrices, and a matrix's blocks of inputs and of outputs."""
+        outputs, inputs = self.shape[0] // self.groups, self.shape[1]
+        to_fill = math.lcm(inputs, self.c0) // inputs, math.lcm(outputs, TILE_ROWS) // outputs
+        shared = min(math.lcm(*to_fill), self.groups)
+        return (
+            shared,
+            dims.ceil_div(self.groups, shared),
+            dims.ceil_div(shared * inputs, self.c0),
+            dims.ceil_div(shared * outputs, TILE_ROWS),
+        )
+
+    def stored_shape(self, shape: dims.Shape) -> dims.Shape:
+        _, matrices, c1, n1 = self._sizes
+        return (matrices * c1 * math.prod(self.shape[2:]), n1, TILE_ROWS, self.c0)
+
+    def origin_shape(self, shape: dims.Shape) -> dims.Shape:
+        dims.check_same(shape, self.stored_shape(self.shape), f"a filter in {self.name}")
+        return self.shape
+
+    def _places(self) -> list[tuple[slice, tuple[slice, ...]]]:
+        """For each place on the diagonal: the groups there, and their part of the matrices."""
+        shared, outputs, inputs = self._sizes[0], self.shape[0] // self.groups, self.shape[1]
+        return [
+            (
+                slice(e, None, shared),
+                (
+                    slice(dims.ceil_div(self.groups - e, shared)),
+                    slice(e * outputs, (e + 1) * outputs),
+                    slice(e * inputs, (e + 1) * inputs),
+                ),
+            )
+            for e in range(shared)
+        ]
+
+    def pack(self, array: np.ndarray) -> np.ndarray:
+        (_, count, c1, n1), taps = self._sizes, math.prod(self.shape[2:])
+        grouped = array.reshape(self.groups, -1, self.shape[1], taps)
+        matrices = np.zeros((count, n1 * TILE_ROWS, c1 * self.c0, taps), array.dtype)
+        for groups, place in self._places():
+            matrices[place] = grouped[groups]
+        tiles = matrices.reshape(count, -1, c1, self.c0, taps).transpose(0, 2, 4, 1, 3)
+        return tiles.reshape(self.stored_shape(self.shape))
+
+    def unpack(self, array: np.ndarray) -> np.ndarray:
+        (_, count, c1, _), taps = self._sizes, math.prod(self.origin_shape(array.shape)[2:])
+        tiles = array.reshape(count, c1, taps, -1, self.c0).transpose(0, 3, 1, 4, 2)
+        matrices = tiles.reshape(count, -1, c1 * self.c0, taps)
+        plain = np.empty(self.shape, array.dtype)
+        for groups, place in self._places():
+            plain.reshape(self.groups, -1, self.shape[1], taps)[groups] = matrices[place]
+        return plain
+
+
+@dataclass(frozen=True)
+class FractalNz:
+    """Element (m, n) of the last two axes lies at [n // C0, m // 16, m % 16, n % C0]."""
+
+    name: ClassVar[str] = "FRACTAL_NZ"
+    matrix: tuple[int, ...]  # one size is one row
+    c0: int = C0
+
+    def __str__(self) -> str:
+        return f"{self.name}:{','.join(map(str, self.matrix))}"
+
+    @property
+    def _tiles(self) -> tuple[int, int, int, int]:
+        rows, columns = dims.aligned(self.matrix, 2)
+        return dims.ceil_div(columns, self.c0), dims.ceil_div(rows, TILE_ROWS), TILE_ROWS, self.c0
+
+    def stored_shape(self, shape: dims.Shape) -> dims.Shape:
+        return (*shape[:-2], *self._tiles)
+
+    def origin_shape(self, shape: dims.Shape) -> dims.Shape:
+        dims.check_same(shape[-4:], self._tiles, f"a matrix in {self.name}")
+        return (*shape[:-4], *self.matrix)
+
+    def pack(self, array: np.ndarray) -> np.ndarray:
+        (n1, m1, m0, n0), batch = self._tiles, array.shape[:-2]
+        whole = _padded(np.atleast_2d(array), (*batch, m1 * m0, n1 * n0))
+        return np.moveaxis(whole.reshape(*batch, m1, m0, n1, n0), -2, -4).copy()
+
+    def unpack(self, array: np.ndarray) -> np.ndarray:
+        (n1, m1, m0, n0), (rows, columns) = self._tiles, dims.aligned(self.matrix, 2)
+        whole = np.moveaxis(array, -4, -2).reshape(*array.shape[:-4], m1 * m0, n1 * n0)
+        return whole[..., :rows, :columns].reshape(self.origin_shape(array.shape))
+
+
+Layout = Blocked | FractalZ | FractalNz
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_layout(text: str) -> Layout | None:
+    if text == PLAIN:
+        return None
+    name, _, rest = text.partition(":")
+    if all(part.isdecimal() for part in rest.split(",")):
+        match name, [int(part) for part in rest.split(",")]:
+            case Blocked.name, [channels]:
+                return Blocked(channels)
+            case FractalZ.name, [*shape, groups]:
+                return FractalZ(tuple(shape), groups)
+            case FractalNz.name, [rows, columns]:
+                return FractalNz((rows, columns))
+    raise GeError(f"unknown layout {text!r}")

@@ -1,0 +1,93 @@
+"""All that we know of onnxruntime's insides: its settings, private names and messages."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+from ge_emu.base import interruption
+from ge_emu.base.errors import GeError
+
+_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(m for m in vars(_pybind_state).values() if isinstance(m, type) and issubclass(m, Exception)),
+)
+# An Emitter names a node after its source node, with a number after a #.
+_FAILED_NODE = re.compile(r".*Name:'(.*)#\d+' Status Message: (.*)")
+
+
+class NoKernel(GeError):
+    """The model is valid, but onnxruntime cannot run one of its nodes in that dtype."""
+
+
+class WrongDtype(GeError):
+    """ONNX does not allow one of the model's nodes that dtype."""
+
+
+@contextlib.contextmanager
+def _as_our_errors(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        reason, kind = " ".join(str(error).split(" : ", 3)[-1].split()), GeError
+        if failed := _FAILED_NODE.search(reason):
+            raise GeError(
+                failed[2], node=failed[1], place=f"node {failed[1]!r} failed: "
+            ) from error
+        if isinstance(error, _pybind_state.NotImplemented):
+            kind = NoKernel
+        elif isinstance(error, _pybind_state.InvalidGraph) and "Type Error" in reason:
+            kind = WrongDtype
+        raise kind(reason, place=prefix) from error
+
+
+class Session:
+    """onnxruntime's rewrites may drop a rounding or merge nodes, so all of them are off."""
+
+    def __init__(self, model: ir.Model, threads: int = 1, library: str | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        # Idle workers spin, and would take the cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if library:
+            options.register_custom_ops_library(library)
+        data = ir.serde.serialize_model(model).SerializeToString()
+        with _as_our_errors("onnxruntime cannot load the model: "):
+            self._session = onnxruntime.InferenceSession(
+                data, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def output_types(self) -> Iterator[tuple[ir.DataType | None, list[int | None]]]:
+        """Each output's element type if it is a tensor, and its sizes if its rank is known."""
+        for info in self._session.get_outputs():
+            element = info.type.removeprefix("tensor(").removesuffix(")").upper()
+            sizes = [size if isinstance(size, int) else None for size in info.shape]
+            yield ir.DataType.__members__.get(element), sizes
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        interruption.running.add(options := onnxruntime.RunOptions())
+        try:
+            with _as_our_errors():
+                return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options)))
+        finally:
+            interruption.running.discard(options)
+
+
+def loads(model: ir.Model, *excuses: type[GeError]) -> bool:
+    """False if it lacks a kernel, or for one of the `excuses`. Any other fault is an error."""
+    with contextlib.suppress(NoKernel, *excuses):
+        return bool(Session(model))
+    return False
+
+
+@functools.cache
+def schemas() -> dict[tuple[str, str], Any]:
+    """Of its own ops, by domain and name."""
+    return {(s.domain, s.name): s for s in _pybind_state.get_all_operator_schema()}

@@ -1,0 +1,161 @@
+"""Standard ONNX nodes that have no GE definition: onnx and onnxruntime answer for them."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from ge_emu.base.errors import GeError
+from ge_emu.graph import dims, ort
+from ge_emu.graph.dtypes import HALVES, is_among
+from ge_emu.graph.graphs import DOMAIN, blaming, subgraphs, values_read
+from ge_emu.graph.tensor import KNOWN, Tensor, dtype_of, holds
+
+# Lowered graphs are written for this opset or later. It is the newest that ATC promises to read.
+BASE_OPSET = 18
+IR_VERSION = 10
+
+
+def run_anywhere(model: ir.Model, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+    """In onnxruntime, or where that lacks a kernel, in onnx's own evaluator."""
+    if ort.loads(model):
+        return list(ort.Session(model).run(feeds).values())
+    try:
+        evaluator = ReferenceEvaluator(ir.serde.serialize_model(model))
+        return list(map(np.asarray, evaluator.run(None, dict(feeds))))
+    except Exception as error:
+        raise GeError(f"onnx's evaluator cannot run it: {error!r}") from error
+
+
+@functools.cache
+def runnable_opset(wanted: int) -> int:
+    """`wanted`, or the newest opset below it that both onnx and onnxruntime have."""
+    x = ir.val("x", ir.DataType.FLOAT, [])
+    node = ir.node("Neg", [x])
+    for opset in range(min(wanted, onnx.defs.onnx_opset_version()), BASE_OPSET, -1):
+        with contextlib.suppress(GeError):
+            ort.Session(alone(node, {"": opset}))
+            return opset
+    return BASE_OPSET
+
+
+def onnx_schema(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    version = opsets.get(node.domain, 1)
+    if node.domain == DOMAIN or not onnx.defs.has(node.op_type, version, node.domain):
+        return None
+    return onnx.defs.get_schema(node.op_type, version, node.domain)
+
+
+def any_schema(node: ir.Node, opsets: Mapping[str, int]) -> Any:
+    """ONNX's schema, or that of one of onnxruntime's own ops; None for an unknown op."""
+    schema = onnx_schema(node, opsets)
+    if schema or onnx.defs.has(node.op_type, node.domain):
+        return schema
+    return ort.schemas().get((node.domain, node.op_type))
+
+
+def computes_in_float32(node: ir.Node) -> bool:
+    """Whether float32 may stand in for the node's fp16 and bf16 tensors."""
+    values = [*values_read(node), *node.outputs]
+    only_tensors = all(v.type is None or isinstance(v.type, ir.TensorType) for v in values)
+    return only_tensors and not subgraphs(node) and node.op_type != "BitCast"
+
+
+def alone(
+    node: ir.Node, opsets: Mapping[str, int], *, constants: bool = False, widen: bool = False
+) -> ir.Model:
+    """A model of just this node, whose inputs follow the order of `distinct_reads`."""
+    inputs, initializers, stand_ins = [], [], {}
+    for index, value in enumerate(distinct_reads(node)):
+        name = value.name if subgraphs(node) else f"in{index}"
+        stand_in = stand_ins[value] = ir.Value(name=name, type=value.type, shape=value.shape)
+        tensor = Tensor(value)
+        if widen and is_among(dtype_of(value), HALVES):
+            stand_in.type = ir.TensorType(ir.DataType.FLOAT)
+        if constants and holds(lambda: tensor.value.size <= 1024):
+            stand_in.const_value = ir.tensor(tensor.value, name=name)
+            initializers.append(stand_in)
+        else:
+            inputs.append(stand_in)
+    outputs = [
+        ir.Value(name="" if value.name == "" else f"ge_emu.out{index}")
+        for index, value in enumerate(node.outputs)
+    ]
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        [value and stand_ins[value] for value in node.inputs],
+        node.attributes.values(),
+        outputs=outputs,
+        name=node.name,
+    )
+    graph = ir.Graph(
+        inputs,
+        [value for value in outputs if value.name],
+        nodes=[copy],
+        initializers=initializers,
+        name="alone",
+        opset_imports={domain: v for domain, v in opsets.items() if domain != DOMAIN},
+    )
+    return ir.Model(graph, ir_version=IR_VERSION)
+
+
+def distinct_reads(node: ir.Node) -> list[ir.Value]:
+    return list(dict.fromkeys(values_read(node)))
+
+
+def holds_a_map(type_: onnx.TypeProto) -> bool:
+    return type_.HasField("map_type") or type_.sequence_type.elem_type.HasField("map_type")
+
+
+def infer(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    model = alone(node, opsets, constants=True)
+    outputs = [value for value in node.outputs if value.name != ""]
+    inferred = onnx.shape_inference.infer_shapes(ir.serde.serialize_model(model)).graph.output
+    for value, info in zip(outputs, inferred):
+        value.meta.pop(KNOWN, None)
+        if holds_a_map(info.type):
+            continue
+        value.type = ir.serde.deserialize_type_proto_for_type(info.type) or value.type
+        shape = ir.serde.deserialize_type_proto_for_shape(info.type)
+        # onnx numbers the sizes it cannot name from zero in every model.
+        value.shape = shape and dims.to_ir(
+            (None if str(dim).startswith("unk__") else dim for dim in dims.from_ir(shape)),
+            value.name,
+        )
+    if all(value.type for value in outputs):
+        return
+    with blaming(node):
+        session = ort.Session(model)
+    for value, (element, sizes) in zip(outputs, session.output_types()):
+        if value.type is None and element is not None:
+            value.type = ir.TensorType(element)
+            value.shape = dims.to_ir(sizes, value.name) if sizes else None
+
+
+class Runner:
+    """Runs one standard node on numpy arrays. Floats come back unrounded, in float32."""
+
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int]) -> None:
+        self._node, self._widen = node, computes_in_float32(node)
+        self._kept = [value.name != "" for value in node.outputs]
+        model = alone(node, opsets, widen=self._widen)
+        self._names = [value.name or "" for value in model.graph.inputs]
+        for value in model.graph.inputs:
+            value.shape = dims.unnamed(value.shape)
+        with blaming(node):
+            self._session = ort.Session(model)
+
+    def __call__(self, reads: Sequence[Any]) -> list[Any]:
+        def widened(item: Any) -> Any:
+            is_half = isinstance(item, np.ndarray) and item.dtype in HALVES
+            return item.astype(np.float32) if self._widen and is_half else item
+
+        with blaming(self._node):
+            results = iter(self._session.run(dict(zip(self._names, map(widened, reads)))).values())
+        return [next(results) if kept else None for kept in self._kept]

@@ -1,0 +1,111 @@
+"""What is known about a tensor before the model runs."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.graph import dims
+from ge_emu.graph.dtypes import DType
+from ge_emu.graph.layouts import Layout
+
+T = TypeVar("T")
+
+# Key in a value's `meta`: contents found by shape inference. Symbolic ones have dtype object.
+KNOWN = "ge_emu.known"
+
+
+class Unknown(Exception):
+    """A rule needs a rank or a constant that is not known yet. Its caller does without."""
+
+
+def dtype_of(value: ir.Value) -> DType | None:
+    """None for sequences and optionals too."""
+    return value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
+
+
+class Tensor:
+    """A view of a graph value. Asking for what is not known raises Unknown."""
+
+    def __init__(self, source: ir.Value, layout: Layout | None = None, rank: int | None = None):
+        self.source, self.layout, self._port_rank = source, layout, rank
+
+    @property
+    def dtype(self) -> DType:
+        dtype = dtype_of(self.source)
+        if dtype is None:
+            raise Unknown
+        return dtype
+
+    @functools.cached_property
+    def shape(self) -> dims.Shape:
+        if self.source.shape is None:
+            if self._port_rank is None:
+                raise Unknown
+            return dims.unknown_shape(self._port_rank)
+        shape = dims.from_ir(self.source.shape)
+        return self.layout.origin_shape(shape) if self.layout else shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> dims.Dim:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.source.const_value is not None
+
+    @property
+    def is_scalar_constant(self) -> bool:
+        return self.is_constant and self.size == 1
+
+    @property
+    def contents(self) -> np.ndarray:
+        """Like `value`, but the elements may be symbolic sizes."""
+        constant = self.source.const_value
+        array = self.source.meta.get(KNOWN) if constant is None else constant.numpy()
+        if array is None:
+            raise Unknown
+        return self.layout.unpack(array) if self.layout else array
+
+    @property
+    def value(self) -> np.ndarray:
+        array = self.contents
+        if array.dtype == object and not self.is_constant:
+            raise Unknown
+        return array
+
+    def derived(self, key: str, make: Callable[[np.ndarray], T]) -> T:
+        """`make(value)`, kept with the constant: a search compiles the same weights many times."""
+        assert self.source.const_value is not None
+        kept = self.source.const_value.meta
+        if key not in kept:
+            kept[key] = make(self.value)
+        return kept[key]
+
+    @property
+    def ints(self) -> list[int]:
+        return [int(element) for element in self.value.flat]
+
+    @property
+    def sizes(self) -> dims.Shape:
+        """The elements of a tensor that holds a shape."""
+        if holds(lambda: self.contents is not None):
+            return tuple(map(dims.simple, self.contents.flat))
+        if not dims.is_static(self.size):
+            raise Unknown
+        return dims.unknown_shape(self.size)
+
+
+def holds(condition: Callable[[], object]) -> bool:
+    """Whether the condition is known to be true."""
+    try:
+        return bool(condition())
+    except Unknown:
+        return False

@@ -1,1 +1,0 @@
-"""What everything else is written in: op definitions, tensors, nodes, numerics and chips."""

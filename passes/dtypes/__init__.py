@@ -1,0 +1,1 @@
+"""The precision modes: each node's dtype, and the Casts between nodes."""

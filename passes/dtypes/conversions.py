@@ -1,0 +1,184 @@
+"""The Casts and narrowed constants that a choice of dtypes needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.base.findings import WARNING
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    HALVES,
+    INF_NAN,
+    SATURATE,
+    DType,
+    largest,
+    onnx_type,
+    store,
+)
+from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.passes.base import Context
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    tensor: ir.TensorProtocol
+    peak: float  # the value of the largest magnitude, if that is out of range
+    vanished: float  # the largest magnitude, if all of a constant became zero
+
+
+def narrow(values: np.ndarray, dtype: DType, clip: bool) -> Narrowed:
+    wide = values.astype(FLOAT32, copy=False)
+    low, high = (float(f.reduce(wide, axis=None, initial=0)) for f in (np.fmin, np.fmax))
+    peak, limit = max(low, high, key=abs), largest(dtype)
+    too_large = dtype in HALVES and abs(peak) > limit
+    stored = store(np.clip(wide, -limit, limit) if too_large and clip else wide, dtype)
+    vanishes = abs(peak) <= float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2
+    return Narrowed(ir.Tensor(stored), peak if too_large else 0.0, peak if vanishes else 0.0)
+
+
+class Conversions:
+    def __init__(self, graph: ir.Graph, context: Context) -> None:
+        self.context, self.precision = context, context.precision
+        self.foldable: set[ir.Value] = set()
+        self._original = {
+            value: dtype_of(value) for node in graphs.all_nodes(graph) for value in node.outputs
+        }
+        self._edge_dtypes = {
+            value: self.precision.edge_dtypes[value.name or ""]
+            for value in (*graph.inputs, *graph.outputs)
+            if value.name in self.precision.edge_dtypes
+        }
+        for value in self._edge_dtypes.keys() & set(graph.inputs):
+            self._original[value] = dtype_of(value)
+            value.type = ir.TensorType(onnx_type(self._edge_dtypes[value]))
+        self._converted: dict[tuple[ir.Value, DType, ir.Graph], ir.Value] = {}
+        self._casts = 0
+
+    def original_dtype(self, value: ir.Value) -> DType:
+        """For a value that is no tensor, a dtype that is no float."""
+        dtype = self._original.get(value, dtype_of(value))
+        return np.dtype(object) if dtype is None else dtype
+
+    def _differs(self, value: ir.Value, dtype: DType) -> bool:
+        return dtype_of(value) is not None and dtype_of(value) != dtype
+
+    def input(
+        self, node: ir.Node, index: int, dtype: DType | None, before: ir.Node | None = None
+    ) -> None:
+        """Have the node read an input in this dtype; None means the source model's."""
+        value = node.inputs[index]
+        if value is None:
+            return
+        dtype = self.original_dtype(value) if dtype is None else dtype
+        if self._differs(value, dtype):
+            place = before or node
+            key = (value, dtype, graphs.graph_of(place))
+            if key not in self._converted:
+                make = self._cast if value.const_value is None else self._constant
+                self._converted[key] = make(
+                    value, dtype, self._writer(graphs.graph_of(place), place)
+                )
+            node.replace_input_with(index, self._converted[key])
+            if value.const_value is not None:
+                self._report_constant(node, value, dtype)
+
+    def restore_inputs(self, node: ir.Node) -> None:
+        for index in range(len(node.inputs)):
+            self.input(node, index, None)
+
+    def restore_outputs(self, graph: ir.Graph) -> None:
+        for value in dict.fromkeys(graph.outputs):
+            dtype = self._edge_dtypes.get(value, self.original_dtype(value))
+            maker, is_integer = value.producer(), self.original_dtype(value).kind in "iu"
+            if maker and is_integer and dtype == FLOAT16:
+                message = f"output_type rounds the integers in {value.name!r} that are above 2048"
+                self.context.report(maker, WARNING, "option", message)
+            if self._differs(value, dtype):
+                restored = self._cast(value, dtype, self._writer(graph, None))
+                edits.hand_over_output(value, restored)
+
+    def around(self, node: ir.Node, data: Sequence[int], dtype: DType) -> None:
+        """Round the `data` inputs and the float32 outputs of a node that stays float32 itself."""
+        graph, helpers = graphs.graph_of(node), []
+        for body in graphs.subgraphs(node):
+            for inner in body.all_nodes():
+                for index, read in enumerate(inner.inputs):
+                    if read in self._original:
+                        self.input(inner, index, None, before=node)
+        if dtype != FLOAT32:
+            for index in data:
+                self.input(node, index, dtype)
+                widener = Writer(graph, f"{node.name}_widen", graphs.origin(node), node)
+                node.replace_input_with(
+                    index, widener.add("Cast", node.inputs[index], dst_type=FLOAT32).source
+                )
+                helpers += widener.written
+            for value in node.outputs:
+                if self.original_dtype(value) == FLOAT32:
+                    helpers.append(self._round_output(node, value, dtype))
+        self.restore_inputs(node)
+        for member in [node, *helpers] if helpers else []:
+            member.metadata_props[graphs.KERNEL] = node.name or ""
+
+    def _round_output(self, node: ir.Node, value: ir.Value, dtype: DType) -> ir.Node:
+        writer = Writer(graphs.graph_of(node), f"{node.name}_round", graphs.origin(node))
+        rounded = writer.add("Cast", value, dst_type=dtype, overflow=self.precision.overflow).source
+        (cast,) = writer.written
+        node.append(cast)
+        edits.hand_over(value, rounded)
+        if graphs.SOURCE_TENSOR in value.metadata_props:
+            rounded.metadata_props[graphs.SOURCE_TENSOR] = value.metadata_props.pop(
+                graphs.SOURCE_TENSOR
+            )
+        self._original[rounded] = FLOAT32
+        return cast
+
+    def _writer(self, graph: ir.Graph, before: ir.Node | None) -> Writer:
+        return Writer(graph, f"trans_Cast_{self._casts}", before=before)
+
+    def _cast(self, value: ir.Value, dtype: DType, writer: Writer) -> ir.Value:
+        self._casts += 1
+        clips = value in self.foldable and self.precision.clip_weights
+        overflow = SATURATE if clips else self.precision.overflow
+        stated = None if dtype == FLOAT32 or overflow == INF_NAN else overflow
+        return writer.add("Cast", value, dst_type=dtype, overflow=stated).source
+
+    def _narrowed(self, value: ir.Value, dtype: DType) -> Narrowed:
+        clip = self.precision.clip_weights
+        return Tensor(value).derived(f"{dtype} {clip}", lambda values: narrow(values, dtype, clip))
+
+    def _constant(self, value: ir.Value, dtype: DType, writer: Writer) -> ir.Value:
+        narrowed = self._narrowed(value, dtype)
+        tensor = narrowed.tensor
+        constant = edits.add_constant(writer.graph, tensor.numpy(), f"{value.name}:{dtype}")
+        constant.const_value = tensor
+        if narrowed.peak or narrowed.vanished:
+            constant.meta[graphs.OUT_OF_RANGE] = True
+        return constant
+
+    def _report_constant(self, node: ir.Node, value: ir.Value, dtype: DType) -> None:
+        narrowed, name = self._narrowed(value, dtype), repr(value.name)
+        maker = value.metadata_props.get(graphs.ORIGIN)
+        name += f" (node {maker!r})" if maker else ""
+        if narrowed.peak:
+            becomes = largest(dtype) if self.precision.clip_weights else np.inf
+            message = (
+                f"constant {name} holds {narrowed.peak:g}, which {dtype} cannot: "
+                f"it becomes {np.copysign(becomes, narrowed.peak):g}"
+            )
+            self.context.report(
+                node, WARNING, "constant-overflow", message, "GE's constant_clip_pass.cc"
+            )
+        elif narrowed.vanished:
+            message = (
+                f"constant {name} holds {narrowed.vanished:g}, which {dtype} cannot: it becomes 0"
+            )
+            self.context.report(
+                node, WARNING, "constant-underflow", message, f"the range of {dtype}"
+            )

@@ -1,0 +1,227 @@
+"""Give each node the dtype and engine that the precision mode and the chip's kernels call for."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.findings import WARNING
+from ge_emu.chips.catalogue import CUBE_OPS, Support
+from ge_emu.chips.rules import findings
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Role
+from ge_emu.dialect.writer import set_attributes
+from ge_emu.graph import graphs, standard
+from ge_emu.graph.dtypes import CARRIED, FLOAT32, FLOATS, HALVES, SATURATE, DType, is_among
+from ge_emu.graph.tensor import dtype_of
+from ge_emu.passes.base import Context
+from ge_emu.passes.dtypes.conversions import Conversions
+from ge_emu.passes.dtypes.precision import ORIGIN, TYPE_PREFIX, PortDtypes
+
+# The parameter ports of standard ONNX nodes, by the names in their schemas.
+_PARAMETERS = {
+    "scales",
+    "roi",
+    "rois",
+    "ratio",
+    "x_scale",
+    "y_scale",
+    "a_scale",
+    "b_scale",
+    "w_scale",
+}
+
+
+@dataclass
+class Choice:
+    dtype: DType | None  # for the float inputs; None leaves each as the source has it
+    output_dtype: DType | None = None
+    on_ai_core: bool = True
+    by_position: dict[int, DType] = field(default_factory=dict)
+
+
+def select_dtypes(graph: ir.Graph, context: Context) -> None:
+    _Selection(graph, context).visit(graph)
+
+
+class _Selection:
+    def __init__(self, graph: ir.Graph, context: Context) -> None:
+        self.context, self.precision, self.chip = context, context.precision, context.chip
+        self.convert = Conversions(graph, context)
+        # Values that a compile with fixed shapes would fold, in the source dtypes.
+        self.foldable = self.convert.foldable
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in list(graph):
+            reads = graphs.values_read(node)
+            foldable = bool(reads) and all(
+                v.const_value is not None or v in self.foldable for v in reads
+            )
+            if graphs.is_ge(node, "Shape", "Size") or (foldable and not graphs.subgraphs(node)):
+                self.foldable.update(node.outputs)
+            if graphs.is_ge(node):
+                self._ge_node(OpNode(node), foldable)
+            elif graphs.is_control_flow(node):
+                self.convert.restore_inputs(node)
+                for body in graphs.subgraphs(node):
+                    self.visit(body)
+            else:
+                self._standard_node(node, foldable)
+            if ports := self._customized_ports(node):
+                self._check_customized(node, ports)
+        self.convert.restore_outputs(graph)
+
+    def _ge_node(self, bound: OpNode, foldable: bool) -> None:
+        node, op = bound.node, bound.op
+        if op.role is Role.VIEW:
+            bound.retype()
+            return
+        if foldable:
+            self.convert.restore_inputs(node)
+            return
+        data = {
+            index: value
+            for index, (value, port) in enumerate(zip(node.inputs, bound.input_ports))
+            if value and not port.parameter and is_among(dtype_of(value), FLOATS)
+        }
+        is_cast = node.op_type == "Cast"  # takes its input as it comes
+        support = self.chip.support(op.kernel_name or node.op_type)
+        choice = self._choose(node, support, {} if is_cast else data)
+        for index, port in enumerate(bound.input_ports[: len(node.inputs)]):
+            dtype = (
+                choice.output_dtype if port.name == "bias" and choice.output_dtype else choice.dtype
+            )
+            if not is_cast:
+                self.convert.input(
+                    node, index, choice.by_position.get(index, dtype) if index in data else None
+                )
+        if choice.output_dtype is not None:
+            set_attributes(node, {"result_dtype": choice.output_dtype.name})
+        bound = OpNode(node)
+        bound.retype()
+        attrs = bound.op.chip_attributes(self.chip)
+        if not choice.on_ai_core:
+            node.metadata_props[graphs.ENGINE] = graphs.AI_CPU
+        elif self.precision.overflow == SATURATE and self._can_overflow(bound):
+            attrs["overflow"] = SATURATE
+        set_attributes(node, attrs)
+        if "result_dtype" in attrs:
+            OpNode(node).retype()
+
+    @staticmethod
+    def _can_overflow(bound: OpNode) -> bool:
+        result = bound.op.result_dtype
+        widens = (
+            bound.node.op_type == "Cast" and result == FLOAT32 and bound.inputs[0].dtype in CARRIED
+        )
+        return bound.op.role is Role.ARITHMETIC and result in CARRIED and not widens
+
+    def _choose(self, node: ir.Node, support: Support, data: dict[int, ir.Value]) -> Choice:
+        if not data:
+            return Choice(None) if support.ai_core else self._off_ai_core(node, support, "AI Core")
+        origin = self.convert.original_dtype(next(iter(data.values())))
+        if ports := self._customized_ports(node):
+            return self._customized(node, support, ports, list(data))
+        kept = self._is_kept(node)
+        if kept and (wide := [dtype for dtype in (origin, FLOAT32) if dtype in support.dtypes]):
+            return Choice(wide[0])
+        incoming = next((self._incoming(v) for v in data.values() if v.const_value is None), origin)
+        wanted = self.precision.preferences(node.op_type, support, origin, incoming)
+        dtype = next((dtype for dtype in wanted if dtype in support.dtypes), None)
+        if dtype is None:
+            return self._off_ai_core(node, support, f"{wanted[0]} AI Core")
+        if kept or dtype != wanted[0]:
+            self._note(node, support, origin if kept else wanted[0], dtype, kept)
+        return Choice(
+            dtype, FLOAT32 if self.precision.widens_output(node.op_type, support) else None
+        )
+
+    def _is_kept(self, node: ir.Node) -> bool:
+        names = [*graphs.origin(node), TYPE_PREFIX + node.op_type]
+        precision = self.precision
+        is_named = any(name in precision.keep or name in precision.kept_by_type for name in names)
+        return is_named and precision.mode != ORIGIN
+
+    @staticmethod
+    def _incoming(value: ir.Value) -> DType:
+        """The producer's dtype, looking through a Cast up from fp16."""
+        cast = value.producer()
+        if cast and graphs.is_ge(cast, "Cast") and OpNode(cast).inputs[0].dtype in HALVES:
+            return OpNode(cast).inputs[0].dtype
+        return dtype_of(value) or FLOAT32
+
+    def _off_ai_core(self, node: ir.Node, support: Support, wanted: str) -> Choice:
+        self._note(node, support, wanted, None, False)
+        return Choice(None, on_ai_core=False)
+
+    def _note(
+        self, node: ir.Node, support: Support, wanted: object, dtype: DType | None, is_kept: bool
+    ) -> None:
+        """For a node that does not get the kernel that it wants."""
+        facts = {"chip": self.chip, "op": node.op_type, "wanted": wanted, "dtype": dtype}
+        facts |= {"on_ai_core": dtype is not None, "has_ai_cpu": support.ai_cpu, "is_kept": is_kept}
+        rules = self.chip.rules_on("kernel", node.op_type)
+        self.context.findings += findings(rules, graphs.source_name(node), facts)
+
+    def _customized_ports(self, node: ir.Node) -> PortDtypes | None:
+        customized = self.precision.customized
+        return customized.get(node.name or "") or customized.get(TYPE_PREFIX + node.op_type)
+
+    def _check_customized(self, node: ir.Node, ports: PortDtypes) -> None:
+        """A view, a Cast or an index has no choice of dtype, and its entry must not just vanish."""
+        stated = [*zip(node.inputs, ports.inputs), *zip(node.outputs, ports.outputs)]
+        for value, dtype in stated:
+            if value is not None and not is_among(dtype_of(value), (dtype,)):
+                message = (
+                    f"customize_dtypes cannot make {value.name!r} {dtype} for this "
+                    f"{node.op_type}, where it is {dtype_of(value)}"
+                )
+                self.context.report(node, WARNING, "option", message)
+
+    def _customized(
+        self, node: ir.Node, support: Support, ports: PortDtypes, data: list[int]
+    ) -> Choice:
+        stated = {i: ports.inputs[i] for i in data if i < len(ports.inputs)}
+        first = next(iter(stated.values()), None)
+        output = next((dtype for dtype in ports.outputs if dtype in FLOATS), first)
+        widens = node.op_type in CUBE_OPS and support.wide_output and output == FLOAT32
+        asked = [*stated.values(), *([] if output is None or widens else [output])]
+        lacking = [
+            dtype
+            for i, dtype in enumerate(asked)
+            if dtype not in support.dtypes and not (widens and i > 1)
+        ]
+        if first is None or lacking or (output != first and not widens):
+            inputs, outputs = (",".join(map(str, side)) for side in (ports.inputs, ports.outputs))
+            raise GeError(
+                f"customize_dtypes: {self.chip.name} has no kernel for {graphs.label(node)} "
+                f"that takes {inputs} and gives {outputs or first}",
+                node=graphs.source_name(node),
+            )
+        return Choice(first, None if output == first else output, by_position=stated)
+
+    def _standard_node(self, node: ir.Node, foldable: bool) -> None:
+        """Nothing is known of its kernel, so it counts as a grey op that has every dtype.
+
+        The node keeps its own types, and Casts around it do the rounding.
+        """
+
+        schema = standard.any_schema(node, self.context.opsets)
+        names = [formal.name for formal in schema.inputs] + [""] * len(node.inputs)
+        data = [
+            index
+            for index, value in enumerate(node.inputs)
+            if value
+            and names[index] not in _PARAMETERS
+            and self.convert.original_dtype(value) == FLOAT32
+        ]
+        dtype = FLOAT32
+        if not foldable and standard.computes_in_float32(node):
+            node.metadata_props[graphs.OVERFLOW] = self.precision.overflow
+            values = [v for v in map(node.inputs.__getitem__, data) if v and v.const_value is None]
+            incoming = self._incoming(values[0]) if values else FLOAT32
+            if not self._is_kept(node):
+                dtype = self.precision.preferences(
+                    node.op_type, Support(CARRIED), FLOAT32, incoming
+                )[0]
+        self.convert.around(node, data, dtype)

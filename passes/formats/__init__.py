@@ -1,0 +1,1 @@
+"""Storage formats, and the TransData between them."""

@@ -1,0 +1,250 @@
+"""Put ops in a storage format, each between TransData nodes. transdata.py cancels the pairs.
+
+The chip and the host choose different ops, and share the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.vector import Elementwise
+from ge_emu.dialect.writer import Writer, set_attributes
+from ge_emu.graph import dims, edits, graphs
+from ge_emu.graph.dtypes import CARRIED
+from ge_emu.graph.layouts import PLAIN, Blocked, FractalNz, FractalZ, Layout
+from ge_emu.graph.tensor import KNOWN, Tensor, Unknown, holds
+from ge_emu.op_defs.concat import ConcatD
+from ge_emu.op_defs.conv import Convolution
+from ge_emu.op_defs.convert import transdata_attributes
+from ge_emu.op_defs.matmul import MatrixProduct
+from ge_emu.passes.base import Context, Pass
+
+PLAIN_TENSOR = "ge_emu.plain"  # key in a converted constant's `meta`
+
+
+class Candidate(NamedTuple):
+    inputs: dict[int, Layout]  # by position
+    output: Layout  # of the first
+
+
+class Formats(Pass, abstract=True):
+    """Ops that need the format always get it. Switching the pass off stops it from spreading."""
+
+    group = ""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._candidates: dict[ir.Node, Candidate] = {}
+
+    def admits(self, node: OpNode) -> bool:
+        raise NotImplementedError
+
+    def is_seed(self, node: OpNode) -> bool:
+        return node.op.needs_blocks or graphs.WANTS_BLOCKS in node.node.metadata_props
+
+    def converted_inputs(self, node: OpNode) -> list[Tensor]:
+        """None of them if the node cannot take the format."""
+        return node.op.blocked_inputs(*node.inputs)
+
+    def layout(self, tensor: Tensor) -> Layout:
+        channels = dims.aligned(tensor.shape, 4)[1]
+        if not dims.is_static(channels) or channels == 0:
+            raise Unknown
+        return Blocked(channels)
+
+    def candidate(self, node: OpNode) -> Candidate:
+        inputs, output = self.converted_inputs(node), node.outputs[0]
+        if not inputs or any(tensor.dtype not in CARRIED for tensor in [*inputs, output]):
+            raise Unknown
+        placed = enumerate(node.flat_inputs)
+        layouts = {index: self.layout(t) for index, t in placed if t and t in inputs}
+        return Candidate(layouts, self.layout(output))
+
+    def takes(self, node: ir.Node, index: int) -> bool:
+        return node in self._candidates and index in self._candidates[node].inputs
+
+    def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
+        return (reader for reader, index in node.outputs[0].uses() if self.takes(reader, index))
+
+    def run(self, graph: ir.Graph) -> int:
+        self._candidates, pending = {}, []
+        for node in map(OpNode, filter(graphs.is_ge, graph)):
+            if holds(lambda: self._consider(node)) and self.is_seed(node):
+                pending.append(node.node)
+        chosen, seeds = set(pending), len(pending)
+        while pending and self.context.is_on(type(self)):
+            found = [node for node in self.neighbours(pending.pop()) if node not in chosen]
+            chosen.update(found)
+            pending += found
+        for member in [node for node in graph if node in chosen]:
+            _wrap(member, self._candidates[member])
+        return len(chosen) - seeds
+
+    def _consider(self, node: OpNode) -> bool:
+        if not any(node.output_layouts) and self.admits(node):
+            self._candidates[node.node] = self.candidate(node)
+        return node.node in self._candidates
+
+
+def _transdata(value: ir.Value, layout: Layout, beside: ir.Node, packs: bool) -> ir.Value:
+    writer = Writer(graphs.graph_of(beside), "trans_TransData", before=beside)
+    result = writer.add("TransData", value, **transdata_attributes(layout, packs)).source
+    result.name = f"{value.name}:{layout.name if packs else PLAIN}"
+    if not packs:
+        beside.append(writer.written)
+    return result
+
+
+def _converted_constant(value: ir.Value, layout: Layout) -> ir.TensorProtocol:
+    """Converted each time it is read, so that a model holds its weights once."""
+    plain = value.const_value
+    assert plain is not None
+    if str(layout) not in plain.meta:
+        shape = Tensor(value).shape
+        stored = layout.stored_shape(dims.aligned(shape, 4 if isinstance(layout, Blocked) else 0))
+        packed = ir.LazyTensor(
+            lambda: ir.Tensor(layout.pack(plain.numpy())), plain.dtype, ir.Shape(stored)
+        )
+        packed.meta[PLAIN_TENSOR], plain.meta[str(layout)] = plain, packed
+    return plain.meta[str(layout)]
+
+
+def _wrap(node: ir.Node, candidate: Candidate) -> None:
+    for index, layout in candidate.inputs.items():
+        value = node.inputs[index]
+        assert value is not None
+        if value.const_value is None:
+            converted = _transdata(value, layout, node, packs=True)
+        else:
+            converted = edits.shared_constant(
+                graphs.graph_of(node),
+                _converted_constant(value, layout),
+                f"{value.name}:{layout.name}",
+            )
+        node.replace_input_with(index, converted)
+    stated = [str(candidate.inputs.get(index, PLAIN)) for index in range(len(node.inputs))]
+    output, layout = node.outputs[0], candidate.output
+    set_attributes(node, {"input_layouts": stated, "output_layouts": [str(layout)]})
+    output.shape = dims.to_ir(layout.stored_shape(Tensor(output).shape))
+    output.meta.pop(KNOWN, None)
+    edits.hand_over(output, _transdata(output, layout, node, packs=False))
+
+
+class HeavyFormatPropagation(Formats):
+    """NC1HWC0, and then FRACTAL_NZ, spread from the ops that need them, which always keep them."""
+
+    def admits(self, node: OpNode) -> bool:
+        # A conversion at the model's edge works on the fp16 side of the Cast there.
+        at_edge = node.node.outputs[0].is_graph_output() or any(
+            value.is_graph_input() for value in graphs.present_inputs(node.node)
+        )
+        on_ai_core = graphs.ENGINE not in node.node.metadata_props
+        in_a_kernel = graphs.KERNEL in node.node.metadata_props
+        return (
+            on_ai_core
+            and not in_a_kernel
+            and not (at_edge and graphs.is_inserted(node.node, "Cast"))
+        )
+
+    def is_seed(self, node: OpNode) -> bool:
+        return super().is_seed(node) or node.op.writes_blocks
+
+    def candidate(self, node: OpNode) -> Candidate:
+        if node.op.writes_blocks and node.op.result_dtype in CARRIED:
+            return Candidate({}, self.layout(node.outputs[0]))
+        candidate = super().candidate(node)
+        if isinstance(node.op, Convolution):
+            index = [port.name for port in node.input_ports].index("filter")
+            shape = node.inputs[index].shape
+            if dims.is_static(*shape) and math.prod(shape):
+                candidate.inputs[index] = FractalZ(shape, node.op.groups)
+        return candidate
+
+    def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
+        if self._carries(node.outputs[0]):
+            yield from super().neighbours(node)
+        candidate = self._candidates[node]
+        for index, layout in candidate.inputs.items():
+            value = node.inputs[index]
+            maker = value and value.producer()
+            is_same = layout.name == candidate.output.name
+            if value and maker in self._candidates and is_same and self._carries(value):
+                yield maker
+
+    def _carries(self, value: ir.Value) -> bool:
+        return sum(not self.takes(node, index) for node, index in value.uses()) <= 1
+
+
+class FractalFormatPropagation(HeavyFormatPropagation):
+    """The same with FRACTAL_NZ, from the matrix products. The last two sizes must be fixed."""
+
+    name = HeavyFormatPropagation.name
+
+    def run(self, graph: ir.Graph) -> int:
+        return super().run(graph) if self.context.chip.heavy_matmul else 0
+
+    def is_seed(self, node: OpNode) -> bool:
+        return isinstance(node.op, MatrixProduct)
+
+    def candidate(self, node: OpNode) -> Candidate:
+        return Formats.candidate(self, node)
+
+    def converted_inputs(self, node: OpNode) -> list[Tensor]:
+        if isinstance(node.op, MatrixProduct):
+            return node.inputs[:2]
+        if node.op_type in ("LayerNorm", "SoftmaxV2"):
+            return node.inputs[:1]
+        if not isinstance(node.op, Elementwise):
+            return []
+        matrix = node.outputs[0].shape[-2:]
+        return [t for t in node.flat_inputs if t and t.shape[-2:] == matrix]
+
+    def layout(self, tensor: Tensor) -> Layout:
+        matrix = tensor.shape[-2:]
+        if len(matrix) < 2 or not dims.is_static(*matrix) or 0 in matrix:
+            raise Unknown
+        return FractalNz(matrix)
+
+
+class HostFormatPropagation(Formats):
+    """The host's NC1HWC0. It spreads only forward, or few input channels would be padded to 16."""
+
+    def admits(self, node: OpNode) -> bool:
+        return node.op.keeps_blocks(*node.inputs)
+
+    def is_seed(self, node: OpNode) -> bool:
+        return super().is_seed(node) or node.op.sums_in_blocks
+
+    def converted_inputs(self, node: OpNode) -> list[Tensor]:
+        # Unlike the chip, the host can join channels that do not fill whole blocks.
+        if isinstance(node.op, ConcatD) and node.outputs[0].rank == 4:
+            return [part for part in node.flat_inputs if part]
+        return super().converted_inputs(node)
+
+
+def strip_formats(graph: ir.Graph) -> None:
+    """Undo the above: every tensor is plain again."""
+    for node in graphs.all_nodes(graph):
+        if graphs.is_inserted(node, "TransData"):
+            (source,), (output,) = graphs.present_inputs(node), node.outputs
+            if output.is_graph_output():
+                source.name = output.name
+            output.replace_all_uses_with(source, replace_graph_outputs=True)
+            edits.remove(node)
+        elif "output_layouts" in node.attributes:
+            bound = OpNode(node)
+            for index, tensor in enumerate(bound.flat_inputs):
+                if tensor and tensor.layout and tensor.is_constant:
+                    plain = tensor.derived(PLAIN_TENSOR, lambda x: ir.Tensor(x.copy()))
+                    name = f"{tensor.source.name}:{PLAIN}"
+                    constant = edits.shared_constant(graphs.graph_of(node), plain, name)
+                    node.replace_input_with(index, constant)
+            for tensor in bound.outputs:
+                if tensor.layout:
+                    tensor.source.shape = dims.to_ir(tensor.shape)
+                    tensor.source.meta.pop(KNOWN, None)
+            del node.attributes["input_layouts"], node.attributes["output_layouts"]
+    edits.remove_unused_constants(graph)

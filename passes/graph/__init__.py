@@ -1,0 +1,1 @@
+"""Passes that change the graph ahead of the choice of dtypes, and so may change numbers."""

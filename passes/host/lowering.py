@@ -1,0 +1,202 @@
+"""Turn a planned graph into the ONNX model that onnxruntime runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.base.errors import Unsupported, listing
+from ge_emu.dialect.emitter import Emitter, host_value
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import Role
+from ge_emu.dialect.vector import Elementwise, Register, VectorProgram, rounding_of
+from ge_emu.dialect.writer import can_become_output
+from ge_emu.graph import edits, graphs, ort, standard
+from ge_emu.graph.dtypes import CARRIED, FLOAT32, HALVES, SATURATE, carrier, is_among, onnx_type
+from ge_emu.graph.graphs import DOMAIN, blaming
+from ge_emu.graph.tensor import Tensor, Unknown, dtype_of
+from ge_emu.op_defs.pool import Pool
+from ge_emu.passes.kernels.grouping import kernels_of
+
+# Registers a node with the Python bridge, and gives its handle.
+Bridge = Callable[[OpNode], int]
+
+_runs_in_onnxruntime: dict[tuple[object, ...], bool] = {}
+
+
+def lower(
+    graph: ir.Graph, *, native: bool, carried: bool = False, bridge: Bridge | None = None
+) -> ir.Model:
+    """Without `native`, standard ONNX only. If `carried`, fp16 inputs and outputs are float32."""
+    opsets = dict(graph.opset_imports)
+    if not native:
+        opsets.pop(DOMAIN, None)
+    target = ir.Graph([], [], nodes=[], name=graph.name or "main", opset_imports=opsets)
+    lowering = _Lowering(opsets, bridge)
+    lowering.write(graph, Emitter(target, opsets[""], native), real_types=not carried)
+    if lowering.refused:
+        reason = (
+            "run only through Python, inside a ge_emu.Session"
+            if native
+            else "have no form in standard ONNX"
+        )
+        raise Unsupported(f"these nodes {reason}: {listing(lowering.refused)}")
+    edits.remove_dead_nodes(target)
+    edits.remove_unused_constants(target)
+    return ir.Model(target, ir_version=standard.IR_VERSION, producer_name="ge-emu")
+
+
+def _real(g: Emitter, value: ir.Value) -> ir.Value:
+    """The value in its own dtype, not in what carries it."""
+    if is_among(dtype_of(value), HALVES):
+        return g.Cast(Tensor(value), to=value.dtype)
+    return g.value(Tensor(value))
+
+
+class _Lowering:
+    def __init__(self, opsets: dict[str, int], bridge: Bridge | None) -> None:
+        self.opsets, self.bridge = opsets, bridge
+        self.refused: list[str] = []
+
+    def write(self, graph: ir.Graph, g: Emitter, real_types: bool = False) -> None:
+        for value in graph.inputs:
+            given = g.values[value] = host_value(value, value.name or "")
+            g.graph.inputs.append(given)
+            if real_types and is_among(dtype_of(value), HALVES):
+                given.type, g.values[value] = value.type, g.cast(given, FLOAT32)
+        for members in kernels_of(graph):
+            last = members[-1]
+            g.name = (
+                "+".join(graphs.source_name(m) for m in members if graphs.origin(m))
+                or last.name
+                or ""
+            )
+            if graphs.is_ge(last):
+                results = self._kernel(g, [OpNode(member) for member in members])
+            else:
+                results = self._standard(g, last)
+            for value, result in zip(last.outputs, results):
+                if result is not None:
+                    g.values[value] = _described(g.value(result), value)
+        for value in dict.fromkeys(graph.outputs) if g.is_root else graph.outputs:
+            is_real = real_types and is_among(dtype_of(value), HALVES)
+            result = _real(g, value) if is_real else g.value(Tensor(value))
+            if not (result.is_graph_input() and g.is_root and result.name == value.name):
+                if not can_become_output(result, g.graph):
+                    result = g.Identity(result)
+                result.name = value.name if g.is_root else result.name
+            _described(result, value).type = value.type if is_real else result.type
+            g.graph.outputs.append(result)
+
+    def _kernel(self, g: Emitter, members: list[OpNode]) -> list[Any]:
+        head = members[0]
+        g.dtype, g.rounding = head.op.result_dtype, rounding_of(head.op)
+        with blaming(head.node):
+            try:
+                if g.has_kernels and head.is_native:
+                    return self._native(g, members)
+                if g.has_kernels and not self._onnxruntime_has_kernels(head):
+                    raise Unknown
+                results = head.flat_results(head.op.lower(g, *head.inputs))
+            except Unknown:
+                return self._through_python(g, head)
+        if head.op.role is not Role.ARITHMETIC:
+            return results
+        suffix = ".saturate" if head.op.attrs["overflow"] == SATURATE else ""
+        return [g.round(r, tensor.dtype.name + suffix) for r, tensor in zip(results, head.outputs)]
+
+    @staticmethod
+    def _native(g: Emitter, members: list[OpNode]) -> list[Any]:
+        head, last = members[0], members[-1]
+        program = VectorProgram(epilogue=not isinstance(head.op, Elementwise))
+        for member in members:
+            if isinstance(member.op, Elementwise):
+                result = member.op.vectorize(program, *member.inputs)
+            elif member is head:
+                result = Register("i0")
+            else:
+                break
+            program.end_op(result, rounding_of(member.op), member.node.outputs[0])
+        if isinstance(head.op, Elementwise):
+            inputs = g.program_inputs(program, blocked=any(last.output_layouts))
+            return (
+                inputs
+                if program.does_nothing
+                else [g.kernel("HostVector", inputs, program=str(program))]
+            )
+        has_pool = last is not head and isinstance(last.op, Pool)
+        g.epilogue = program
+        g.pool = last.op.kernel_attributes(*last.inputs) if has_pool else {}  # type: ignore[attr-defined]
+        return head.flat_results(head.op.native(g, *head.inputs))
+
+    def _onnxruntime_has_kernels(self, node: OpNode) -> bool:
+        """It has them all for float32. For other dtypes, the way to know is to try."""
+        ported = zip(node.flat_inputs, node.input_ports)
+        data = [t for t, port in ported if t and not (port.weight and t.dtype.kind == "i")]
+        if all(tensor.dtype in CARRIED for tensor in [*data, *node.outputs]):
+            return True
+        dtypes = [tensor and tensor.dtype for tensor in [*node.flat_inputs, *node.outputs]]
+        key = (type(node.op), self.opsets[""], str(node.op.attrs), str(dtypes))
+        if key not in _runs_in_onnxruntime:
+            graph = ir.Graph([], [], nodes=[], name="trial", opset_imports={"": self.opsets[""]})
+            g = Emitter(graph, self.opsets[""], native=False)
+            g.dtype = node.op.result_dtype
+            for value in dict.fromkeys(graphs.present_inputs(node.node)):
+                g.values[value] = ir.val(g.fresh_name(), onnx_type(carrier(Tensor(value).dtype)))
+                graph.inputs.append(g.values[value])
+            results = node.flat_results(node.op.lower(g, *node.inputs))
+            graph.outputs.extend(map(g.Identity, results))
+            _runs_in_onnxruntime[key] = ort.loads(
+                ir.Model(graph, ir_version=standard.IR_VERSION), ort.WrongDtype
+            )
+        return _runs_in_onnxruntime[key]
+
+    def _through_python(self, g: Emitter, node: OpNode) -> list[Any]:
+        if self.bridge is None:
+            self.refused.append(f"{node.node.name} ({node.node.op_type})")
+        # The custom op needs at least one input.
+        inputs: list[Any] = [tensor for tensor in node.flat_inputs if tensor] or [0]
+        handle = self.bridge(node) if self.bridge else 0
+        count = len(node.outputs)
+        results = g.node("HostPython", inputs, {"handle": handle}, count, DOMAIN)
+        return [results] if count == 1 else results
+
+    def _standard(self, g: Emitter, node: ir.Node) -> list[Any]:
+        attrs = dict(node.attributes)
+        carried = graphs.is_control_flow(node) or standard.computes_in_float32(node)
+        for name, attr in attrs.items():
+            if attr.type == ir.AttributeType.GRAPH:
+                attrs[name] = ir.AttrGraph(name, self._body(g, attr.as_graph(), carried))
+        inputs = [v and (g.value(Tensor(v)) if carried else _real(g, v)) for v in node.inputs]
+        outputs = [ir.Value(name=value.name and g.fresh_name()) for value in node.outputs]
+        copy = ir.Node(node.domain, node.op_type, inputs, attrs.values(), outputs=outputs)
+        copy.name = g.node_name()
+        g.graph.append(copy)
+        suffix = ".saturate" if node.metadata_props.get(graphs.OVERFLOW) == SATURATE else ""
+        return [
+            g.round(g.cast(result, FLOAT32), Tensor(value).dtype.name + suffix)
+            if is_among(dtype_of(value), HALVES) and value.name
+            else result
+            for value, result in zip(node.outputs, outputs)
+        ]
+
+    def _body(self, g: Emitter, body: ir.Graph, is_compiled: bool) -> ir.Graph:
+        if is_compiled:
+            target = ir.Graph([], [], nodes=[], name=body.name or "body")
+            self.write(body, Emitter(target, g.opset, g.has_kernels, g))
+            return target
+        target = body.clone(allow_outer_scope_values=True)
+        own = {target, *target.subgraphs()}
+        for node in target.all_nodes():
+            for index, value in enumerate(node.inputs):
+                if value is not None and value.graph not in own:
+                    node.replace_input_with(index, _real(g, value))
+        return target
+
+
+def _described(result: ir.Value, value: ir.Value) -> ir.Value:
+    """onnxruntime cannot infer what a custom op gives, and plans memory better with shapes."""
+    if result.type is None:
+        like = host_value(value, "")
+        result.type, result.shape = like.type, like.shape
+    return result

@@ -1,0 +1,1 @@
+"""Which nodes the chip runs as one kernel."""

@@ -1,0 +1,58 @@
+"""Rules of the source tree that import-linter and ruff cannot state."""
+
+import re
+from pathlib import Path
+
+import pytest
+from test_patterns import FUSIONS
+
+from ge_emu.options import TABLE
+from ge_emu.passes import pipeline
+from ge_emu.passes.fusion import Fusion
+
+ROOT = Path(__file__).parents[1]
+SOURCE = {
+    path.relative_to(ROOT).as_posix(): path.read_text()
+    for folder in ("ge_emu", "op_defs", "passes", "models")
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def files_with(pattern):
+    return sorted(name for name, text in SOURCE.items() if re.search(pattern, text))
+
+
+def test_only_the_chips_know_their_families():
+    assert files_with(r"\.family\b") == ["ge_emu/chips/catalogue.py"]
+
+
+def test_no_pass_counts_inputs_from_the_end():
+    assert [name for name in files_with(r"inputs\[-") if name.startswith("passes")] == []
+
+
+def test_only_other_libraries_messages_are_parsed():
+    parsers = files_with(r"str\(error\)\.(r?partition|split|startswith)|re\.\w+\(.*str\(error\)")
+    assert parsers == [
+        "ge_emu/ascend_files/aipp_config.py",  # protobuf's
+        "ge_emu/frontend/opsets.py",  # onnx's
+        "ge_emu/graph/ort.py",
+    ]
+
+
+def test_no_code_is_written_into_a_message():
+    assert files_with(r"\([EW]Z?\d{4,5}\)") == []
+
+
+@pytest.mark.parametrize("option", [o for o in TABLE.values() if o.is_switch], ids=lambda o: o.name)
+def test_an_option_reaches_every_front_from_the_table_alone(cli, option):
+    assert [
+        name for name in files_with(rf"\b{option.name}\b") if "/cli/" in name or "/compat/" in name
+    ] == []
+    assert option.flags[0] in cli("compare", "--help")[1]
+    assert f"--{option.atc_flag}" in cli("atc", "--help")[1].split("Accepted")[0]
+
+
+def test_each_fusion_is_shown_before_and_after():
+    assert {
+        step.name for step in pipeline.GRAPH_PASSES if issubclass(step, Fusion)
+    } == FUSIONS.keys()

@@ -1,0 +1,194 @@
+"""Every command shows the one verdict, which the chips' rows give."""
+
+import json
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import SQUARE_ROOT, parse
+
+import ge_emu
+from ge_emu.chips import rules
+from ge_emu.chips.catalogue import CHIPS
+from ge_emu.dialect.source import IMPORTERS
+from ge_emu.extend import FLOATS, Input, Op, Output, Pass, Rewrite, Writer
+
+pytestmark = pytest.mark.filterwarnings("ignore::ge_emu.GeWarning")
+SAMPLED = [rule for rule in rules.RULES if rule.sample]
+
+
+def sample_model(sample):
+    text = f"(float[{sample.get('shape', '1,4,4,4')}] x) => (float[] y) {{ {sample['nodes']} }}"
+    model = parse(text, sample.get("opset", 17))
+    model.opset_import.append(onnx.helper.make_opsetid("ge_emu", 1))
+    return model
+
+
+def test_every_row_that_judges_a_node_has_a_sample():
+    assert [r.name for r in rules.RULES if r.on and not r.sample] == ["dynamic-shape"]
+
+
+@pytest.mark.parametrize("rule", SAMPLED, ids=lambda rule: rule.name)
+def test_every_command_agrees_on_each_rows_sample(cli, rule):
+    onnx.save(sample_model(rule.sample), "m.onnx")
+    soc = rule.sample.get("soc") or next(c.name for c in CHIPS.values() if rule in c.rules)
+    flags = [f"--soc_version={soc}"]
+    for name, value in rule.sample.get("options", {}).items():
+        if isinstance(value, list):
+            Path(name).write_text("\n".join(value))
+        flags.append(f"--{name}={name if isinstance(value, list) else value}")
+    code, out, _ = cli("check", "m.onnx", *flags, "--json")
+    findings = json.loads(out)["findings"]
+    severity = {"block": "error", "warn": "warning", "note": "info"}[rule.effect]
+    own = [f for f in findings if (f["kind"], f["source"]) == (rule.kind or rule.name, rule.source)]
+    assert {(f["severity"], f["standing"], f["code"]) for f in own} == {
+        (severity, rule.standing, rule.code)
+    }
+    assert code == any(finding["severity"] == "error" for finding in findings)
+
+    for command in ("compare", "tune", "report"):
+        status, out, _ = cli(command, "m.onnx", *flags, "--json")
+        result = json.loads(out)
+        assert result["findings"] == findings, command
+        assert (status == 0) == result["passed"] == (result["accurate"] and not code), command
+    status, _, err = cli("atc", "--model=m.onnx", "--framework=5", "--output=m", *flags)
+    assert (status, Path("m.om").exists()) == (code, not code)
+    assert all(f"{finding['severity']}: {finding['message']}" in err for finding in findings)
+    status, out, err = cli("compile", "m.onnx", *flags, "--json")
+    if any(finding["kind"] == "no-kernel" for finding in findings):
+        assert status == 2 and all(
+            f["message"] in err for f in findings if f["severity"] == "error"
+        )
+    else:
+        assert (json.loads(out)["findings"], json.loads(out)["passed"]) == (findings, not code)
+
+
+def test_a_blocked_model_is_accurate_but_does_not_pass():
+    model, feeds = parse(SQUARE_ROOT, 20), {"x": np.float32([1, 2])}
+    result = ge_emu.compare(model, feeds)
+    assert (result.accurate, result.passed, result.findings) == (True, False, ge_emu.check(model))
+    assert "atc would refuse it: the model has opset 20" in result.verdict
+    tuning = ge_emu.tune(model, {"x": np.float32([300])})
+    assert (tuning.accurate, tuning.passed, tuning.keep_dtype) == (True, False, ["square", "y"])
+
+
+def test_a_new_importer_changes_no_verdict(monkeypatch):
+    model = parse("(float[2] x) => (float[2] y) { y = Bernoulli(x) }")
+    before = [f for f in ge_emu.check(model) if f.severity == "error"]
+    monkeypatch.setitem(IMPORTERS, "Bernoulli", lambda n: n.add("Abs", *n.inputs))
+    assert ge_emu.check(model) == before != []
+
+
+ROWS = """
+[wide]
+chips = ["all"]
+cann = {cann}
+source = "a header"
+standing = "{standing}"
+effect = "block"
+on = "ge"
+when = "width > 4096"
+message = "its width is {{width}}"
+
+[seen]
+chips = ["all"]
+cann = "any"
+source = "a card's profile"
+standing = "measured"
+effect = "allow"
+on = "ge"
+when = "width <= 8400"
+overrules = ["wide"]
+message = "YOLOv8 runs"
+"""
+
+
+@pytest.mark.parametrize(
+    ("cann", "width", "expected"),
+    [
+        ('"any"', 8400, []),
+        ('"any"', 9000, [("error", "its width is 9000")]),
+        ('["7.0"]', 9000, [("warning", "its width is 9000, in CANN 7.0")]),
+    ],
+)
+def test_a_card_overrules_a_header_and_a_release_softens_it(cann, width, expected):
+    rows = rules.parse_rules(ROWS.format(cann=cann, standing="documented"))
+    assert [
+        (f.severity, f.message) for f in rules.findings(rows, "n", {"width": width})
+    ] == expected
+
+
+def test_what_is_inferred_cannot_block():
+    with pytest.raises(ValueError, match="rule wide: what is inferred cannot block"):
+        rules.parse_rules(ROWS.format(cann='"any"', standing="inferred"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{command} m.onnx" for command in ("check", "compile", "compare", "tune", "report")),
+        "atc --model=m.onnx --framework=5 --output=m --soc_version=Ascend310 --input_shape=x:2",
+    ],
+)
+def test_nothing_compiles_twice(cli, line):
+    compiles = []
+
+    class Spy(Pass):
+        def run(self, graph):
+            compiles.append(graph)
+
+    onnx.save(parse(SQUARE_ROOT), "m.onnx")
+    assert (cli(*line.split())[0], len(compiles)) == (0, 1)
+
+
+@pytest.mark.parametrize("first", ["Identity", "custom.Twice"])
+def test_the_reference_runs_no_users_pass(first):
+    class Twice(Op):
+        x = Input(FLOATS)
+        y = Output(like=x)
+
+        def reference(self, x):
+            return 2 * x
+
+    model = parse(f"(float[2] x) => (float[2] y) {{ t = {first}(x) r = Relu(t) y = Exp(r) }}")
+    feeds = {"x": np.float32([1, -2])}
+    assert ge_emu.compare(model, feeds).passed
+
+    class Wrong(Rewrite):
+        anchors = ("Relu",)
+
+        def rewrite(self, node):
+            writer = Writer.replacing(node.node)
+            writer.finish([node.node], writer.add("Neg", *node.inputs))
+            return True
+
+    result = ge_emu.compare(model, feeds)
+    assert not result.accurate and result.suspects[0].node == "r"
+
+
+def test_an_error_carries_its_node_and_its_code():
+    def caught(text, feeds=None, **options):
+        with pytest.raises(ge_emu.GeError) as error:
+            model = parse(f"(float[N] x, int64[1] i) => (float[] y) {{ {text} }}", c=[1.0, 2, 3])
+            ge_emu.Session(ge_emu.compile(model, **options)).run(feeds)
+        copy = pickle.loads(pickle.dumps(error.value))
+        assert str(copy) == str(error.value)
+        return copy.node, copy.code
+
+    gears = {"input_shape": "x:-1", "dynamic_batch_size": [2, 3]}
+    assert caught("y = Add(x, c)", **gears) == ("y", None)
+    assert caught("y = custom.Foo(x)") == ("y", "E19010")
+    assert caught("y = Relu(x)", input_shape="z:1") == (None, "E10016")
+    assert caught("y = Gather(x, i)", {"x": [1], "i": [5]}) == ("y", None)
+
+
+def test_the_result_types_can_be_imported():
+    result = ge_emu.compare(parse(SQUARE_ROOT), {"x": np.float32([300])})
+    parts = result, result.rows[0], result.overflows[0], result.findings, result.findings[0]
+    kinds = ge_emu.Comparison, ge_emu.Row, ge_emu.RangeEvent, ge_emu.Findings, ge_emu.Finding
+    assert tuple(map(type, parts)) == kinds
+    assert result.to_dict()["findings"] == list(map(asdict, result.findings))
+    assert all(getattr(ge_emu, name) for name in ge_emu.__all__)
