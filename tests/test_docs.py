@@ -1,15 +1,30 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
-from ge_emu.conformance import catalogue
+from helpers import parse, run
+
 from ge_emu.passes import pipeline
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_table_of_ops_is_current():
-    assert catalogue.markdown(catalogue.entries()) in (ROOT / "docs/ops.md").read_text()
+def test_the_tables_are_current():
+    updated = runpy.run_path(str(ROOT / "docs/tables.py"))["updated"]
+    stale = [p.name for p in ROOT.glob("docs/*.md") if updated(p.read_text()) != p.read_text()]
+    assert stale == [], "run `make docs`"
+
+
+def test_the_fusion_of_the_manual():
+    (code,) = re.findall(
+        r"python\n(from ge_emu.extend import Fusion.*?)```",
+        (ROOT / "docs/extending.md").read_text(),
+        re.S,
+    )
+    exec(code, {"__name__": "plugin"})
+    model = parse("(float[1] x) => (float[1] y) { s = Pow(x, two) y = Sqrt(s) }", two=2.0)
+    assert run(model, {"x": [-300]})["y"] == 300
 
 
 def test_every_pass_is_in_the_manual():
