@@ -18,7 +18,7 @@ File = Iterable[str] | PathLike  # or its lines
 
 @dataclass(frozen=True)
 class Option:
-    help: str
+    help: str  # of a bool that is True by default, it stands beside the flag --no-NAME
     default: Any = None
     value: str = ""  # what a flag's help calls its value; a bool has none
     atc: str | None = ""  # ATC's flag if it has another name, or None if it has no plain one
@@ -109,7 +109,9 @@ class Options(TypedDict, total=False):
     weight_clip: Annotated[
         bool | None,
         Option(
-            "Without it, constants out of range become Inf, not ±65504.", True, atc="is_weight_clip"
+            "With the flag, or False, constants out of range become Inf, not ±65504.",
+            True,
+            atc="is_weight_clip",
         ),
     ]
     overflow_mode: Annotated[

@@ -1,17 +1,17 @@
 """A graph fusion, as a pattern, its conditions and its replacement."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.findings import NearMiss
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import edits, graphs
-from ge_emu.graph.tensor import Unknown
+from ge_emu.graph.tensor import Tensor, Unknown
 from ge_emu.passes.base import Declined, Pass
 from ge_emu.passes.pattern import Match, Ops, Pattern, matches
 
@@ -37,7 +37,7 @@ class Fusion(Pass, abstract=True):
 
     def pattern(self, *args: Any, **kwargs: Any) -> Pattern | list[Pattern]:
         """Gets `op`, and a placeholder for each other parameter. Earlier forms are tried first."""
-        raise NotImplementedError
+        raise NotImplementedError("it has no pattern")
 
     def conditions(self, *args: Any, **kwargs: Any) -> bool | None:
         """False if this is not the pattern after all. A failed `require` is a near miss."""
@@ -45,7 +45,7 @@ class Fusion(Pass, abstract=True):
 
     def replacement(self, *args: Any, **kwargs: Any) -> Any:
         """Gets a Writer, and gives the tensor that takes the place of the pattern's result."""
-        raise NotImplementedError
+        raise NotImplementedError("it has no replacement")
 
     def near_misses(self, *args: Any, **kwargs: Any) -> dict[str, Pattern]:
         """Like `pattern`: forms that are almost it, by the reason why they are not."""
@@ -53,17 +53,21 @@ class Fusion(Pass, abstract=True):
 
     def run(self, graph: ir.Graph) -> int:
         forms = _call(self.pattern, str, Ops())
+        forms = forms if isinstance(forms, list) else [forms]
+        names = {name for form in forms for name in form.names()}
         applied, original = 0, set(graph)
         missed: dict[ir.Node, str] = {}
-        for form in forms if isinstance(forms, list) else [forms]:
+        for form in forms:
             for node in [node for node in graph if node.op_type in form.op_types]:
                 for match in matches(form, node, self.context.opsets):
                     try:
                         if (self.chains or original.issuperset(match.members)) and self._fuse(
-                            match
+                            match, names
                         ):
                             applied += 1
                             break
+                    except Unknown:
+                        continue
                     except Declined as reason:
                         missed.setdefault(match.node(self.about), str(reason))
         for why, form in _call(self.near_misses, str, Ops()).items():
@@ -76,20 +80,25 @@ class Fusion(Pass, abstract=True):
         ]
         return applied
 
-    def _fuse(self, match: Match) -> bool:
-        chip, members = self.context.chip, match.members
-        out, result = Writer.replacing(*members), None
+    def _fuse(self, match: Match, names: Collection[str]) -> bool:
+        def find(name: str) -> Any:
+            if name not in names:
+                raise unknown_name("name in the pattern:", name, sorted(names))
+            return match[name]
+
+        chip, out = self.context.chip, Writer.replacing(*match.members)
         try:
-            with contextlib.suppress(Unknown):
-                if _call(self.conditions, match.__getitem__) is not False:
-                    self.require(
-                        self.name not in chip.skipped_passes, f"{chip.name} does not have this pass"
-                    )
-                    self.require(match.is_private, "an inner tensor is used elsewhere too")
-                    result = _call(self.replacement, match.__getitem__, out)
-        finally:
-            if result is None:  # nothing reads what it wrote, so the graph is then as it was
-                edits.remove(*out.written)
-        if result is not None:
-            out.finish(members, result)
-        return result is not None
+            if (holds := _call(self.conditions, find)) is not None and not holds:
+                return False
+            self.require(
+                self.name not in chip.skipped_passes, f"{chip.name} does not have this pass"
+            )
+            self.require(match.is_private, "an inner tensor is used elsewhere too")
+            result = _call(self.replacement, find, out)
+        except (Declined, Unknown):
+            edits.remove(*out.written)  # nothing reads them, so the graph is then as it was
+            raise
+        if not isinstance(result, Tensor):
+            raise GeError(f"its replacement must return one tensor, not {type(result).__name__}")
+        out.finish(match.members, result)
+        return True

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import find_op
 from ge_emu.graph import standard
@@ -32,6 +33,11 @@ class Pattern:
         self.name = name
         return self
 
+    def names(self) -> Iterator[str]:
+        yield from filter(None, [self.name])
+        for operand in self.operands.values():
+            yield from [operand] if isinstance(operand, str) else operand.names()
+
 
 class Ops:
     """`op.Add(a, b)`, `op.Conv2D(filter=w)`, `op["Pow", "Mul"](x)`; `op.onnx.Gemm(A=a)`."""
@@ -52,6 +58,10 @@ class Ops:
 
         def node(*placed: Any, **ported: Any) -> Pattern:
             operands: dict[Any, Any] = dict(enumerate(placed)) | ported
+            if not all(isinstance(operand, Pattern | str) for operand in operands.values()):
+                raise GeError(
+                    "a pattern holds no constant or attribute: test those in `conditions`"
+                )
             return Pattern(self._domain, types, operands, next(self._numbers))
 
         return node
@@ -95,9 +105,11 @@ class Match:
 def _position(node: ir.Node, port: int | str, opsets: Mapping[str, int]) -> int:
     if isinstance(port, int):
         return port
-    if node.domain == DOMAIN:
-        return [formal.name for formal in OpNode(node).input_ports].index(port)
-    return [formal.name for formal in standard.any_schema(node, opsets).inputs].index(port)
+    is_ge = node.domain == DOMAIN
+    ports = OpNode(node).input_ports if is_ge else standard.any_schema(node, opsets).inputs
+    if port not in (names := [formal.name for formal in ports]):
+        raise unknown_name(f"port of {node.op_type}:", port, names)
+    return names.index(port)
 
 
 def matches(pattern: Pattern, root: ir.Node, opsets: Mapping[str, int]) -> Iterator[Match]:

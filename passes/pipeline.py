@@ -119,23 +119,23 @@ def _verified(name: str, graph: ir.Graph, may_retype: bool = False) -> Iterator[
     if not os.environ.get("GE_EMU_VERIFY"):
         yield
         return
-    outputs, before = {} if may_retype else verify.types_of(graph.outputs), verify.outline(graph)
+    edges, before = {} if may_retype else verify.edges_of(graph), verify.outline(graph)
     yield
     try:
         if verify.outline(graph) != before:
-            verify.verify_strictly(graph, outputs)
+            verify.verify_strictly(graph, edges)
     except GeError as error:
         raise AssertionError(f"{name} broke the graph: {error}") from error
 
 
 def _run_users(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
-    outputs, place = verify.types_of(graph.outputs), f"pass {kind.name} failed"
+    edges, place = verify.edges_of(graph), f"pass {kind.name} failed"
     try:
         _apply(kind, graph, context)
         graph.sort()
         if context.is_on(PrunePass):
             _apply(PrunePass, graph, context)
-        verify.verify(graph, outputs)
+        verify.verify(graph, edges)
     except Exception as error:
         fault = error if type(error) is GeError else GeError(error)
         raise fault.at(place, code="E20007") from error

@@ -286,3 +286,9 @@ def test_same_padding_that_onnxruntime_gets_wrong_fails_no_model(attrs):
     )
     model = parse(text, w=normal(2, 1, 2, 2))
     assert ge_emu.compare(model, {"x": normal(1, 1, 12, 12)}).passed
+
+
+def test_it_logs_nothing(caplog):
+    caplog.set_level("WARNING", "onnx_ir.serde")
+    ge_emu.compare(*conv_net())
+    assert caplog.messages == []

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -264,3 +265,20 @@ def test_a_broken_lower_fails_though_a_native_kernel_runs(monkeypatch, name):
     monkeypatch.setattr(REGISTRY[name], "lower", lambda self, g, x: g.NoSuchOp(x))
     monkeypatch.setattr("ge_emu.conformance.harness._SHRUNK_PER_OP", 0)
     assert not any(result.passed for result in conformance.check_op(name, 8))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"output_desc": [{"type": "int32", "shape": [2]}]}, "the file says int32"),
+        ({"output_desc": [{"type": "float", "shape": [7]}]}, "the file says float32 [7]"),
+        ({"output_desc": [{"type": ["float", "float16"], "shape": [2]}]}, "different numbers"),
+        ({"calc_expect_func": "e.py"}, "did you mean 'calc_expect_func_file'"),
+    ],
+)
+def test_msopst_leaves_nothing_in_the_file_unjudged(cli, change, message):
+    tensors = [{"type": "float", "shape": [2]}]
+    entry = {"case_name": "c", "op": "Abs", "input_desc": tensors, "output_desc": tensors}
+    Path("c.json").write_text(json.dumps([entry | change]))
+    code, out, err = cli("conform", "c.json")
+    assert code and message in out + err

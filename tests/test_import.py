@@ -335,3 +335,9 @@ def test_batch_norm_with_statistics_for_each_element():
 def test_a_constant_with_no_value():
     model = parse("(float[2] x) => (float[2] y) { c = Constant() y = Add(x, c) }")
     assert [f.message for f in ge_emu.check(model)] == ["node 'c' (Constant): it has no value"]
+
+
+def test_a_scan_of_opset_8_with_no_state():
+    text = """(float[2,3,4] x) => (float[2,3,4] y) {
+        y = Scan<num_scan_inputs=1, body = step (float[4] a) => (float[4] b) { b = Neg(a) }>("", x) }"""
+    assert_means_the_same(parse(text, 8), {"x": normal(2, 3, 4)})

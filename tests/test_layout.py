@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import SQUARE_ROOT, parse
 from test_patterns import FUSIONS
 
-from ge_emu.options import TABLE
+import ge_emu
+from ge_emu.options import TABLE, Option
 from ge_emu.passes import pipeline
 from ge_emu.passes.fusion import Fusion
 
@@ -56,3 +58,12 @@ def test_each_fusion_is_shown_before_and_after():
     assert {
         step.name for step in pipeline.GRAPH_PASSES if issubclass(step, Fusion)
     } == FUSIONS.keys()
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "expected"), [(float, "0.5", 0.5), (float, 2, 2.0), (int, "0", 0)]
+)
+def test_a_new_option_needs_only_its_row(monkeypatch, kind, given, expected):
+    monkeypatch.setitem(TABLE, "limit", Option("", name="limit", types=(kind, type(None))))
+    compiled = ge_emu.compile(parse(SQUARE_ROOT), limit=given)
+    assert repr(ge_emu.load(compiled.to_onnx()).options["limit"]) == repr(expected)

@@ -29,9 +29,12 @@ def write(**files):
         ("mask ids type_ids", [1, 2, 0]),
         ("s7_Type-IDs s7_mask s7_ids", [2, 0, 1]),
         ("mask/0 type_ids/0 ids/0", [2, 1, 0]),
-        ("mask other ids", [2, 1, 0]),
+        ("masks typeids ids", [2, 1, 0]),
+        ("ids other mask", [0, 1, 2]),
+        ("ids ids_lengths mask", [0, 1, 2]),
+        ("mask other ids", "other.npy is not: say which"),
         ("ids_0 ids_1 ids_2", [0, 1, 2]),
-        ("mask b c", "could feed any of ids, type_ids"),
+        ("mask b c", "say which of ids, type_ids, mask"),
         ("one/mask two/mask ids", "'mask' a second time"),
     ],
 )
@@ -44,7 +47,14 @@ def test_files_go_to_the_inputs_that_they_are_named_after(cli, names, expected):
 
 @pytest.mark.parametrize(
     ("second", "lone"),
-    [("1 2 4", "a/3.npy"), ("q_1 q_2 q_4", "a/3.npy"), ("2", "a/1.npy"), ("q_01 q_02 q_03", None)],
+    [
+        ("1 2 4", "a/3.npy"),
+        ("q_1 q_2 q_4", "a/3.npy"),
+        ("2", "a/1.npy"),
+        ("u_2 v_3 w_4", "a/1.npy"),
+        ("u_3 v_1 w_2", None),
+        ("q_01 q_02 q_03", None),
+    ],
 )
 def test_folders_pair_up_by_their_files_names(cli, second, lone):
     onnx.save(parse("(float[1] u, float[1] v) => (float[1] y) { y = Sub(u, v) }"), "m.onnx")
@@ -106,6 +116,9 @@ def test_a_list_that_fits_is_taken(element, values):
         ("float", np.arange(1, 9, dtype=np.int32), "int32"),
         ("float", np.random.default_rng(0).integers(0, 256, 512, np.uint8), "uint8"),
         ("int32", np.arange(1, 9), "int64"),
+        ("uint8", np.arange(200, dtype=np.float32), "float32"),
+        ("float16", np.arange(201, dtype=np.float32), "float32"),
+        ("uint8", np.full(64, 64, np.uint8), None),
         ("int64", np.arange(1, 9, dtype=np.int32), "int32"),
         ("float", np.float32([0, 1, 0, 1, 0, 0, 0, 1]), None),
         ("float", np.float32([0, -np.inf, -3.4028235e38, -1e30, 1e-20, 1]), None),
@@ -118,6 +131,17 @@ def test_a_bin_file_of_another_dtype(cli, element, values, looks):
     values.tofile("x.bin")
     code, _, err = cli("run", "m.onnx", "-i", "x.bin", "--soc", "ideal")
     assert (code, f"look like {looks}" in err) == ((2, True) if looks else (0, False))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [np.int32([3, 0, 7, 0, 5, 0]), np.int32([10**9] * 6), np.float32([0, 1.5, 0, 2, 0, 3])],
+)
+def test_a_fixed_shape_settles_a_mere_suspicion(cli, values):
+    onnx.save(identity(values.dtype.name.replace("float32", "float")), "m.onnx")
+    values.tofile("x.bin")
+    line = ["run", "m.onnx", "-i", "x.bin", "--soc", "ideal"]
+    assert (cli(*line)[0], cli(*line, "--input-shape", "x:6")[0]) == (2, 0)
 
 
 def test_the_shape_that_a_bin_file_gives_is_said(cli):
@@ -206,6 +230,12 @@ def test_saying_the_same_twice_does_no_harm(cli):
 def test_a_setting_that_atc_takes_but_cannot_follow(options, message):
     with pytest.warns(GeWarning, match=message):
         ge_emu.compile(NET, **options)
+
+
+def test_an_aipp_field_without_its_switch():
+    lines = ["aipp_op { aipp_mode: static input_format: RGB888_U8", "crop_size_w: 2 }"]
+    with pytest.warns(GeWarning, match="without `crop: true`, crop_size_w"):
+        ge_emu.compile(identity("float", "1,3,2,2"), insert_op_conf=lines)
 
 
 def test_a_kept_op_type_is_kept_through_a_fusion():

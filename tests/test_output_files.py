@@ -36,11 +36,14 @@ def files(cli):
         ("tune net.onnx -i x.npy -o .", "net.keep_dtype.cfg", "net.keep_dtype.1.cfg"),
         ("compile net.onnx", "net.om.onnx", "net.om.1.onnx"),
         ("report net.onnx -i x.npy", "net.report.html", "net.report.1.html"),
+        ("run net.onnx -i x.npy -o .", "x.out.npz", "x.out.1.npz"),
+        ("bench -m m.om -i x.npy -o . -od r", "r_summary.json", "r_summary.1.json"),
         (ATC, "fusion_result.json", "fusion_result.1.json"),
         (ATC + " --mode=3", "check_result.json", "check_result.1.json"),
     ],
 )
 def test_a_default_name_spares_the_users_file(cli, line, name, other):
+    ge_emu.compile("net.onnx", input_shape="x:2").save("m.om")
     Path(name).write_text("mine")
     for _ in range(2):
         assert other in cli(*line.split())[2]
@@ -64,6 +67,17 @@ def test_a_list_that_tune_extends_keeps_its_comments(cli):
     Path("net.keep_dtype.cfg").write_bytes(old := b"# seen on the card \xb0\xa1\r\ny")
     assert cli("tune", "net.onnx", "-i", "x.npy", "--keep-dtype", "net.keep_dtype.cfg")[0] == 0
     assert Path("net.keep_dtype.cfg").read_bytes() == old + b"\nsquare\n"
+    cli("tune", "net.onnx", "-i", "x.npy")
+    assert Path("net.keep_dtype.cfg").read_bytes().startswith(old)
+
+
+def test_bench_spares_a_cards_results(cli):
+    cli(*ATC.split())
+    line = ["bench", "-m", "net.om", "-i", "x.npy", "-o", ".", "-od"]
+    assert [cli(*line, "own")[0] for _ in range(2)] == [0, 0]
+    Path("card").mkdir()
+    Path("card/x_0.bin").write_text("from the card")
+    assert cli(*line, "card")[0] == 2 and Path("card/x_0.bin").read_text() == "from the card"
 
 
 def test_the_demo_spares_an_edited_file(cli):

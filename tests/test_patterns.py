@@ -173,3 +173,37 @@ def test_the_tests_verify_our_own_passes(monkeypatch):
     monkeypatch.setattr(pipeline.Globalavgpoolpass, "replacement", stale_shape)
     with pytest.raises(AssertionError, match="Globalavgpoolpass broke the graph"):
         ge_emu.compile(model("y = GlobalAveragePool(x)"))
+
+
+def test_a_condition_may_be_numpys_false():
+    class Root(Fusion):
+        def pattern(self, op, x, exponent):
+            return op.Sqrt(op.Pow(x, exponent))
+
+        def conditions(self, exponent):
+            return exponent.value == 2
+
+        def replacement(self, out, x):
+            return out.add("Abs", x)
+
+    assert after_fusion("p = Pow(x, two) y = Sqrt(p)") == "y = Abs(x)"
+    assert after_fusion("p = Pow(x, three) y = Sqrt(p)") == "p = Pow(x, three) y = Sqrt(p)"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (lambda self, op, x: op.Pow(x, 2), None, "holds no constant"),
+        (lambda self, op, x: op.Pow(base=x), None, "the choices are: x1, x2"),
+        (lambda self, op, x: op.Pow(x), lambda self, out, z: z, "'z'; the choices are: x"),
+        (lambda self, op, x: op.Pow(x), lambda self, out: None, "must return one tensor"),
+    ],
+)
+def test_a_mistake_in_a_fusion_is_named(pattern, replacement, message):
+    type(
+        "Mistaken",
+        (Fusion,),
+        {"pattern": pattern, "replacement": replacement, "__module__": __name__},
+    )
+    with pytest.raises(ge_emu.GeError, match=message):
+        ge_emu.compile(model("y = Pow(x, two)"))

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -224,3 +225,13 @@ def test_a_test_file_counts_as_the_training_file_does(cli, train, test):
         if train == test
         else code == 2 and "start at 1" in err
     )
+    stated = cli("sdca", "train.txt", "--test", "test.txt", "--test-first-index", test, "--json")[1]
+    assert json.loads(stated)["test_accuracy"] == 1
+
+
+def test_labels_of_another_kind_and_an_error_that_travels():
+    with pytest.raises(GeError, match="text on one side"):
+        SdcaClassifier().fit([[1], [-1]], [1, 0], sample_weight=2).score([[1]], ["1"])
+    with pytest.raises(sklearn.exceptions.NotFittedError) as error:
+        SdcaClassifier().predict([[1]])
+    assert type(pickle.loads(pickle.dumps(error.value))) is error.type

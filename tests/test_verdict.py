@@ -12,7 +12,7 @@ from helpers import SQUARE_ROOT, parse
 
 import ge_emu
 from ge_emu.chips import rules
-from ge_emu.chips.catalogue import CHIPS
+from ge_emu.chips.catalogue import CHIPS, FAMILIES
 from ge_emu.dialect.source import IMPORTERS
 from ge_emu.extend import FLOATS, Input, Op, Output, Pass, Rewrite, Writer
 
@@ -25,6 +25,11 @@ def sample_model(sample):
     model = parse(text, sample.get("opset", 17))
     model.opset_import.append(onnx.helper.make_opsetid("ge_emu", 1))
     return model
+
+
+def test_rows_name_chips_and_rows_that_exist():
+    assert {name for r in rules.RULES for name in r.chips} <= {"all", *CHIPS, *FAMILIES}
+    assert {name for r in rules.RULES for name in r.overrules} <= {r.name for r in rules.RULES}
 
 
 def test_every_row_that_judges_a_node_has_a_sample():
@@ -122,7 +127,7 @@ def test_a_card_overrules_a_header_and_a_release_softens_it(cann, width, expecte
 
 
 def test_what_is_inferred_cannot_block():
-    with pytest.raises(ValueError, match="rule wide: what is inferred cannot block"):
+    with pytest.raises(ge_emu.GeError, match="rule wide: what is inferred cannot block"):
         rules.parse_rules(ROWS.format(cann='"any"', standing="inferred"))
 
 
@@ -191,4 +196,5 @@ def test_the_result_types_can_be_imported():
     kinds = ge_emu.Comparison, ge_emu.Row, ge_emu.RangeEvent, ge_emu.Findings, ge_emu.Finding
     assert tuple(map(type, parts)) == kinds
     assert result.to_dict()["findings"] == list(map(asdict, result.findings))
+    assert asdict(result)["findings"] == result.to_dict()["findings"]
     assert all(getattr(ge_emu, name) for name in ge_emu.__all__)

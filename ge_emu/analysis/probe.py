@@ -132,7 +132,7 @@ class Recorder:
         reads = graphs.present_inputs(node)
         for value in reads:
             yield from self._narrowed_constant(node, value)
-        bound = OpNode(node) if graphs.is_ge(node) else None
+        op_node = OpNode(node) if graphs.is_ge(node) else None
         for index, value in enumerate(list(node.outputs)):
             dtype, tag = dtype_of(value), value.metadata_props.get(graphs.SOURCE_TENSOR)
             if not graphs.is_used(value) or not (
@@ -164,11 +164,11 @@ class Recorder:
             site.tensor = tag if tag in self._known else None
             site.is_output = value in self._outputs
             site.can_overflow = is_among(dtype, CARRIED) and (
-                bound is None or bound.op.role is Role.ARITHMETIC
+                op_node is None or op_node.op.role is Role.ARITHMETIC
             )
-            if bound and site.can_overflow:
-                self._split(bound, site)
-                if bound.node.op_type != "Cast":
+            if op_node and site.can_overflow:
+                self._split(op_node, site)
+                if op_node.node.op_type != "Cast":
                     self._unrounded[site.value] = site.unrounded
             yield site
 
@@ -199,13 +199,13 @@ class Recorder:
                 )
 
     @staticmethod
-    def _split(bound: OpNode, site: Site) -> None:
-        node, overflow = bound.node, bound.op.attrs["overflow"]
+    def _split(op_node: OpNode, site: Site) -> None:
+        node, overflow = op_node.node, op_node.op.attrs["overflow"]
         site.saturates = overflow == SATURATE
         if node.op_type == "Cast":
             site.unrounded = site.reads[0]
-        elif bound.op.attrs.get("narrow_inside") and bound.op.result_dtype in HALVES:
-            site.narrow_inside = bound
+        elif op_node.op.attrs.get("narrow_inside") and op_node.op.result_dtype in HALVES:
+            site.narrow_inside = op_node
         # Softmax rounds inside by its dtype, and cannot overflow. Several outputs share one rule.
         elif node.op_type != "SoftmaxV2" and (site.saturates or site.dtype != FLOAT32):
             if sum(map(graphs.is_used, node.outputs)) > 1:

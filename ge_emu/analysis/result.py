@@ -1,7 +1,7 @@
 """What `compare` finds, and the sentence that sums it up."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
@@ -154,8 +154,7 @@ class Comparison:
             "first_overflow": self.first_overflow,
         }
         rows = [asdict(row) | {"headroom": row.headroom} for row in self.rows]
-        lists = {"rows": rows, "findings": list(map(asdict, self.findings))}
-        return for_json(summary | asdict(replace(self, rows=[], findings=None)) | lists)  # type: ignore[arg-type]
+        return for_json(summary | asdict(self) | {"rows": rows})
 
     def to_csv(self) -> str:
         """In the columns of `msit debug compare`."""

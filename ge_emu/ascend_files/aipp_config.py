@@ -2,12 +2,13 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from ge_emu.base.errors import GeError, punctuation_hint, unknown_name
+from ge_emu.base.errors import GeError, listing, punctuation_hint, unknown_name
 from ge_emu.base.files import Lines
 from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, NV12
 
@@ -78,6 +79,17 @@ class AippConfig:
     def error(self, field: str, cause: str) -> GeError:
         line = self.lines.get(field, self.lines["aipp_op"])
         return GeError(f"{self.path}, line {line}: {cause}", code="E10052")
+
+    def idle_fields(self) -> Iterator[str]:
+        """Notes on fields whose switch is not there. ATC takes them, and they do nothing."""
+        biases = each_channel("input_bias", 3) + each_channel("output_bias", 3)
+        for switch, names in {
+            "csc_switch": MATRIX + biases,
+            "crop": CROP,
+            "padding": SIDES,
+        }.items():
+            if switch not in self.values and (idle := [n for n in names if self.values.get(n)]):
+                yield f"{self.path}: without `{switch}: true`, {listing(idle, 3)} do nothing"
 
     def all(self, names: list[str], defaults: Any = None) -> list[Any]:
         return [self.values.get(n, d) for n, d in zip(names, defaults or [0] * len(names))]

@@ -163,6 +163,12 @@ def is_ours(path: Path, mark: bytes = b"") -> bool:
     return False
 
 
+def disown(path: Path) -> None:
+    """For a file of ours that holds the user's words too."""
+    with contextlib.suppress(OSError):
+        os.removexattr(path, _STAMP)
+
+
 def unclaimed(path: Path, mark: bytes = b"", content: bytes | None = None) -> Path:
     """For a name that the user did not choose: it, or a numbered one if their file has it.
 

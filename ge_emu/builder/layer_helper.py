@@ -198,18 +198,18 @@ class LayerHelper:
             if len(members) > 1 and not port.many:
                 raise self.error(f"{type} takes one {port.name}")
             variables.append(members if port.many else next(iter(members), None))
-        bound = self._write(type, variables, attrs or {})
+        op_node = self._write(type, variables, attrs or {})
 
         named = {name: iter(flatten([given])) for name, given in (outputs or {}).items()}
         ragged = [v for v in flatten(variables) if v is not None and v.offsets is not None]
         results = []
-        for output, value in zip(bound.output_ports, bound.node.outputs):
+        for output, value in zip(op_node.output_ports, op_node.node.outputs):
             result = (
                 next(named.get(output.name, iter(())), None)
                 or self.create_variable_for_type_inference()
             )
             result._value, value.name = value, result.name
-            same_rows = (v for v in ragged if holds(lambda: _keeps_rows(bound, v, result)))
+            same_rows = (v for v in ragged if holds(lambda: _keeps_rows(op_node, v, result)))
             result.offsets = next((v.offsets for v in same_rows), None)
             results.append(result)
         return results if len(signature.outputs) > 1 or signature.outputs[0].many else results[0]

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from ge_emu.base.errors import GeError
 from ge_emu.base.findings import ERROR, INFO, WARNING, Finding
 from ge_emu.graph.tensor import Unknown
 
@@ -18,6 +19,14 @@ _SUBJECTS = ("model", "input", "onnx", "kernel", "ge")
 
 def data_file(name: str) -> str:
     return (resources.files(__package__) / name).read_text(encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _naming(rule: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise GeError(f"rule {rule}: {error}") from error
 
 
 @functools.cache
@@ -47,6 +56,8 @@ class Rule:
     def __post_init__(self) -> None:
         faults = {
             f"its standing must be one of {STANDINGS}": self.standing not in STANDINGS,
+            "`chips` and `ops` are lists": str in (type(self.chips), type(self.ops)),
+            '`cann` is "any" or a list': isinstance(self.cann, str) and self.cann != "any",
             "it has no known effect": self.effect not in ("emulate", "allow", *_SEVERITIES),
             f"`on` must be one of {_SUBJECTS}": self.effect != "emulate"
             and self.on not in _SUBJECTS,
@@ -54,7 +65,7 @@ class Rule:
             "only what is measured overrules": self.overrules and self.standing != "measured",
         }
         for fault in filter(faults.get, faults):
-            raise ValueError(f"rule {self.name}: {fault}")
+            raise ValueError(fault)
 
     def finding(self, node: str | None, facts: dict[str, Any]) -> Finding:
         message = eval(_compiled(f'f"""{self.message} """'), facts).rstrip()
@@ -69,7 +80,11 @@ class Rule:
 
 
 def parse_rules(text: str) -> list[Rule]:
-    return [Rule(name, **row) for name, row in tomllib.loads(text).items()]
+    rules = []
+    for name, row in tomllib.loads(text).items():
+        with _naming(name):
+            rules.append(Rule(name, **row))
+    return rules
 
 
 RULES = parse_rules(data_file("rules.toml"))
@@ -77,12 +92,11 @@ RULES = parse_rules(data_file("rules.toml"))
 
 def findings(rules: Sequence[Rule], node: str | None, facts: Mapping[str, Any]) -> list[Finding]:
     """From the rules that hold, given these names for their `when` and `message` to use."""
-    holding, names = [], dict(facts)
+    names, found, overruled = dict(facts), {}, set[str]()
     for rule in rules:
-        with contextlib.suppress(Unknown):
+        with _naming(rule.name), contextlib.suppress(Unknown):
             if eval(_compiled(rule.when), names):
-                holding.append(rule)
-    overruled = {name for rule in holding for name in rule.overrules}
-    return [
-        r.finding(node, names) for r in holding if r.effect != "allow" and r.name not in overruled
-    ]
+                overruled.update(rule.overrules)
+                if rule.effect != "allow":
+                    found[rule.name] = rule.finding(node, names)
+    return [finding for name, finding in found.items() if name not in overruled]

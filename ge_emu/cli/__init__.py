@@ -51,8 +51,8 @@ app.add_typer(ops_app, name="ops")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Its warnings are about faults that we report as errors.
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    # Its warnings are about faults in a file that we report as errors.
+    logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
     with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c(), tolerant_stderr():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:

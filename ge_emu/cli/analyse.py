@@ -10,7 +10,7 @@ from typer import Option
 import ge_emu
 from ge_emu.base.errors import counted
 from ge_emu.base.files import allow_update, is_same_file
-from ge_emu.base.outputs import Destination, check_folder
+from ge_emu.base.outputs import Destination, check_folder, disown
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
@@ -165,6 +165,8 @@ def tune(
     try:
         if tuning.accurate and tuning.keep_dtype:
             written = destination.write(tuning.file_content(before=old))
+            if old:
+                disown(written)
             soc, shapes = tested.compiled.soc, _first_shapes(samples)
             command = atc_command(model, written, options, soc, shapes)
     finally:

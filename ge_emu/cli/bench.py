@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ge_emu.base.errors import GeError, unknown_name
-from ge_emu.base.outputs import check_folder
+from ge_emu.base.outputs import Destination, check_folder, is_ours
 from ge_emu.cli import common
 from ge_emu.cli.common import say, tell
 
@@ -122,7 +122,8 @@ def bench(
 
     if folder:
         check_folder(folder)
-        check_folder(folder.parent)
+        summary_file = Destination(None, f"{folder}_summary.json", HOST_TIMES.encode())
+        is_own_folder = is_ours(summary_file.path, HOST_TIMES.encode())
     files: list[dict[str, list[str]]] = []
     seen: list[int] = []
     for batch in work:
@@ -135,7 +136,9 @@ def bench(
         results = session.infer(batch.arrays, mode, sizes)
         seen.append(batchsize or next((len(x) for x in batch.arrays[:1] if x.ndim), 1))
         written = (
-            batches.write_results(batch, results, folder, outfmt.lower(), axis) if folder else []
+            batches.write_results(batch, results, folder, outfmt.lower(), axis, is_own_folder)
+            if folder
+            else []
         )
         for given, own in zip(batch.samples or [()], written):
             files.append({"infiles": list(map(str, given)), "outfiles": list(map(str, own))})
@@ -150,7 +153,7 @@ def bench(
         summary = {"measured_on": HOST_TIMES, "NPU_compute_time": times, "throughput": throughput}
         summary |= {"H2D_latency": no_copies, "D2H_latency": no_copies}
         summary["filesinfo"] = dict(enumerate(files))
-        write_text(f"{folder}_summary.json", json.dumps(summary, indent=4) + "\n")
+        summary_file.write(json.dumps(summary, indent=4) + "\n")
         if _truth(profiler):
             last = {spec.name: x.shape for spec, x in zip(compiled.inputs, batch.arrays)}
             write_text(

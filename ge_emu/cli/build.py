@@ -9,8 +9,14 @@ from typer import Option
 
 import ge_emu
 from ge_emu.base.errors import GeError, counted
-from ge_emu.base.findings import refusal
-from ge_emu.base.outputs import Destination, check_folder, names_a_folder, reserve, writing
+from ge_emu.base.outputs import (
+    Destination,
+    check_folder,
+    names_a_folder,
+    reserve,
+    unclaimed,
+    writing,
+)
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
@@ -47,7 +53,7 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
         say_table(groups.most_common(12))
     common.say_findings(model.findings)
     if model.blockers:
-        say(f"It runs here, but {refusal(model.blockers)}.")
+        say("It runs here, but atc would refuse it.")
 
 
 def _kernel_row(kernel: "Kernel") -> list[object]:
@@ -137,7 +143,7 @@ def _result_files(output: str, model: "CompiledModel", names: list[str]) -> list
         raise GeError("only tensors can be saved, and the model gives a sequence or an optional")
     if names_a_folder(output) or suffix not in (".npz", ".npy", ".bin"):
         check_folder(output)
-        return [Path(output, f"{name}.out.npz") for name in names]
+        return [unclaimed(Path(output, f"{name}.out.npz")) for name in names]
     if len(names) > 1:
         raise GeError(f"there are {len(names)} samples, so --output must be a folder")
     if suffix != ".npz" and len(outputs) > 1:
@@ -197,6 +203,8 @@ def run(
     if as_json:
         say_json(summaries)
         return
+    for path, shape in list(getattr(samples, "deduced_shapes", {}).items())[:1]:
+        say(f"By its length, {path} has shape {list(shape)}.")
     for name, outputs in summaries.items():
         for key, facts in outputs.items():
             shown = ", ".join(

@@ -11,15 +11,23 @@ from ge_emu.base.outputs import names_a_folder
 from ge_emu.cli import common
 
 
-def _check_index_base(known: Any, scored: Any, train: Path, test: Path) -> None:
-    """The test file counts as the training file does. LIBSVM starts at 1, and scikit-learn at 0."""
+def _aligned(known: Any, scored: Any, stated: int | None, train: Path, test: Path) -> Any:
+    """The test examples, counted as the training file's. LIBSVM starts at 1, scikit-learn at 0."""
+    from scipy import sparse
+
     used, found = set(known.indices.tolist()), set(scored.indices.tolist())
-    if 0 in found - used:
-        raise GeError(f"{test} has the index 0, but the indices of {train} start at 1")
-    if 0 in used and found == {index + 1 for index in used}:
-        raise GeError(f"the indices of {test} start at 1, but those of {train} at 0")
-    if 0 in used - found and max(used) + 1 == max(found, default=0):
-        common.tell(f"note: {test} is read from index 0, like {train}, though it may start at 1")
+    first, advice = int(0 not in used), "say where its indices start with --test-first-index"
+    if 0 in found and (first if stated is None else stated) == 1:
+        raise GeError(f"{test} has the index 0, but is taken to start at 1: {advice}")
+    if stated is None and not (first or 0 in found):
+        if len({index - 1 for index in found} - used) < len(found - used):
+            raise GeError(f"{train} starts at index 0, but {test} seems to start at 1: {advice}")
+        common.tell(
+            f"note: {test} has no index 0, but is read like {train}; if it starts at 1, {advice}"
+        )
+    shift = 0 if stated is None else first - stated
+    shape = scored.shape[0], scored.shape[1] + 1
+    return sparse.csr_array((scored.data, scored.indices + shift, scored.indptr), shape)
 
 
 def sdca(
@@ -44,6 +52,9 @@ def sdca(
         str | None, Option(metavar="FILE", help="Keep progress here, and go on from it.")
     ] = None,
     test: Annotated[Path | None, Option(metavar="FILE", help="A LIBSVM file to score.")] = None,
+    test_first_index: Annotated[
+        int | None, Option(min=0, max=1, help="Where its indices start.  [default: as TRAIN's]")
+    ] = None,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help="Write the model as ONNX.")
     ] = None,
@@ -68,7 +79,8 @@ def sdca(
         raise GeError(f"{test} has the label {min(new):g}, which {train} does not")
     first, width = int(0 not in x.indices), x.shape[1]  # indices usually start at 1
     if test:
-        _check_index_base(x, files["test"][0], train, test)
+        scored, labels = files["test"]
+        files["test"] = _aligned(x, scored, test_first_index, train, test), labels
     model = (SdcaClassifier if losses[loss].classifies else SdcaRegressor)(
         loss=loss,
         l1=l1,

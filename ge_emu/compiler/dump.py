@@ -98,8 +98,8 @@ def ge_graph(graph: ir.Graph, detail: str = _WITHOUT_WEIGHTS) -> onnx.GraphProto
             constant.attribute.append(ir.serde.serialize_attribute(weight))
     for node in graph:
         if graphs.is_ge(node):
-            bound = OpNode(node)
-            written = add(node.name, f"ge:{node.op_type}", bound.flat_inputs, bound.outputs)
+            op_node = OpNode(node)
+            written = add(node.name, f"ge:{node.op_type}", op_node.flat_inputs, op_node.outputs)
         else:
             sides = ([v and Tensor(v) for v in side] for side in (node.inputs, node.outputs))
             written = add(node.name, node.op_type, *sides)

@@ -1,5 +1,6 @@
 """The options of `compile`, checked and resolved."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -59,6 +60,9 @@ def _plain(value: Any) -> Any:
 def _taken(option: Option, value: Any) -> Any:
     if value is None:
         return option.default
+    if option.types[0] in (int, float) and isinstance(value, str | int):  # as a flag gives it
+        with contextlib.suppress(ValueError):
+            value = option.types[0](value)
     if not isinstance(value, int if option.is_switch else option.types):
         raise GeError(f"{option.name} cannot be {value!r}")
     if option.is_file and isinstance(value, str | os.PathLike):
@@ -104,8 +108,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         raise GeError(f"input_shape: {chip.name} takes no ranges; use gears", code="E10001")
     options |= {"soc": chip.name, "precision_mode": mode, "precision_mode_v2": None}
     options |= {"overflow_mode": overflow, "fusion_switch": switches, "fusion_switch_file": None}
+    boundary = Boundary.of(options, shapes)
+    notes += [note for block in boundary.aipp for note in block.idle_fields()]
     findings = [Finding(None, WARNING, note, "option") for note in notes + ignored]
-    return Settings(options, chip, precision, shapes, Boundary.of(options, shapes), findings, named)
+    return Settings(options, chip, precision, shapes, boundary, findings, named)
 
 
 def _mode(chip: Chip, first: str | None, second: str | None) -> str:

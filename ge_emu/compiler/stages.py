@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError, GeValueError, GeWarning
-from ge_emu.base.findings import ERROR, INFO, Finding, summaries
+from ge_emu.base.findings import ERROR, INFO, Finding, ordered, summaries
 from ge_emu.base.plugins import load_entry_points
 from ge_emu.compiler import dump, verdict
 from ge_emu.compiler.aipp import insert_aipp, related_input
@@ -107,10 +107,11 @@ class Job:
             except GeError as error:
                 failures.append(error.at(f"gear {gear}") if gear else error)
                 node = error.node if error.node in types else None
-                fault = Finding(node, ERROR, str(failures[-1]), "invalid", "the ONNX specification")
-                findings += [*found, replace(fault, code=error.code)]
+                source = "the ONNX specification" * (error.code is None)
+                fault = Finding(node, ERROR, str(failures[-1]), "invalid", source, code=error.code)
+                findings += [*found, fault]
         failure = next(iter(failures), None)
-        return Outcome(verdict.Findings(findings, name, types), builds, failure, fused)
+        return Outcome(verdict.Findings(ordered(findings), name, types), builds, failure, fused)
 
     def compile(self) -> CompiledModel:
         compiled = self.run().model()

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.base.findings import ERROR, Finding, blockers, ordered
+from ge_emu.base.findings import ERROR, Finding, blockers
 from ge_emu.chips.catalogue import PARSERS, Chip
 from ge_emu.chips.rules import findings
 from ge_emu.dialect.node import OpNode
@@ -24,8 +24,10 @@ _HELPERS = {
 class Findings(list[Finding]):
     """Errors first, then warnings, then notes."""
 
-    def __init__(self, found: Iterable[Finding], name: str, nodes: Mapping[str, str]) -> None:
-        super().__init__(ordered(found))
+    def __init__(
+        self, found: Iterable[Finding], name: str = "", nodes: Mapping[str, str] = {}
+    ) -> None:
+        super().__init__(found)
         self._name, self._nodes = name, nodes
 
     @property
@@ -87,8 +89,10 @@ def compiled_findings(graph: ir.Graph, chip: Chip) -> Iterator[Finding]:
     """Of the GE nodes, once their dtypes are chosen."""
     for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
         if rules := chip.rules_on("ge", node.op_type):
-            bound = OpNode(node)
-            facts = _HELPERS | bound.ports | {"chip": chip, "op": bound.op, "attrs": bound.attrs}
+            op_node = OpNode(node)
+            facts = (
+                _HELPERS | op_node.ports | {"chip": chip, "op": op_node.op, "attrs": op_node.attrs}
+            )
             yield from findings(rules, graphs.source_name(node), facts)
 
 

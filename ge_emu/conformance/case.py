@@ -1,7 +1,7 @@
 """A conformance case, and its .npz file."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ge_emu.base.array_files import read_arrays, write_arrays
 from ge_emu.base.errors import GeError, check_version
 from ge_emu.base.files import PathLike
 from ge_emu.dialect.signature import plain
-from ge_emu.graph.dtypes import BFLOAT16
+from ge_emu.graph.dtypes import BFLOAT16, DType
 from ge_emu.runtime.single_op import SingleOp
 
 FORMAT_VERSION = 1
@@ -32,6 +32,8 @@ class Case:
     error_threshold: tuple[float, float] | None = None  # msopst's rule, in place of rtol and atol
     # How the node is put in its graph: the keywords of SingleOp.
     setup: dict[str, bool] = field(default_factory=dict)
+    # The dtype and the shape that an msopst file states for each output, where it does.
+    described: Sequence[tuple[DType | None, list[int] | None]] = ()
 
     def build(self, **setup: bool) -> SingleOp:
         return SingleOp(self.op, nested(self.inputs), self.attrs, **(self.setup | setup))

@@ -78,6 +78,7 @@ def _failures(case: Case) -> Iterator[Failure]:
             return
         op = case.build()
         bounds = _bounds(case, op)
+        yield from _against_description(case, bounds)
         stage = "shape rule"
         for fixed in (True, False):
             yield from _shape_failures(case.build(fixed_shapes=fixed), bounds)
@@ -114,6 +115,16 @@ def _bounds(case: Case, op: SingleOp, is_portable: bool = False) -> dict[str, Bo
             Bounds(exact, *(store(wide + s * slack, tensor.dtype, overflow) for s in (-1, 1)))
         )
     return dict(zip(flattened(op.by_port([bound.exact for bound in bounds])), bounds))
+
+
+def _against_description(case: Case, bounds: dict[str, Bounds]) -> Iterator[Failure]:
+    for (name, bound), (dtype, shape) in zip(bounds.items(), case.described):
+        got = bound.exact
+        # GE writes a scalar's shape as [1].
+        fits = shape is None or [n for n in shape if n != 1] == [n for n in got.shape if n != 1]
+        if dtype is not None and not (dtype == got.dtype and fits):
+            message = f"{name} is {got.dtype} {list(got.shape)}, but the file says {dtype} {shape}"
+            yield Failure("definition", message)
 
 
 def _shape_failures(op: SingleOp, bounds: dict[str, Bounds]) -> Iterator[Failure]:
@@ -217,7 +228,10 @@ def _against_expected(case: Case, stage: str, results: dict[str, np.ndarray]) ->
 def _msopst_errors(x: np.ndarray, y: np.ndarray, tolerance: float, share: float) -> np.ndarray:
     """None count as wrong while few enough miss the tolerance, and none by a tenth."""
     gap = np.abs(x - y)
-    scale = np.maximum(np.maximum(np.abs(x), np.abs(y)), 2.0**-14 / tolerance) + 1e-9
+    scale = (
+        np.maximum(np.maximum(np.abs(x), np.abs(y)), 2.0**-14 / tolerance if tolerance else 0)
+        + 1e-9
+    )
     errors = np.where(gap < tolerance, gap, gap / scale)
     missed = errors > tolerance
     wrong = missed if missed.sum() > share * missed.size else missed & (errors >= 0.1)

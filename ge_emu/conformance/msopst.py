@@ -1,5 +1,6 @@
 """Cases from the JSON files of msopst, Ascend's tool for testing an op."""
 
+import difflib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,9 @@ from ge_emu.conformance.case import Case, flattened
 from ge_emu.dialect.op import find_op
 from ge_emu.graph.dtypes import converted, parse_dtype, store
 from ge_emu.graph.layouts import LEFT_OUT
+from ge_emu.runtime.raw_files import check_raw
 
+_KEYS = ("attr", "calc_expect_func_file", "error_threshold")  # that may be left out
 _CROSSED = {
     "format": 0,
     "type": 0,
@@ -81,6 +84,9 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
     columns = [_variants(desc) for desc in entry["input_desc"]]
     outputs = [_variants(desc) for desc in entry["output_desc"]]
     count = max(map(len, columns), default=1)
+    for key in entry.keys() - set(_KEYS):  # msopst has many that do not matter here
+        for known in difflib.get_close_matches(key, _KEYS, 1, 0.8):
+            raise GeError(f"unknown key {key!r}; did you mean {known!r}?")
     if any(count % len(column) for column in columns):
         raise GeError("the inputs' lists give different numbers of subcases")
     attrs = each_once("attr", ((attr["name"], attr["value"]) for attr in entry.get("attr", ())))
@@ -91,8 +97,10 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
         arrays = [_data(desc, folder, rng, stored=signature.name == "TransData") for desc in descs]
         ports = signature.spread(arrays, [desc.get("name") for desc in descs])
         expected = {}
+        if any(count % len(column) for column in outputs):
+            raise GeError("the outputs' and the inputs' lists give different numbers of subcases")
+        wanted = [column[index * len(column) // count] for column in outputs]
         if expect:
-            wanted = [column[index * len(column) // count] for column in outputs]
             given = [
                 d | {"value": x, "dtype": d["type"]}
                 for d, x in zip(descs + wanted, arrays + [None] * len(wanted))
@@ -119,7 +127,16 @@ def _subcases(entry: dict[str, Any], folder: Path, rng: np.random.Generator) -> 
             expected,
             error_threshold=(float(tolerance), float(share)),
             setup={"blocked": any(desc.get("format") == "NC1HWC0" for desc in descs)},
+            described=list(map(_described, wanted)),
         )
+
+
+def _described(desc: dict[str, Any]) -> tuple[Any, Any]:
+    if desc["type"] in LEFT_OUT or desc.get("format") in LEFT_OUT:
+        return None, None
+    shape, is_stored = desc.get("shape"), desc.get("format", "").startswith(("NC1HWC0", "FRACTAL"))
+    is_known = _holds_only(shape, int) and not is_stored and min(desc["shape"], default=0) >= 0
+    return parse_dtype(desc["type"]), shape if is_known else None
 
 
 def _data(
@@ -140,7 +157,8 @@ def _data(
         return converted(desc["value"], dtype).reshape(shape)
     if "value" in desc:  # a .bin file
         with reading(folder / desc["value"]) as file:
-            return np.frombuffer(file.read_bytes(), dtype).reshape(shape)
+            check_raw(file, data := file.read_bytes(), dtype)
+        return np.frombuffer(data, dtype).reshape(shape)
     if (distribution := desc.get("data_distribute", "uniform")) not in _DISTRIBUTIONS:
         raise unknown_name("data_distribute", distribution, _DISTRIBUTIONS)
     span = desc.get("value_range", [0.1, 1.0])

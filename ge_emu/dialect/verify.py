@@ -15,6 +15,10 @@ def types_of(values: Iterable[ir.Value]) -> Types:
     return {v.name: (v.type, None if v.shape is None else dims.from_ir(v.shape)) for v in values}
 
 
+def edges_of(graph: ir.Graph) -> Types:
+    return types_of([*graph.inputs, *graph.outputs])
+
+
 def outline(graph: ir.Graph) -> list[object]:
     """Equal before and after a pass that changed nothing that could break."""
     nodes = graphs.all_nodes(graph)
@@ -43,7 +47,7 @@ def _check_order(graph: ir.Graph, outer: set[ir.Value]) -> None:
 def _check_types(before: Types, after: Types) -> None:
     for name, (old_type, old_shape) in before.items():
         if name not in after:
-            raise GeError(f"the output {name!r} is gone")
+            raise GeError(f"the model's {name!r} is gone")
         new_type, new_shape = after[name]
         if old_type and new_type and old_type != new_type:
             raise GeError(f"{name!r} was {old_type}, and is now {new_type}")
@@ -51,18 +55,18 @@ def _check_types(before: Types, after: Types) -> None:
             raise GeError(f"{name!r} was {dims.show(old_shape)}, and is now {dims.show(new_shape)}")
 
 
-def verify(graph: ir.Graph, outputs: Types) -> None:
-    """Every node has valid inputs, and the graph still gives `outputs`. Types are inferred anew."""
+def verify(graph: ir.Graph, edges: Types) -> None:
+    """Each node has valid inputs, and the graph still has its `edges`. Types are inferred anew."""
     _check_order(graph, set())
     infer_graph(graph, graph.opset_imports)
-    _check_types(outputs, types_of(graph.outputs))
+    _check_types(edges, edges_of(graph))
 
 
-def verify_strictly(graph: ir.Graph, outputs: Types) -> None:
+def verify_strictly(graph: ir.Graph, edges: Types) -> None:
     """For our own passes, which must also leave every inner type right. It changes nothing."""
     _check_order(graph, set())
     copy = graph.clone()
-    verify(copy, outputs)
+    verify(copy, edges)
     for node, twin in zip(graphs.all_nodes(graph), graphs.all_nodes(copy)):
         if graphs.is_ge(node):
             _check_types(types_of(node.outputs), types_of(twin.outputs))

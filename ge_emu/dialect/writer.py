@@ -60,10 +60,10 @@ class Writer:
         node.resize_outputs(len(OpNode(node).output_ports))
         for index, value in enumerate(node.outputs):
             value.name = f"{self.name}:{len(self.written) - 1}:{index}"
-        bound = OpNode(node)
-        bound.infer()
+        op_node = OpNode(node)
+        op_node.infer()
         several = len(signature.outputs) > 1 or signature.outputs[0].many
-        return bound.outputs if several else bound.outputs[0]
+        return op_node.outputs if several else op_node.outputs[0]
 
     def like(self, node: OpNode, **changes: Any) -> Any:
         """Add a node like this one, with other values for some of its ports and attributes."""

@@ -25,6 +25,7 @@ from ge_emu.graph.tensor import Tensor, Unknown, holds
 InputShapes = Mapping[str, Sequence[int]]
 
 _OLDEST_OPSET = 7  # the importers know no meaning older than this one's
+_UNBATCHED = "ge_emu.unbatched"  # in the `meta` of a Scan that was made for an opset 8 one
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": np.bytes_}
 
 
@@ -159,7 +160,7 @@ class _Importer:
             raise graphs.error_at(
                 node, f"it is newer than opset {self.opsets['']}, the last that onnxruntime runs"
             )
-        if schema is not None:
+        if schema is not None and _UNBATCHED not in node.meta:
             _check_against(schema, node)
         if node.domain == "" and node.op_type == "Constant":
             with blaming(node):
@@ -194,9 +195,9 @@ class _Importer:
                 for inner in opset_moves.splice(node, branch.as_graph()):
                     self._import_node(inner, source)
                 return
-        if node.op_type == "Scan" and source[""] < 9 and "ge_emu.unbatched" not in node.meta:
+        if node.op_type == "Scan" and source[""] < 9 and _UNBATCHED not in node.meta:
             opset_moves.unbatch_scan(node)
-            graphs.subgraphs(node)[0][0].meta["ge_emu.unbatched"] = True
+            graphs.subgraphs(node)[0][0].meta[_UNBATCHED] = True
         imported: set[ir.Graph] = set()
 
         def visit(body: ir.Graph) -> None:

@@ -137,7 +137,7 @@ def _read_raw(path: Path, spec: TensorSpec) -> np.ndarray:
             f"{path} has {len(data)} bytes, but input {spec.name!r}, {spec.dtype} "
             f"{shape_text(spec.shape)}, takes {'a multiple of ' if -1 in shape else ''}{unit}"
         )
-    check_raw(path, data, spec.dtype, has_room=-1 in shape)
+    check_raw(path, data, spec.dtype, is_open=-1 in shape)
     array = np.frombuffer(data, np.uint8 if spec.dtype == BOOL else spec.dtype)
     if spec.dtype == BOOL and array.max(initial=0) > 1:
         raise GeError(f"{path} must hold bool, but has bytes other than 0 and 1")

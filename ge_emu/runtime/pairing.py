@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ge_emu.base.errors import GeError, listing
 
@@ -32,7 +32,14 @@ def claim_of(path: Path, inputs: Sequence[str]) -> Claim | None:
         best = [n for n, w in held.items() if not any(set(w) < set(o) for o in held.values())]
         if len(best) == 1:
             return Claim(best[0], held[best[0]] == words)
-    return None
+    # People shorten and join names, and add an s: `masks` and `attentionmask`, for attention_mask.
+    stems = [word.removesuffix("s") for word in _words(own) if len(word) > 2 and word.isalpha()]
+    holders = [n for n in inputs if any(_holds(_words(n), stem) for stem in stems)]
+    return Claim(holders[0], False) if len(holders) == 1 else None
+
+
+def _holds(words: Words, stem: str) -> bool:
+    return stem in (word.removesuffix("s") for word in (*words, "".join(words)))
 
 
 def _folder_claim(folder: Path, inputs: Sequence[str]) -> Claim | None:
@@ -48,10 +55,11 @@ def claims_of(paths: Sequence[Path], inputs: Sequence[str]) -> list[Claim | None
         claim_of(path, inputs) or (_folder_claim(path, inputs) if path.is_dir() else None)
         for path in paths
     ]
-    is_shared = len(paths) > 1 and len(set(claims)) == 1 and claims[0] is not None
-    if is_shared and (len({path.parent for path in paths}) == 1 or not claims[0].is_exact):  # type: ignore[union-attr]
+    shared = claims[0] if len(paths) > 1 and len(set(claims)) == 1 else None
+    if shared and (not shared.is_exact or len({path.parent for path in paths}) == 1):
         return [None] * len(paths)
-    return claims
+    # Beside x.npy, x_lengths.npy is for some other input than x.
+    return [None if c and not c.is_exact and Claim(c.input, True) in claims else c for c in claims]
 
 
 def assign_inputs(inputs: Sequence[str], paths: Sequence[Path], free: Sequence[str]) -> list[str]:
@@ -69,10 +77,12 @@ def assign_inputs(inputs: Sequence[str], paths: Sequence[Path], free: Sequence[s
             )
     rest = [name for name in free if name not in named.values()]
     unnamed = [str(path) for place, path in enumerate(paths) if place not in named]
-    if named and unnamed and len(rest) > 1:
+    # input_0 and input_1, for input_1 and input_2, must not change places.
+    is_moved = any(free[place] != name for place, name in named.items())
+    if named and unnamed and (len(rest) > 1 or is_moved):
         raise GeError(
-            f"{paths[next(iter(named))]} is named after an input, but {listing(unnamed)} could "
-            f"feed any of {listing(rest)}: say which, as NAME=PATH"
+            f"{paths[next(iter(named))]} is named after an input, but {listing(unnamed)} is not: "
+            f"say which of {listing(free)} each file feeds, as NAME=PATH"
         )
     return [named[place] if place in named else rest.pop(0) for place in range(len(paths))]
 
@@ -86,11 +96,15 @@ def _sample_keys(files: Sequence[Path]) -> list[Words]:
     return names
 
 
+def _numbers(files: Sequence[Path]) -> list[object]:
+    """A file with no number matches no other."""
+    return [tuple(filter(str.isdecimal, _words(file.stem))) or file for file in files]
+
+
 def in_step(first: Sequence[Path], other: Sequence[Path]) -> list[Path]:
     """The files of another folder, in the order of the samples in the first."""
-    stems = [[file.stem for file in files] for files in (first, other)]
-    keys: tuple[Sequence[object], Sequence[object]]
-    for keys in ((stems[0], stems[1]), (_sample_keys(first), _sample_keys(other))):
+    ways: list[Any] = [lambda files: [file.stem for file in files], _sample_keys, _numbers]
+    for keys in ((way(first), way(other)) for way in ways):
         wanted, found = set(keys[0]), set(keys[1])
         if wanted == found and len(found) == len(first) == len(other):
             return list(map(dict(zip(keys[1], other)).__getitem__, keys[0]))

@@ -8,56 +8,66 @@ from ge_emu.base.errors import GeError
 from ge_emu.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 _SAMPLED_BYTES = 2**20
+_USUAL = (FLOAT64, INT64, FLOAT32, INT32)
+
+
+def _read(data: bytes, dtype: DType) -> np.ndarray:
+    count = 0 if len(data) % dtype.itemsize else min(len(data), _SAMPLED_BYTES) // dtype.itemsize
+    return np.frombuffer(data, dtype, count)
 
 
 def _strange(values: np.ndarray) -> np.ndarray:
     """Numbers that few inputs hold, and that most bytes of another dtype look like."""
-    if values.dtype.kind == "i":
-        return np.abs(values.astype(FLOAT64)) >= 2**24
     size = np.abs(values.astype(FLOAT64))
+    if values.dtype.kind != "f":
+        return size >= 2**24
     is_mask = size >= np.finfo(values.dtype).max
     return ~((size == 0) | is_mask | ((size > 1e-10) & (size < 1e10)))
 
 
-def _likelier_dtype(data: bytes, dtype: DType, has_room: bool) -> object:
-    def read(other: DType) -> np.ndarray:
-        count = min(len(data), _SAMPLED_BYTES) // other.itemsize
-        return np.frombuffer(data, other, 0 if len(data) % other.itemsize else count)
+def _is_ordinary(values: np.ndarray) -> bool:
+    return bool(values.any()) and _strange(values).mean() < 0.01
 
-    def is_ordinary(other: DType) -> bool:
-        return bool(read(other).any()) and _strange(read(other)).mean() < 0.01
 
-    if dtype not in (FLOAT16, FLOAT32, FLOAT64, INT32, INT64) or not data:
+def _by_absurd_numbers(data: bytes, dtype: DType, share: float) -> object:
+    values = _read(data, dtype)
+    strange = np.abs(values[_strange(values)])
+    if len(strange) < max(2, share * len(values)):
         return None
-    values = read(dtype)
-    others = [
-        o for o in (FLOAT64, INT64, FLOAT32, INT32) if has_room or o.itemsize == dtype.itemsize
-    ]
-    share = _strange(values).mean()
-    # Large integers may be hashes, so only nearly all of them tell.
-    if share * len(values) > 1 and share >= (
-        0.4 if dtype.kind == "i" else 1 / 64 if dtype == FLOAT16 else 1 / 8
-    ):
-        if (found := next(filter(is_ordinary, others), None)) is not None:
-            return found
-        size = np.abs(values[_strange(values)])
-        if has_room and dtype == FLOAT32 and len(set(size[size > 1].tolist())) > 4:
-            return "uint8" if (size < 1).any() else None
-    # Whole numbers of twice the width fill only every other word.
-    if has_room and dtype == FLOAT32 and is_ordinary(FLOAT64) and not values[::2].any():
-        wide = read(FLOAT64)
-        return FLOAT64 if len(set(wide.tolist())) > 2 or not (wide % 1).any() else None
-    if has_room and dtype == INT32 and is_ordinary(INT64) and np.count_nonzero(read(INT64)) > 2:
-        return INT64
+    # No dtype makes sense of an image's bytes, but real floats are not both huge and tiny.
+    is_noise = dtype == FLOAT32 and len(set(strange[strange > 1].tolist())) > 4 and any(strange < 1)
+    others = (other for other in _USUAL if _is_ordinary(_read(data, other)))
+    return next(others, "uint8" if is_noise else None)
+
+
+def _by_empty_words(data: bytes, dtype: DType) -> object:
+    """Small whole numbers of a wider dtype fill only some of the words that they are cut into."""
+    for wide in _USUAL:
+        values = _read(data, wide)
+        if wide.itemsize > dtype.itemsize and _is_ordinary(values):
+            are_whole = not (values % 1).any() and np.abs(values).max() < 2**16
+            if wide.kind == "f" and are_whole and dtype != INT32:
+                return wide
+            if (dtype, wide) == (INT32, INT64) and np.count_nonzero(values) > 2:
+                return wide
+            if (dtype, wide) == (FLOAT32, FLOAT64) and len(set(values.tolist())) > 2:
+                return None if _read(data, dtype)[::2].any() else wide
     return None
 
 
-def check_raw(path: Path, data: bytes, dtype: DType, has_room: bool) -> None:
-    """`has_room` if the file's length alone would not give away a dtype of another width."""
+def check_raw(path: Path, data: bytes, dtype: DType, is_open: bool = False) -> None:
+    """If the shape `is_open`, the file's length proves nothing, so a mere suspicion is enough."""
+    found = None
     with np.errstate(all="ignore"):
-        likelier = _likelier_dtype(data, dtype, has_room)
-    if likelier is not None:
+        if dtype in (FLOAT16, FLOAT32, FLOAT64):
+            found = _by_absurd_numbers(data, dtype, 1 / 64 if dtype == FLOAT16 else 1 / 8)
+        elif is_open and dtype in (INT32, INT64):  # large integers may be hashes
+            found = _by_absurd_numbers(data, dtype, 0.4)
+        if is_open and found is None:
+            found = _by_empty_words(data, dtype)
+    if found is not None:
         raise GeError(
-            f"{path} must hold {dtype}, but its bytes look like {likelier}: write it again as "
-            f"{dtype}, or as a .npy file, which says its dtype and is taken as it is"
+            f"{path} must hold {dtype}, but its bytes look like {found}. If it is right as it is, "
+            + "fix the input's sizes with --input-shape, or " * is_open
+            + "give it as a .npy file"
         )

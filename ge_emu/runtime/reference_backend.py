@@ -21,7 +21,7 @@ class ReferenceBackend:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         nodes = graphs.all_nodes(graph)
-        self._bound = {node: OpNode(node) for node in nodes if graphs.is_ge(node)}
+        self._ge_nodes = {node: OpNode(node) for node in nodes if graphs.is_ge(node)}
         self._standard = {
             node: standard.Runner(node, graph.opset_imports)
             for node in nodes
@@ -60,9 +60,9 @@ class ReferenceBackend:
                 for value, result in zip(node.outputs, results)
             ]
         inputs = [_read(scope, value) for value in node.inputs]
-        if node in self._bound:
-            results = self._bound[node].evaluate(inputs)
-            check_shapes(self._bound[node], results)
+        if node in self._ge_nodes:
+            results = self._ge_nodes[node].evaluate(inputs)
+            check_shapes(self._ge_nodes[node], results)
             return results
         if node.op_type == "If":
             branch = node.attributes["then_branch" if inputs[0].item() else "else_branch"]

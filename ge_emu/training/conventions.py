@@ -15,7 +15,16 @@ from ge_emu.base.errors import GeValueError, GeWarning, check_whole, listing, un
 
 @functools.cache
 def _also(ours: type, theirs: type) -> type:
-    return type(theirs.__name__, (ours, theirs), {"__module__": __name__})
+    # It has no name to be found by, so it is pickled as how to make it.
+    members = {
+        "__module__": __name__,
+        "__reduce__": lambda self: (_remade, (ours, theirs, self.args)),
+    }
+    return type(theirs.__name__, (ours, theirs), members)
+
+
+def _remade(ours: type, theirs: type, arguments: tuple[Any, ...]) -> object:
+    return _also(ours, theirs)(*arguments)
 
 
 def like_sklearns(ours: type, name: str) -> Any:

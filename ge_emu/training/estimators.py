@@ -96,8 +96,8 @@ class _Sdca(Estimator):
             raise GeValueError(
                 f"X has 0 feature(s) (shape={x.shape}) while a minimum of 1 is required."
             )
-        weights = np.ones(x.shape[0]) if sample_weight is None else sample_weight
-        weights = finite("sample_weight", weights)
+        weights = finite("sample_weight", 1 if sample_weight is None else sample_weight)
+        weights = weights if weights.ndim else np.full(x.shape[0], weights)
         if not min(x.shape) or y.shape != x.shape[:1] or weights.shape != y.shape:
             raise GeValueError(
                 f"X is {list(x.shape)}, y is {list(y.shape)} and the weights are "
@@ -228,7 +228,10 @@ class SdcaClassifier(_Sdca):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
-        return float(np.average(self.predict(X) == _one_each(y, X), weights=sample_weight))
+        guesses, y = self.predict(X), _one_each(y, X)
+        if len({isinstance(label, str) for label in (*guesses[:1], *y)}) > 1:
+            raise GeValueError("the labels are text on one side, and numbers on the other")
+        return float(np.average(guesses == y, weights=sample_weight))
 
     def _outputs(self, scores: builder.Variable) -> dict[str, builder.Variable]:
         if len(self.classes_) == 2:

@@ -71,23 +71,23 @@ class _Selection:
                 self._check_customized(node, ports)
         self.convert.restore_outputs(graph)
 
-    def _ge_node(self, bound: OpNode, foldable: bool) -> None:
-        node, op = bound.node, bound.op
+    def _ge_node(self, op_node: OpNode, foldable: bool) -> None:
+        node, op = op_node.node, op_node.op
         if op.role is Role.VIEW:
-            bound.retype()
+            op_node.retype()
             return
         if foldable:
             self.convert.restore_inputs(node)
             return
         data = {
             index: value
-            for index, (value, port) in enumerate(zip(node.inputs, bound.input_ports))
+            for index, (value, port) in enumerate(zip(node.inputs, op_node.input_ports))
             if value and not port.parameter and is_among(dtype_of(value), FLOATS)
         }
         is_cast = node.op_type == "Cast"  # takes its input as it comes
         support = self.chip.support(op.kernel_name or node.op_type)
         choice = self._choose(node, support, {} if is_cast else data)
-        for index, port in enumerate(bound.input_ports[: len(node.inputs)]):
+        for index, port in enumerate(op_node.input_ports[: len(node.inputs)]):
             dtype = (
                 choice.output_dtype if port.name == "bias" and choice.output_dtype else choice.dtype
             )
@@ -97,24 +97,26 @@ class _Selection:
                 )
         if choice.output_dtype is not None:
             set_attributes(node, {"result_dtype": choice.output_dtype.name})
-        bound = OpNode(node)
-        bound.retype()
-        attrs = bound.op.chip_attributes(self.chip)
+        op_node = OpNode(node)
+        op_node.retype()
+        attrs = op_node.op.chip_attributes(self.chip)
         if not choice.on_ai_core:
             node.metadata_props[graphs.ENGINE] = graphs.AI_CPU
-        elif self.precision.overflow == SATURATE and self._can_overflow(bound):
+        elif self.precision.overflow == SATURATE and self._can_overflow(op_node):
             attrs["overflow"] = SATURATE
         set_attributes(node, attrs)
         if "result_dtype" in attrs:
             OpNode(node).retype()
 
     @staticmethod
-    def _can_overflow(bound: OpNode) -> bool:
-        result = bound.op.result_dtype
+    def _can_overflow(op_node: OpNode) -> bool:
+        result = op_node.op.result_dtype
         widens = (
-            bound.node.op_type == "Cast" and result == FLOAT32 and bound.inputs[0].dtype in CARRIED
+            op_node.node.op_type == "Cast"
+            and result == FLOAT32
+            and op_node.inputs[0].dtype in CARRIED
         )
-        return bound.op.role is Role.ARITHMETIC and result in CARRIED and not widens
+        return op_node.op.role is Role.ARITHMETIC and result in CARRIED and not widens
 
     def _choose(self, node: ir.Node, support: Support, data: dict[int, ir.Value]) -> Choice:
         if not data:

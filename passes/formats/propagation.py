@@ -235,14 +235,14 @@ def strip_formats(graph: ir.Graph) -> None:
             output.replace_all_uses_with(source, replace_graph_outputs=True)
             edits.remove(node)
         elif "output_layouts" in node.attributes:
-            bound = OpNode(node)
-            for index, tensor in enumerate(bound.flat_inputs):
+            op_node = OpNode(node)
+            for index, tensor in enumerate(op_node.flat_inputs):
                 if tensor and tensor.layout and tensor.is_constant:
                     plain = tensor.derived(PLAIN_TENSOR, lambda x: ir.Tensor(x.copy()))
                     name = f"{tensor.source.name}:{PLAIN}"
                     constant = edits.shared_constant(graphs.graph_of(node), plain, name)
                     node.replace_input_with(index, constant)
-            for tensor in bound.outputs:
+            for tensor in op_node.outputs:
                 if tensor.layout:
                     tensor.source.shape = dims.to_ir(tensor.shape)
                     tensor.source.meta.pop(KNOWN, None)

@@ -27,11 +27,11 @@ class GeluONNXFusionPass(Fusion):
         erf = op.Erf(op["RealDiv", "Mul"](x, root).named("scale")).named("erf")
         return _gated(op, x, erf, one, half)
 
-    def conditions(self, x: Tensor, scale: OpNode, root: Tensor, one: Tensor, half: Tensor) -> bool:
+    def conditions(self, x: Tensor, scale: OpNode, root: Tensor, one: Tensor, half: Tensor) -> None:
         is_divided = scale.op_type == "RealDiv" and is_number(root, 1.41421, x, 1e-5)
         self.require(is_divided, "x is not divided by the square root of 2")
         self.require(is_number(half, 0.5, x), _NO_HALF)
-        return is_number(one, 1, x)
+        self.require(is_number(one, 1, x), "what is added is not 1")
 
     def replacement(self, out: Writer, x: Tensor) -> Tensor:
         return out.add("Gelu", x, approximate="none")
@@ -54,7 +54,7 @@ class GeluFusionPass(Fusion):
 
     def conditions(
         self, x: Tensor, three: Tensor, factor: Tensor, root: Tensor, one: Tensor, half: Tensor
-    ) -> bool:
+    ) -> None:
         self.require(
             is_number(three, 3, x)
             and is_number(factor, 0.044715, x, 1e-6)
@@ -62,7 +62,7 @@ class GeluFusionPass(Fusion):
             "its constants are not Gelu's",
         )
         self.require(is_number(half, 0.5, x), _NO_HALF)
-        return is_number(one, 1, x)
+        self.require(is_number(one, 1, x), "what is added is not 1")
 
     def replacement(self, out: Writer, x: Tensor) -> Tensor:
         return out.add("Gelu", x, approximate="tanh")

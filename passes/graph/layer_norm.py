@@ -62,5 +62,11 @@ class LayerNormONNXFusionPass(Fusion):
         return out.add("LayerNorm", x, gamma, beta, epsilon=epsilon.value.item(), **attrs)[0]
 
     def near_misses(self, op: Ops, x: str) -> dict[str, Pattern]:
-        root = op.Sqrt(op.Add(op.ReduceMean(op["Pow", "Mul"]()))).named("root")
-        return {"no mean is subtracted, as in an RMS norm": op.RealDiv(x, root)}
+        def divided(*squared: Pattern) -> Pattern:
+            variance = op.ReduceMean(op["Pow", "Mul"](*squared))
+            return op.RealDiv(x, op.Sqrt(op.Add(variance)).named("root"))
+
+        return {
+            "it does not square and divide one and the same x - mean": divided(op.Sub()),
+            "no mean is subtracted, as in an RMS norm": divided(),
+        }

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.base.errors import Unsupported, listing
+from ge_emu.base.errors import GeError, Unsupported, listing
 from ge_emu.dialect.emitter import Emitter, host_value
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import Role
@@ -85,7 +85,8 @@ class _Lowering:
                 if not can_become_output(result, g.graph):
                     result = g.Identity(result)
                 result.name = value.name if g.is_root else result.name
-            _described(result, value).type = value.type if is_real else result.type
+            _described(result, value)
+            result.type = value.type if is_real else result.type
             g.graph.outputs.append(result)
 
     def _kernel(self, g: Emitter, members: list[OpNode]) -> list[Any]:
@@ -98,6 +99,8 @@ class _Lowering:
                 if g.has_kernels and not self._onnxruntime_has_kernels(head):
                     raise Unknown
                 results = head.flat_results(head.op.lower(g, *head.inputs))
+                if any(result is None for result in results):
+                    raise GeError("its lower returned None")
             except Unknown:
                 return self._through_python(g, head)
         if head.op.role is not Role.ARITHMETIC:

@@ -12,8 +12,8 @@ import numpy as np
 
 from ge_emu.base.array_files import read_arrays
 from ge_emu.base.errors import GeError, GeWarning, counted, listing, unknown_name
-from ge_emu.base.files import reading
-from ge_emu.base.outputs import writing
+from ge_emu.base.files import reading, refuse_input
+from ge_emu.base.outputs import is_ours, writing
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import parse_input_shape
 from ge_emu.runtime import pairing
@@ -115,14 +115,15 @@ def samples_of(argument: str, specs: Specs) -> list[tuple[Path, ...]]:
 
 def _check_order(paths: list[Path], inputs: list[str]) -> None:
     """ais_bench goes by place alone, so following the names would hide a fault in the recipe."""
-    for place, claim in enumerate(pairing.claims_of(paths, inputs)):
+    claims = pairing.claims_of(paths, inputs)
+    for place, claim in enumerate(claims):
         fed = inputs[place * len(inputs) // len(paths)]
         if claim and claim.input != fed:
             message = (
                 f"{paths[place]} is named after the input {claim.input!r}, but ais_bench feeds it "
                 f"to {fed!r}: list all files of each input in turn, for {listing(inputs)}"
             )
-            if claim.is_exact:
+            if all(claim and claim.is_exact for claim in claims):
                 raise GeError(message)
             warnings.warn(message, GeWarning, stacklevel=1)
             return
@@ -137,9 +138,7 @@ def _read(path: Path, spec: TensorSpec) -> np.ndarray:
         with reading(path):
             data = path.read_bytes()
         assert spec.dtype is not None
-        # A wider dtype can pass for more samples of a batch, and a narrower one for fewer.
-        is_batch = bool(spec.shape) and spec.shape[0] != 1  # type: ignore[index]
-        check_raw(path, data, spec.dtype, has_room=is_batch)
+        check_raw(path, data, spec.dtype)
         return np.frombuffer(data, np.uint8)
     array = read_arrays(path)
     if isinstance(array, dict) or array.dtype != spec.dtype:
@@ -188,11 +187,15 @@ def in_batches(samples: list[tuple[Path, ...]], specs: Specs) -> Iterator[Batch]
 
 
 def write_results(
-    batch: Batch, outputs: list[np.ndarray], folder: Path, kind: str, axis: int
+    batch: Batch, outputs: list[np.ndarray], folder: Path, kind: str, axis: int, is_own_folder: bool
 ) -> list[list[Path]]:
     """For each sample, its files."""
     stems = [stem_of(files[0]) for files in batch.samples] or ["pure_infer_data"]
     paths = [[folder / f"{s}_{index}.{kind}" for index in range(len(outputs))] for s in stems]
+    for path in () if is_own_folder else itertools.chain(*paths):
+        refuse_input(path)
+        if path.exists() and not is_ours(path):  # it may be a card's
+            raise GeError(f"{path} is not known to be ge-emu's: choose another --output_dirname")
     for index, output in enumerate(outputs):
         if batch.slots > 1 and (axis >= output.ndim or output.shape[axis] % batch.slots):
             raise GeError(

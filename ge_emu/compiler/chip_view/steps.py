@@ -54,8 +54,8 @@ class Schedule:
         self.aliases: dict[ir.Value, Alias] = {}
         for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
             if "output_layouts" in node.attributes:
-                bound = OpNode(node)
-                tensors = (*bound.flat_inputs, *bound.outputs)
+                op_node = OpNode(node)
+                tensors = (*op_node.flat_inputs, *op_node.outputs)
                 self._layouts |= {t.source: t.layout for t in tensors if t and t.layout}
         self.steps = list(self._steps(graph))
 

@@ -66,9 +66,9 @@ class Estimator:
         """Products of two 16 x 16 tiles. Padding costs as much as data."""
         if not graphs.is_ge(node, *CUBE_OPS, "Einsum", "CommonLSTM", "CommonGRU"):
             return 0
-        bound, inputs = OpNode(node), graphs.present_inputs(node)
+        op_node, inputs = OpNode(node), graphs.present_inputs(node)
         shapes, result = list(map(self._origin_shape, inputs)), self._origin_shape(node.outputs[0])
-        attrs, is_transposed = bound.op.attrs, node.op_type.endswith("Transpose")
+        attrs, is_transposed = op_node.op.attrs, node.op_type.endswith("Transpose")
         slowness = 1 if dtype_of(inputs[is_transposed]) != "float32" else 4
         if "MatMul" in node.op_type:
             turned = attrs.get("transpose_x1") or attrs.get("adj_x1")
@@ -83,8 +83,8 @@ class Estimator:
         if node.op_type.startswith("Common"):  # each step multiplies by all the weights
             (steps, batch, _), weights = shapes[0], math.prod(shapes[1]) + math.prod(shapes[2])
             return slowness * steps * dims.ceil_div(batch, TILE_ROWS) * weights / C0**2
-        filters, depth, *window = bound.op.filter_shape(bound.inputs[1 + is_transposed])  # type: ignore[attr-defined]
-        batch, _, *plane = bound.op.to_first(shapes[1] if is_transposed else result)  # type: ignore[attr-defined]
+        filters, depth, *window = op_node.op.filter_shape(op_node.inputs[1 + is_transposed])  # type: ignore[attr-defined]
+        batch, _, *plane = op_node.op.to_first(shapes[1] if is_transposed else result)  # type: ignore[attr-defined]
         if not dims.is_static(filters, depth, *window) or not filters * depth:
             return 0
         taps, groups = math.prod(window), attrs["groups"]
