@@ -46,7 +46,7 @@ class OpNode:
             self.op.result_dtype = dtype
 
     def _layouts(self, name: str, count: int) -> list[Layout | None]:
-        layouts = [parse_layout(text) for text in self.op.attrs[name]]
+        layouts = list(map(parse_layout, self.attrs[name]))
         return layouts + [None] * (count - len(layouts))
 
     def _input_ports(self) -> list[Input]:

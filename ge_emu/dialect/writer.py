@@ -57,7 +57,8 @@ class Writer:
         with blaming(node):
             definition(attrs)
             set_attributes(node, attrs)
-        node.resize_outputs(len(OpNode(node).output_ports))
+        has_list = any(port.many for port in signature.outputs)
+        node.resize_outputs(len(OpNode(node).output_ports if has_list else signature.outputs))
         for index, value in enumerate(node.outputs):
             value.name = f"{self.name}:{len(self.written) - 1}:{index}"
         op_node = OpNode(node)

@@ -37,8 +37,10 @@ def _outside_operands(members: list[OpNode], node: OpNode) -> list[Any]:
 class HostConvGroupFusionPass(KernelFusion):
     """Conv, then batch norm, residual add and activations in any order, then a pool."""
 
+    heads = ("Conv2D",)
+
     def is_head(self, node: OpNode) -> bool:
-        return node.op_type == "Conv2D" and node.is_native and any(node.output_layouts)
+        return node.is_native and any(node.output_layouts)
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         if isinstance(members[-1].op, Pool):

@@ -19,9 +19,10 @@ class KernelFusion(Pass, abstract=True):
 
     group = UB_FUSION
     most_members: ClassVar[int] = 29
+    heads: ClassVar[tuple[str, ...]] = ()  # the op types that `is_head` is asked about, if not all
 
     def is_head(self, node: OpNode) -> bool:
-        raise NotImplementedError
+        return True
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         raise NotImplementedError
@@ -35,7 +36,7 @@ class KernelFusion(Pass, abstract=True):
         order = {node: place for place, node in enumerate(graph)}
         fused = 0
         for node in graph:
-            if _is_free(node) and holds(lambda: self.is_head(OpNode(node))):
+            if _is_free(node, *self.heads) and holds(lambda: self.is_head(OpNode(node))):
                 members = self._grow(OpNode(node), order)
                 if len(members) > 1:
                     for member in members:
@@ -61,8 +62,8 @@ class KernelFusion(Pass, abstract=True):
         return members[:best]
 
 
-def _is_free(node: ir.Node) -> bool:
-    return graphs.is_ge(node) and graphs.KERNEL not in node.metadata_props
+def _is_free(node: ir.Node, *op_types: str) -> bool:
+    return graphs.is_ge(node, *op_types) and graphs.KERNEL not in node.metadata_props
 
 
 def kernels_of(graph: ir.Graph) -> list[list[ir.Node]]:

@@ -22,8 +22,7 @@ def _only_reader(members: list[OpNode], node: OpNode) -> bool:
 
 
 class ConvFusion(KernelFusion, abstract=True):
-    def is_head(self, node: OpNode) -> bool:
-        return node.op_type == "Conv2D"
+    heads = ("Conv2D",)
 
 
 class TbeConvSigmoidMulQuantFusionPass(ConvFusion):
@@ -57,7 +56,7 @@ class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
 
     def is_head(self, node: OpNode) -> bool:
         reader = graphs.sole_consumer(node.node.outputs[0])
-        if reader is None or not super().is_head(node):
+        if reader is None:
             return False
         rivals = [n for n in reader.predecessors() if graphs.is_ge(n, "Conv2D")]
         depths = [OpNode(conv).ports["filter"].shape[1] for conv in (node.node, *rivals)]
@@ -79,11 +78,11 @@ class TbeConvFixPipeFusionPass(ConvFusion):
 class TbeAippConvReluMaxpoolingFusion(KernelFusion):
     """The one case in which a chip fuses a pool: ResNet's stem, with AIPP and small channels."""
 
+    heads = ("Aipp",)
+
     def is_head(self, node: OpNode) -> bool:
         is_on = self.context.options["enable_small_channel"]
-        return (
-            is_on and graphs.is_ge(node.node, "Aipp") and node.outputs[0].shape[1:] == (3, 224, 224)
-        )
+        return is_on and node.outputs[0].shape[1:] == (3, 224, 224)
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         attrs, name = node.attrs, node.op_type
@@ -107,13 +106,10 @@ class TbeAippConvReluMaxpoolingFusion(KernelFusion):
 class TbeFullyconnectionElemwiseDequantFusionPass(KernelFusion):
     """A matrix product and one or two element-wise ops, the first not a Mul."""
 
-    most_members = 3
+    most_members, heads = 3, ("MatMulV2", "BatchMatMulV2")
 
     def is_head(self, node: OpNode) -> bool:
-        return (
-            node.op_type in ("MatMulV2", "BatchMatMulV2")
-            and graphs.ENGINE not in node.node.metadata_props
-        )
+        return graphs.ENGINE not in node.node.metadata_props
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         allowed = _AFTER_CONV | {"Gelu"}
