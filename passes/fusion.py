@@ -57,19 +57,21 @@ class Fusion(Pass, abstract=True):
         names = {name for form in forms for name in form.names()}
         applied, original = 0, set(graph)
         missed: dict[ir.Node, str] = {}
+
+        def is_fused(match: Match) -> bool:
+            try:
+                return (self.chains or original.issuperset(match.members)) and self._fuse(
+                    match, names
+                )
+            except Declined as reason:
+                missed.setdefault(match.node(self.about), str(reason))
+            except Unknown:
+                pass
+            return False
+
         for form in forms:
             for node in [node for node in graph if node.op_type in form.op_types]:
-                for match in matches(form, node, self.context.opsets):
-                    try:
-                        if (self.chains or original.issuperset(match.members)) and self._fuse(
-                            match, names
-                        ):
-                            applied += 1
-                            break
-                    except Unknown:
-                        continue
-                    except Declined as reason:
-                        missed.setdefault(match.node(self.about), str(reason))
+                applied += any(map(is_fused, matches(form, node, self.context.opsets)))
         for why, form in _call(self.near_misses, str, Ops()).items():
             for match in (m for node in graph for m in matches(form, node, self.context.opsets)):
                 missed.setdefault(match.node(self.about), why)
