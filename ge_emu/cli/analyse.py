@@ -62,7 +62,6 @@ def _tune(
 
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
-    common.say_findings(comparison.findings)
     for row in comparison.outputs:
         figures = f"cosine {row.metrics.cosine:.6f}, relative distance {row.error:.3g}"
         say(f"Output {row.tensor}: {'; '.join(row.misses) or figures}")
@@ -99,6 +98,7 @@ def describe(comparison: "Comparison", every_layer: bool = False) -> None:
                 *figures_of,
             ]
         )
+    common.say_findings(comparison.findings)
 
 
 @takes_compile_options
