@@ -68,8 +68,7 @@ def export(
     from ge_emu.frontend.onnx_file import write_model
 
     stem = Path(model.rpartition(":")[2]).stem
-    destination = Destination(output, f"{stem}.{form}.onnx")
-    path = destination.settled()
+    path = Destination(output, f"{stem}.{form}.onnx").settled()
     if ".py:" in model or (model.isidentifier() and not Path(model).exists()):
         program = _program(model, weights)
         if form == "ge" and not options:

@@ -70,11 +70,9 @@ class Job:
         self, source: Source, options: Mapping[str, Any], is_studied: bool = False
     ) -> None:
         load_entry_points()
-        self.settings, self.model, self._is_studied = (
-            resolve(options),
-            read_model(source),
-            is_studied,
-        )
+        self.settings = resolve(options)
+        self.model = read_model(source)
+        self._is_studied = is_studied
         if FORMAT_KEY in self.model.metadata_props:
             raise GeError("this model is compiled already: give the source model, or use `load`")
         settings, graph = self.settings, self.model.graph

@@ -23,8 +23,14 @@ IR_VERSION = 10
 
 def run_anywhere(model: ir.Model, feeds: Mapping[str, Any]) -> list[np.ndarray]:
     """In onnxruntime, or where that lacks a kernel, in onnx's own evaluator."""
-    if ort.loads(model):
-        return list(ort.Session(model).run(feeds).values())
+    try:
+        session = ort.Session(model)
+    except ort.NoKernel:
+        return _evaluated(model, feeds)
+    return list(session.run(feeds).values())
+
+
+def _evaluated(model: ir.Model, feeds: Mapping[str, Any]) -> list[np.ndarray]:
     try:
         evaluator = ReferenceEvaluator(ir.serde.serialize_model(model))
         return list(map(np.asarray, evaluator.run(None, dict(feeds))))

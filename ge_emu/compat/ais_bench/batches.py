@@ -16,6 +16,7 @@ from ge_emu.base.files import reading, refuse_input
 from ge_emu.base.outputs import is_ours, writing
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import parse_input_shape
+from ge_emu.graph.dims import ceil_div
 from ge_emu.runtime import pairing
 from ge_emu.runtime.feeds import files_in, shape_text
 from ge_emu.runtime.raw_files import check_raw
@@ -94,7 +95,7 @@ def samples_of(argument: str, specs: Specs) -> list[tuple[Path, ...]]:
     if any(path.is_dir() for path in paths):
         columns = [pairing.in_step(columns[0], column) for column in columns]
     else:
-        length = -(-len(paths) // len(specs)) if specs else 1
+        length = ceil_div(len(paths), len(specs)) if specs else 1
         columns = [paths[start : start + length] for start in range(0, len(paths), length)]
     if len(columns) != len(specs) or len(set(map(len, columns))) > 1:
         raise GeError(
