@@ -27,7 +27,7 @@ class Option:
 
     @property
     def is_switch(self) -> bool:
-        return bool in self.types
+        return self.types == (bool, type(None))
 
     @property
     def is_file(self) -> bool:
@@ -56,6 +56,13 @@ class Options(TypedDict, total=False):
 
     soc: Annotated[
         str | None, Option("The chip, or `ideal`.", "Ascend310P3", "CHIP", "soc_version")
+    ]
+    cann: Annotated[
+        str | float | None,
+        Option(
+            "Your release of CANN, such as `8.5`. It settles rules that differ by release.",
+            value="RELEASE",
+        ),
     ]
     precision_mode: Annotated[
         str | None, Option("A precision mode. On a chip the default is `force_fp16`.", value="MODE")
@@ -105,6 +112,24 @@ class Options(TypedDict, total=False):
     modify_mixlist: Annotated[
         Mapping[str, Any] | PathLike | None,
         Option("Changes to the lists of the mixed modes.", value="FILE"),
+    ]
+    allow_hf32: Annotated[
+        str | bool | None,
+        Option(
+            "`true` or `false`: HF32 for all fp32 cube ops, or none. Default: convolutions.",
+            value="BOOL",
+        ),
+    ]
+    op_precision_mode: Annotated[
+        File | None, Option("Modes for the kernels of op types and nodes.", value="FILE")
+    ]
+    op_select_implmode: Annotated[
+        str | None,
+        Option("`high_precision` or `high_performance`, or either with `_for_all`.", value="MODE"),
+    ]
+    optypelist_for_implmode: Annotated[
+        str | None,
+        Option("The op types that this applies to, such as `Gelu,LayerNorm`.", value="TYPES"),
     ]
     weight_clip: Annotated[
         bool | None,

@@ -205,6 +205,13 @@ GE_INLINE Vec round_to_bfloat(Vec x) {
   return x == x ? with_sign_of(x, from_bits(rounded)) : x;
 }
 
+// HF32 keeps 11 bits of the mantissa. Ties go away from zero.
+GE_INLINE Vec round_to_hf32(Vec x) {
+  using Unsigned = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+  const Unsigned rounded = (reinterpret_cast<Unsigned>(x) + 0x800) & ~0xfffu;
+  return from_bits(reinterpret_cast<Ints>(rounded) | (x != x));
+}
+
 template <class Function>
 GE_INLINE Vec each_lane(Vec x, Function function) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);

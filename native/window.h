@@ -113,6 +113,12 @@ inline void copy_lanes(const float* source, Index lanes, Index pixels, float* ta
                  load_some(source + i * kC0 + lane, lanes - lane));
 }
 
+GE_INLINE void copy_as_hf32(const float* source, Index count, float* target) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(target + i, round_to_hf32(load(source + i)));
+  if (i < count) store_some(target + i, count - i, round_to_hf32(load_some(source + i, count - i)));
+}
+
 GE_INLINE void interleave(const float* __restrict source, Index plane_size, Index planes,
                           Index pixels, float* __restrict target) {
   for (Index i = 0; i < pixels; ++i)
@@ -125,6 +131,7 @@ struct Image {
   Index batch, blocks, height, width;
 
   bool is_plain;  // NCHW with fewer than kC0 channels, which only `copy_padded` can read
+  bool is_hf32 = false;  // each value counts as rounded to HF32, which `copy_padded` does
 
   explicit Image(const Tensor& tensor, Index plain_channels = 0)
       : data(tensor.floats()), is_plain(plain_channels > 0 && tensor.shape.size() == 4) {
@@ -156,9 +163,12 @@ struct Image {
           interleave(source, height * width, 3, inside.size(), next);
         else
           interleave(source, height * width, lanes, inside.size(), next);
+      } else if (is_hf32 && lanes == kC0) {
+        copy_as_hf32(plane(sample, block) + pixel * kC0, inside.size() * kC0, next);
       } else {
         copy_lanes(plane(sample, block) + pixel * kC0, lanes, inside.size(), next, lanes);
       }
+      if (is_hf32 && (is_plain || lanes < kC0)) copy_as_hf32(next, inside.size() * lanes, next);
       next += inside.size() * lanes;
       std::fill(next, target + row_size, 0.0f);
     }

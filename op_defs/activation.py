@@ -23,6 +23,7 @@ from ge_emu.dialect import (
 from ge_emu.op_defs.unary import Unary, erf
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_PARABOLA_SCALE, _PARABOLA_END, _PARABOLA_CURVE = 0.7071, 1.769, 0.1444
 
 
 class LeakyRelu(Unary):
@@ -181,24 +182,35 @@ class Shrink(Elementwise):
 
 
 class Gelu(Unary):
-    """x times the normal distribution at x. Every chip computes the tanh form."""
+    """x times the normal distribution at x. A chip computes the tanh form, or a parabola."""
 
-    approximate = Attr("none", choices=("none", "tanh"))
+    approximate = Attr("none", choices=("none", "tanh", "parabola"))
     onnx = "Gelu"
 
     def reference(self, x: Array) -> Array:
+        if self.approximate == "parabola":
+            gap = np.minimum(np.abs(_PARABOLA_SCALE * x), _PARABOLA_END) - _PARABOLA_END
+            return x * (0.5 + np.sign(x) * (0.5 - _PARABOLA_CURVE * gap**2))
         if self.approximate == "tanh":
             return x * (1 + np.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x**3))) / 2
         return x * (1 + erf(x / math.sqrt(2))) / 2
 
     def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
+        if self.approximate == "parabola":
+            size = p("min", p("abs", p("mul", x, _PARABOLA_SCALE)), _PARABOLA_END)
+            gap = p("sub", size, _PARABOLA_END)
+            tail = p("mul", p("mul", gap, gap), _PARABOLA_CURVE)
+            return p("mul", x, p("if_negative", x, tail, p("sub", 1.0, tail)))
         if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is 1 / (1 + 2^(-2u / ln 2))
             linear = -2 * _TANH_SCALE / math.log(2)
             return p("gelu", x, linear * _TANH_CUBIC, linear)
         return p("mul", x, p("muladd", p("erf", p("mul", x, math.sqrt(0.5))), 0.5, 0.5))
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        if self.approximate == "tanh":
+        if self.approximate == "parabola":
+            gap = g.Sub(g.Min(g.Abs(g.Mul(x, _PARABOLA_SCALE)), _PARABOLA_END), _PARABOLA_END)
+            odd = g.Mul(g.Sign(x), g.Sub(1.0, g.Mul(g.Mul(gap, gap), 2 * _PARABOLA_CURVE)))
+        elif self.approximate == "tanh":
             slope = g.Add(g.Mul(g.Mul(x, x), _TANH_SCALE * _TANH_CUBIC), _TANH_SCALE)
             odd = g.Tanh(g.Mul(x, slope))
         else:
@@ -207,6 +219,9 @@ class Gelu(Unary):
 
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
         return {"approximate": "tanh"} if chip.tanh_gelu else {}
+
+    def mode_attributes(self, mode: str) -> dict[str, Any] | None:
+        return {"high_performance": {"approximate": "parabola"}, "high_precision": {}}.get(mode)
 
     def error_scale(self, x: Array) -> Array:
         return np.minimum(np.abs(x), 6)

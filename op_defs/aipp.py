@@ -139,7 +139,7 @@ class Aipp(Op):
             x = g.Gather(x, self.order, axis=1)
         if self.matrix:
             centred = g.Sub(g.Slice(x, [0], [3], [1]), floats(self.input_bias).reshape(3, 1, 1))
-            sums = g.Conv(centred, floats(self.matrix).reshape(3, 3, 1, 1) / 256)
+            sums = g.Conv(centred, floats(self.matrix).reshape(3, 3, 1, 1) / 256, strides=[1, 1])
             shifted = g.Add(g.Floor(sums), floats(self.output_bias).reshape(3, 1, 1))
             x = g.Concat(g.Clip(shifted, floats(0), floats(255)), g.Slice(x, [3], [4], [1]), axis=1)
         if self.channels < len(self.order):

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect import (
+    FLOAT32,
     FLOATS,
+    INT32,
     INT64,
     INTEGERS,
     NUMBERS,
@@ -25,6 +28,8 @@ from ge_emu.dialect import (
     holds,
     imports,
 )
+
+_LARGEST_INT32 = np.float32(2**31 - 128)  # that float32 holds
 
 
 class Binary(Elementwise, abstract=True):
@@ -74,25 +79,52 @@ class Minimum(Binary):
 
 
 class Division(Binary, abstract=True):
+    in_float32 = Attr(False)
+
     def check_divisor(self, divisor: Array) -> None:
         if divisor.dtype in INTEGERS and not divisor.all():
             raise GeError("integer division by zero")
+
+    def float32_steps(self, x1: Array, x2: Array) -> tuple[Array, Array]:
+        """The quotient and the remainder of int32, as the AI Core comes to them."""
+        x1, x2 = x1.astype(FLOAT32), x2.astype(FLOAT32)
+        quotient = np.trunc(x1 / x2)
+        return np.clip(quotient, -(2**31), _LARGEST_INT32), x1 - quotient * x2
+
+    def lower(self, g: Emitter, x1: Tensor, x2: Tensor) -> Any:
+        if not self.in_float32:
+            attrs = {"fmod": self.attrs["fmod"]} if "fmod" in self.attrs else {}
+            return g.node(self.onnx, [x1, x2], attrs)
+        dividend, divisor = (g.cast(x, FLOAT32) for x in (x1, x2))
+        # Through int64, which truncates as it converts.
+        quotient = g.cast(g.cast(g.Div(dividend, divisor), INT64), FLOAT32)
+        if self.onnx == "Mod":
+            return g.cast(g.Sub(dividend, g.Mul(quotient, divisor)), INT32)
+        return g.cast(g.Min(quotient, _LARGEST_INT32), INT32)
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        is_inexact = chip.divides_in_float32 and self.result_dtype == INT32
+        return {"in_float32": True} if is_inexact and self.attrs.get("fmod", True) else {}
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         case = super().draw_case(draw)
         if draw.dtype in INTEGERS:
             case["x2"][case["x2"] == 0] = 3
+        if draw.dtype == INT32 and draw.flag():
+            case |= {"x1": case["x1"] * np.int32(123456789), "in_float32": True}
         return case
 
 
 class RealDiv(Division):
-    """x1 / x2. Integers round toward zero."""
+    """x1 / x2. Integers round toward zero. `in_float32` converts int32 first."""
 
     onnx, opcode = "Div", "div"
 
     def reference(self, x1: Array, x2: Array) -> Array:
         self.check_divisor(x2)
+        if self.in_float32:
+            return self.float32_steps(x1, x2)[0]
         return (x1 - np.fmod(x1, x2)) // x2 if x1.dtype in INTEGERS else x1 / x2
 
 
@@ -104,11 +136,14 @@ class Mod(Division):
 
     def reference(self, x1: Array, x2: Array) -> Array:
         self.check_divisor(x2)
+        if self.in_float32:
+            return self.float32_steps(x1, x2)[1]
         return np.fmod(x1, x2) if self.fmod else np.mod(x1, x2)
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        return super().draw_case(draw) | {"fmod": draw.dtype in FLOATS or draw.flag()}
+        case = super().draw_case(draw)
+        return case | {"fmod": draw.dtype in FLOATS or "in_float32" in case or draw.flag()}
 
 
 class Pow(Binary):

@@ -48,7 +48,7 @@ class Convolution(Windowed, abstract=True):
     dilations = Attr([1, 1, 1, 1])
     groups = Attr(1)
     data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
-    unmodelled, ulps = {"offset_x": 0}, 16
+    unmodelled, ulps, cube_ports = {"offset_x": 0}, 16, ("x", "filter")
 
     @property
     def filter_order(self) -> Sequence[int]:
@@ -176,6 +176,14 @@ class Conv2D(Conv):
         x.shape = dims.with_dim(x.shape, 1, filter.shape[1] * self.groups)
         return [x]
 
+    def smallest_tile(self, filter: Tensor, width: Dim) -> int:
+        """The bytes of the chip's L1 that the input rows for one product take, in fp16."""
+        window = self.window(filter)
+        if not dims.is_static(width):
+            raise Unknown
+        outputs = window.output_sizes((window.extents[0], width))[1]
+        return 2 * C0 * width * ((C0 // outputs + 1) * window.strides[0] + window.extents[0])
+
     def is_native(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> bool:
         constant = filter.is_constant and (bias is None or bias.is_constant)
         return constant and x.dtype in CARRIED and filter.size > 0 and not self.channels_last
@@ -196,6 +204,7 @@ class Conv2D(Conv):
             channels=depth * self.groups,
             filters=filters,
             groups=self.groups,
+            hf32=bool(self.attrs["hf32_inputs"]),
             program=str(g.epilogue),
             **self.window(filter).kernel_attributes(),
             **(g.pool or {"pool": "none"}),

@@ -29,7 +29,7 @@ class ROIAlign(Op):
     """Average bilinear samples over a grid in each box (x1, y1, x2, y2) of sample `rois_n`."""
 
     features = Input(FLOATS, rank=4)
-    rois = Input(FLOATS, rank=2, parameter=True)
+    rois = Input(FLOATS, rank=2)
     rois_n = Input([INT64], rank=1)
     y = Output(like=features)
     spatial_scale = Attr(kind=float)
@@ -59,7 +59,7 @@ class ROIAlign(Op):
             y[i] = rows @ features[rois_n[i]] @ self._weights(x1, x2, self.pooled_width, width).T
         return y
 
-    def lower(self, g: Emitter, features: Tensor, rois: Tensor, rois_n: Tensor) -> Any:
+    def lower(self, g: Emitter, features: Tensor, rois: Any, rois_n: Any) -> Any:
         return g.RoiAlign(
             features,
             g.cast(rois, features.dtype),
@@ -95,8 +95,25 @@ class ROIAlign(Op):
         }
 
 
+def suppress(corners: Array, scores: Array, most: int, iou: float, least: float) -> list[int]:
+    """The best boxes that no better one overlaps by more than `iou`, the best first."""
+    low, high = (f(corners[:, :2], corners[:, 2:]) for f in (np.minimum, np.maximum))
+    area, kept = (high - low).prod(-1), list[int]()
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > least)]
+    while len(order) and len(kept) < most:
+        best, order = order[0], order[1:]
+        kept.append(best)
+        sides = np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])
+        shared = sides.clip(0).prod(-1)
+        order = order[~(shared / (area[best] + area[order] - shared) > iou)]
+    return kept
+
+
 class NonMaxSuppressionV6(Op):
-    """Rows (sample, class, box) of the boxes that no better one overlaps too much."""
+    """Rows (sample, class, box) of the boxes that no better one overlaps too much.
+
+    With `block`, each class of each sample has that many rows, filled up with -1.
+    """
 
     boxes = Input(CARRIED, rank=3)
     scores = Input(like=boxes, rank=3)
@@ -105,37 +122,48 @@ class NonMaxSuppressionV6(Op):
     score_threshold = Input([FLOAT32], optional=True, parameter=True, weight=True)
     selected_indices = Output(INT64)
     center_point_box = Attr(0, choices=(0, 1))
+    block = Attr(0)
     onnx = "NonMaxSuppression"
 
-    def infer(self, *inputs: Tensor | None) -> Shape:
-        return None, 3
+    def infer(self, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Shape:
+        return math.prod(scores.shape[:2]) * self.block if self.block else None, 3
 
     def reference(self, boxes: Array, scores: Array, *limits: Array | None) -> Array:
         most, iou, least = (d if v is None else v.item() for v, d in zip(limits, (0, 0, -np.inf)))
-        a, b = boxes[..., :2], boxes[..., 2:]
-        a, b = (a - b / 2, a + b / 2) if self.center_point_box else (a, b)
+        if self.center_point_box:
+            centres, sizes = boxes[..., :2], boxes[..., 2:]
+            boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
         rows = []
         for sample, label in np.ndindex(*scores.shape[:2]):
-            low, high = np.minimum(a[sample], b[sample]), np.maximum(a[sample], b[sample])
-            area, score = (high - low).prod(-1), scores[sample, label]
-            order = np.argsort(-score, kind="stable")[: np.count_nonzero(score > least)]
-            for _ in range(int(min(most, len(order)))):
-                if not len(order):
-                    break
-                best, order = order[0], order[1:]
-                rows.append((sample, label, best))
-                sides = np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])
-                shared = sides.clip(0).prod(-1)
-                order = order[~(shared / (area[best] + area[order] - shared) > iou)]
+            kept = suppress(boxes[sample], scores[sample, label], int(most), iou, least)
+            rows += [(sample, label, box) for box in kept] + [(-1,) * 3] * (self.block - len(kept))
         return np.reshape(rows, (-1, 3))
+
+    def lower(self, g: Emitter, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Any:
+        rows = g.NonMaxSuppression(boxes, scores, *limits, center_point_box=self.center_point_box)
+        if not self.block:
+            return rows
+        samples, labels = (g.Gather(rows, column, axis=1) for column in (0, 1))
+        classes, blocks = g.sizes(scores, 1, 2), g.ReduceProd(g.sizes(scores, 0, 2))
+        owners = g.Add(g.Mul(samples, classes), labels)
+        # The rows come block by block, so a row's place in its block follows from the counts.
+        ones = g.Expand(1, g.Shape(owners))
+        counts = g.ScatterElements(g.Expand(0, blocks), owners, ones, reduction="add")
+        starts = g.Gather(g.CumSum(counts, 0, exclusive=1), owners)
+        numbers = g.Range(0, g.Size(owners), 1)
+        places = g.Add(g.Mul(owners, self.block), g.Sub(numbers, starts))
+        empty = g.Expand(-1, g.join(g.Mul(blocks, self.block), [3]))
+        return g.ScatterND(empty, g.Unsqueeze(places, [1]), rows)
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         batch, classes, count = draw.integer(1, 2), draw.integer(1, 3), draw.size()
+        most = draw.integer(0, 9)
         return {
             "boxes": draw.rng.integers(1, 9, (batch, count, 4)).astype(draw.dtype),
             "scores": draw.uniform([batch, classes, count], 0, 1),
-            "max_output_size": draw.ints([draw.integer(0, 9)]),
+            "max_output_size": draw.ints([most]),
+            "block": draw.choice(0, most),
             "iou_threshold": draw.maybe(np.array([0.4142], np.float32)),
             "score_threshold": draw.maybe(np.array([0.3], np.float32)),
             "center_point_box": draw.integer(0, 1),

@@ -87,7 +87,10 @@ class Range(Op):
 
 
 class OneHot(Op):
-    """A new axis of size `depth`, with `on_value` at each index and `off_value` elsewhere."""
+    """A new axis of size `depth`, with `on_value` at each index and `off_value` elsewhere.
+
+    A negative index counts from the end, unless `from_end` is off.
+    """
 
     x = Input(INDEX_TYPES)
     depth = Input(INDEX_TYPES, weight=True)
@@ -95,6 +98,7 @@ class OneHot(Op):
     off_value = Input(like=on_value, weight=True)
     y = Output(like=on_value)
     axis = Attr(-1)
+    from_end = Attr(True)
     role = Role.MOVEMENT
 
     def infer(self, x: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Shape:
@@ -102,18 +106,24 @@ class OneHot(Op):
         return (*x.shape[:axis], *depth.sizes, *x.shape[axis:])
 
     def reference(self, x: Array, depth: Array, on: Array, off: Array) -> Array:
-        hits = np.where(x < 0, x + depth.item(), x)[..., None] == np.arange(depth.item())
+        hits = np.where((x < 0) & self.from_end, x + depth.item(), x)[..., None] == np.arange(
+            depth.item()
+        )
         return np.moveaxis(np.where(hits, on, off), -1, self.axis)
 
     def lower(self, g: Emitter, x: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Any:
-        hits = g.OneHot(g.cast(x, INT64), g.flat(depth), [0, 1], axis=self.axis)
+        index = g.cast(x, INT64)
+        if not self.from_end:
+            index = g.Where(g.Less(index, 0), g.Reshape(g.flat(depth), []), index)
+        hits = g.OneHot(index, g.flat(depth), [0, 1], axis=self.axis)
         return g.Gather(g.join(g.Reshape(off, [1]), g.Reshape(on, [1])), hits)
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.indices(draw.shape(1, 3), -6, 6)
         values = {"on_value": draw.tensor([]), "off_value": draw.tensor([])}
-        return {"x": x, "depth": draw.ints(draw.size()), **values, "axis": draw.axis(x.ndim + 1)}
+        attrs = {"axis": draw.axis(x.ndim + 1), "from_end": draw.flag()}
+        return {"x": x, "depth": draw.ints(draw.size()), **values, **attrs}
 
 
 @imports("ConstantOfShape")

@@ -246,7 +246,7 @@ class NonZero(Op):
         return np.argwhere(x).T if self.transpose else np.argwhere(x)
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        return g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x))
+        return g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x), perm=[1, 0])
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:

@@ -56,7 +56,7 @@ class MatrixProduct(Op, abstract=True):
     x2 = Input(like=x1, weight=True)
     bias = Input(_TYPES, rank=1, optional=True, weight=True)
     y = Output(like=x1)
-    unmodelled, ulps = {"offset_x": 0}, 16
+    unmodelled, ulps, cube_ports = {"offset_x": 0}, 16, ("x1", "x2")
 
     @property
     def transposes(self) -> list[bool]:
@@ -141,7 +141,7 @@ class Einsum(Op):
     y = Output(like=x)
     equation = Attr(kind=str)
     N = Attr(1)
-    kernel_name, ulps = "BatchMatMulV2", 16
+    kernel_name, ulps, cube_ports = "BatchMatMulV2", 16, ("x",)
 
     def infer(self, x: list[Tensor]) -> Shape:
         terms, arrow, result = self.equation.replace(" ", "").replace("...", ".").partition("->")

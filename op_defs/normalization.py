@@ -205,6 +205,13 @@ class LayerNorm(Standardizing):
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
         return chip.narrow_attributes(self.signature.name, self.result_dtype)
 
+    def mode_attributes(self, mode: str) -> dict[str, Any] | None:
+        return {
+            "high_performance": {},
+            "high_precision": {"narrow_inside": False},
+            "keep_fp16": {"narrow_inside": self.result_dtype == FLOAT16},
+        }.get(mode)
+
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         shape = draw.shape(1, 3, empty=False)
@@ -251,7 +258,10 @@ class InstanceNorm(Standardizing):
 
 
 class LRN(Op):
-    """x / (bias + alpha s)^beta, where s sums the squares of nearby channels (NCHW)."""
+    """x / (bias + alpha s)^beta, where s sums the squares of nearby channels (NCHW).
+
+    They reach `depth_radius` to each side, and with `even` one further ahead.
+    """
 
     x = Input(FLOATS, rank=4)
     y = Output(like=x)
@@ -259,30 +269,38 @@ class LRN(Op):
     bias = Attr(1.0)
     alpha = Attr(1.0)
     beta = Attr(0.5)
+    even = Attr(False)
     needs_blocks, ulps = True, 16
 
     def reference(self, x: Array) -> Array:
         radius, channels = self.depth_radius, x.shape[1]
-        squares = np.pad(x**2, [(0, 0), (radius, radius), (0, 0), (0, 0)])
-        nearby = sum(squares[:, start : start + channels] for start in range(2 * radius + 1))
+        squares = np.pad(x**2, [(0, 0), (radius, radius + self.even), (0, 0), (0, 0)])
+        starts = range(2 * radius + 1 + self.even)
+        nearby = sum(squares[:, start : start + channels] for start in starts)
         return x / (self.bias + self.alpha * nearby) ** self.beta
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
+        if self.even:  # onnxruntime has no such LRN
+            base = g.Add(g.Mul(self._nearby_squares(g, x), self.alpha), self.bias)
+            return g.Div(x, g.Pow(base, self.beta))
         size = 2 * self.depth_radius + 1
         return g.LRN(x, size=size, bias=self.bias, alpha=self.alpha * size, beta=self.beta)
+
+    def _nearby_squares(self, g: Emitter, x: Tensor) -> Any:
+        back, ahead = self.depth_radius, self.depth_radius + self.even
+        squares = g.Pad(g.Mul(x, x), [0, back, 0, 0, 0, ahead, 0, 0])
+        starts = range(back + ahead + 1)
+        return functools.reduce(
+            g.Add, (g.Slice(squares, [i], [i - back - ahead or 2**62], [1]) for i in starts)
+        )
 
     def is_native(self, x: Tensor) -> bool:
         return x.dtype in CARRIED
 
     def native(self, g: Emitter, x: Tensor) -> Any:
         """onnxruntime's own kernel gives other bits on other numbers of threads."""
-        reach = self.depth_radius
-        squares = g.Pad(g.Mul(x, x), [0, reach, 0, 0] * 2)
-        nearby = (
-            g.Slice(squares, [i], [i - 2 * reach or 2**62], [1]) for i in range(2 * reach + 1)
-        )
         p = VectorProgram()
-        values, sums = p.operand(x), p.operand(functools.reduce(g.Add, nearby))
+        values, sums = p.operand(x), p.operand(self._nearby_squares(g, x))
         y = p("div", values, p("pow", p("muladd", sums, self.alpha, self.bias), self.beta))
         p.end_op(y, g.rounding, x.source)
         return g.kernel("HostVector", p.inputs, program=str(p))
@@ -301,6 +319,7 @@ class LRN(Op):
             "depth_radius": draw.integer(0, 3),
             "alpha": draw.choice(1e-4, 0.1),
             "beta": 0.75,
+            "even": draw.flag(),
         }
 
 
@@ -349,5 +368,6 @@ def _import_instance_norm(n: SourceNode) -> Any:
 @imports("LRN")
 def _import_lrn(n: SourceNode) -> Any:
     size, attrs = n.attrs["size"], {name: n.attrs[name] for name in ("bias", "beta")}
-    n.require(size % 2 == 1 and n.inputs[0].rank == 4)
-    return n.add(LRN, *n.inputs, depth_radius=size // 2, alpha=n.attrs["alpha"] / size, **attrs)
+    n.require(size > 0 and n.inputs[0].rank == 4)
+    window = {"depth_radius": (size - 1) // 2, "even": size % 2 == 0}
+    return n.add(LRN, *n.inputs, alpha=n.attrs["alpha"] / size, **window, **attrs)

@@ -1,10 +1,11 @@
-"""Ops that follow the order along one axis: rankings and running sums."""
+"""Ops that follow the order along one axis: rankings, running sums and buckets."""
 
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ge_emu.dialect import (
+    CARRIED,
     FLOATS,
     INDEX_TYPES,
     INT32,
@@ -25,7 +26,9 @@ from ge_emu.dialect import (
     Tensor,
     dims,
     imports,
+    imports_huawei,
 )
+from ge_emu.op_defs.huawei_ops import HuaweiOp, import_huawei
 
 
 def _draw_along_an_axis(draw: CaseSampler) -> tuple[Array, int]:
@@ -128,6 +131,33 @@ class Cumsum(Op):
     def draw_case(cls, draw: CaseSampler) -> Case:
         x, axis = _draw_along_an_axis(draw)
         return {"x": x, "axis": draw.ints(axis), "exclusive": draw.flag(), "reverse": draw.flag()}
+
+
+class Bucketize(HuaweiOp):
+    """How many of the sorted `boundaries` are at most x."""
+
+    x = Input((*CARRIED, np.float64, *INDEX_TYPES))
+    y = Output(INT32, like=x)
+    boundaries = Attr(kind=list[float])
+
+    def reference(self, x: Array) -> Array:
+        return np.searchsorted(self.boundaries, x, side="right")
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        wide = g.Unsqueeze(g.cast(x, np.dtype(np.float64)), [-1])
+        is_past = g.GreaterOrEqual(wide, np.array(self.boundaries, np.float64))
+        return g.ReduceSum(g.cast(is_past, INT32), [-1], keepdims=0)
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        x = np.round(draw.uniform(draw.shape(1, empty=False), -5, 5, np.float64) * 2) / 2
+        boundaries = sorted(n / 2 for n in draw.integers(draw.integer(1, 6), -8, 8))
+        return {"x": x.astype(draw.dtype), "boundaries": boundaries}
+
+
+@imports_huawei("Bucketize")
+def _import_bucketize(n: SourceNode) -> Any:
+    return import_huawei(Bucketize, n)
 
 
 @imports("ArgMax", "ArgMin")

@@ -185,6 +185,9 @@ class ReduceMean(AxesAsInput, Summing):
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
         return chip.narrow_attributes(self.signature.name, self.result_dtype)
 
+    def mode_attributes(self, mode: str) -> dict[str, Any] | None:
+        return {"high_performance": {}, "high_precision": {"narrow_inside": False}}.get(mode)
+
     @classmethod
     def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
         return super().draw_axes(draw, axes) | {

@@ -84,11 +84,15 @@ class Resize(Op):
             else:
                 scale = np.float32(scales[axis])
                 count = self._scaled(size, scale)
-            if scale != 1:
-                taps = self._taps(self._places(size, count, scale), size, scale)
-                ones = [1] * (x.ndim - axis - 1)
-                x = np.sum([x.take(i, axis) * weight.reshape(-1, *ones) for i, weight in taps], 0)
+            x = self.along(x, axis, count, scale)
         return x
+
+    def along(self, x: Array, axis: int, count: int, scale: np.float32) -> Array:
+        if scale == 1:
+            return x
+        taps = self._taps(self._places(x.shape[axis], count, scale), x.shape[axis], scale)
+        ones = [1] * (x.ndim - axis - 1)
+        return np.sum([x.take(i, axis) * weight.reshape(-1, *ones) for i, weight in taps], 0)
 
     def _places(self, size: int, count: int, scale: np.float32) -> Array:
         """Where each output falls in the input. In fp32, which decides ties for `nearest`."""
@@ -191,43 +195,68 @@ class Resize(Op):
 
 
 class ResizeNearestNeighborV2(Op):
-    """Nearest-neighbour resampling of NCHW to the height and width in `size`."""
+    """Nearest-neighbour resampling of NCHW to the height and width in `size`.
+
+    Positions are exact, or with `in_float32` as a chip rounds them. `ties` is for `align_corners`.
+    """
 
     x = Input(FLOATS, rank=4)
     size = Input(INDEX_TYPES, rank=1, weight=True)
     y = Output(like=x)
     align_corners = Attr(False)
     half_pixel_centers = Attr(False)
+    in_float32 = Attr(False)
+    ties = Attr("up", choices=("up", "even"))
     role = Role.MOVEMENT
 
     def infer(self, x: Tensor, size: Tensor) -> Shape:
         height, width = size.sizes
         return (*x.shape[:2], height, width)
 
+    def pixels(self, length: int, count: int) -> Array:
+        """Along one axis, the input pixel that each output takes."""
+        number: Any = np.float32 if self.in_float32 else Fraction
+        half = number(0.5)
+        if self.align_corners:
+            step = number(length - 1) / number(max(count - 1, 1))
+            places = [number(i) * step for i in range(count)]
+            is_even = self.in_float32 and self.ties == "even"
+            pixels = [round(p) if is_even else math.floor(p) + (p % 1 >= half) for p in places]
+        else:
+            step, shift = number(length) / number(max(count, 1)), half * self.half_pixel_centers
+            pixels = [math.floor((number(i) + shift) * step) for i in range(count)]
+        return np.minimum(np.array(pixels, np.int64), length - 1)
+
     def reference(self, x: Array, size: Array) -> Array:
         for axis, count in zip((2, 3), size.tolist()):
-            length, half = x.shape[axis], Fraction(1, 2)
-            if self.align_corners:
-                places = [
-                    Fraction(i * (length - 1), max(count - 1, 1)) + half for i in range(count)
-                ]
-            else:
-                places = [
-                    (i + half * self.half_pixel_centers) * length / count for i in range(count)
-                ]
-            x = x.take([math.floor(place) for place in places], axis)
+            x = x.take(self.pixels(x.shape[axis], count), axis)
         return x
 
     def lower(self, g: Emitter, x: Tensor, size: Tensor) -> Any:
         y: Any = x
         for axis in (3, 2):
             count, length = g.Gather(g.flat(size), axis - 2), g.Gather(g.Shape(x), axis)
-            twice = g.Range(0, g.Mul(count, 2), 2)
+            outputs, last = g.Range(0, count, 1), g.Sub(length, 1)
             if self.align_corners:
-                count, length = g.Max(g.Sub(count, 1), 1), g.Sub(length, 1)
-            shift = count if self.align_corners else length if self.half_pixel_centers else 0
-            y = g.Gather(y, g.Div(g.Add(g.Mul(twice, length), shift), g.Mul(count, 2)), axis=axis)
+                count, length = g.Max(g.Sub(count, 1), 1), last
+            if self.in_float32:
+                pixels = g.Min(self._rounded_pixels(g, outputs, length, count), last)
+            else:
+                shift = count if self.align_corners else length if self.half_pixel_centers else 0
+                pixels = g.Div(g.Add(g.Mul(g.Mul(outputs, 2), length), shift), g.Mul(count, 2))
+            y = g.Gather(y, pixels, axis=axis)
         return y
+
+    def _rounded_pixels(self, g: Emitter, *integers: Any) -> Any:
+        outputs, length, count = (g.cast(item, FLOAT32) for item in integers)
+        if self.half_pixel_centers and not self.align_corners:
+            outputs = g.Add(outputs, np.float32(0.5))
+        places = g.Mul(outputs, g.Div(length, count))
+        if self.align_corners and self.ties == "even":
+            places = g.Round(places)
+        elif self.align_corners:  # in float64, where the sum cannot round up
+            places = g.Add(g.cast(places, np.dtype(np.float64)), np.float64(0.5))
+        return g.cast(places, INT64)
 
     def blocked_inputs(self, x: Tensor, size: Tensor) -> list[Tensor]:
         return [x]
@@ -243,7 +272,9 @@ class ResizeNearestNeighborV2(Op):
     def draw_case(cls, draw: CaseSampler) -> Case:
         return {
             "x": draw.tensor([draw.integer(1, 2), draw.size(), *draw.integers(2, 1, 9)]),
-            "size": draw.indices([2], 1, 20),
+            "size": draw.indices([2], 1, 42),
+            "in_float32": draw.flag(),
+            "ties": draw.choice(*cls.ties.choices),
             draw.choice("align_corners", "half_pixel_centers"): draw.flag(),
         }
 
@@ -303,7 +334,7 @@ class GridSampler2D(Op):
 
 def _import_whole_multiple(n: SourceNode, x: Tensor, scales: Any, sizes: Any) -> Any:
     """Enlarging height and width by whole factors is what ResizeNearestNeighborV2 does alike."""
-    if sizes and sizes.size != 0:
+    if sizes:
         n.require(x.rank == 4 and dims.is_static(*x.shape, *sizes.sizes) and x.size)
         factors = np.divide(sizes.ints, x.shape)
     else:
@@ -313,9 +344,36 @@ def _import_whole_multiple(n: SourceNode, x: Tensor, scales: Any, sizes: Any) ->
     return n.add(ResizeNearestNeighborV2, x, n.add("Mul", plane, factors[2:].astype(np.int64)))
 
 
-def _import_resampling(
-    n: SourceNode, x: Tensor, scales: Any, sizes: Any, attrs: dict[str, Any]
-) -> Any:
+def stated_resize(n: SourceNode) -> tuple[Tensor, Any, Any, dict[str, Any]]:
+    """x, the scales, the sizes or None, and the attributes of the Resize that means the same."""
+    if n.node.op_type == "Resize" and n.version >= 11:
+        x, _, scales, sizes = n.first(4)
+        attrs = {attr.name: n.attrs[attr.name] for attr in Resize.signature.attributes}
+        has_sizes = sizes and not holds(lambda: sizes.size == 0)
+        if not (scales or has_sizes):
+            raise GeError("it needs scales or sizes")
+        return x, scales, sizes if has_sizes else None, attrs
+    x, scales = n.first(2)
+    scales = scales or n.writer.constant(np.array(n.attrs["scales"], np.float32))
+    nearest_mode = "floor"
+    if (n.node.op_type, n.attrs["mode"]) == ("Resize", "nearest") and not holds(
+        lambda: scales.value.min() >= 1
+    ):
+        nearest_mode = "ceil" if holds(lambda: scales.value.max() <= 1) else _BY_SCALE
+    attrs = {
+        "mode": n.attrs["mode"].removeprefix("bi"),
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": nearest_mode,
+    }
+    return x, scales, None, attrs
+
+
+@imports("Resize", "Upsample")
+def _import_resize(n: SourceNode) -> Any:
+    x, scales, sizes, attrs = stated_resize(n)
+    n.require(attrs["coordinate_transformation_mode"] in _TRANSFORMS and "axes" not in n.attrs)
+    is_stretched = n.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    n.require(is_stretched and not n.attrs.get("antialias"))
     rule = [attrs[name] for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
     if x.dtype in FLOATS and rule in (
         ["nearest", "asymmetric", "floor"],
@@ -329,34 +387,6 @@ def _import_resampling(
         wide = n.add("Cast", x, dst_type=np.dtype(np.float64))
         return n.add("Cast", n.add(Resize, wide, None, scales, sizes, **attrs), dst_type=x.dtype)
     return n.add(Resize, x, None, scales, sizes, **attrs)
-
-
-@imports("Resize", "Upsample")
-def _import_resize(n: SourceNode) -> Any:
-    if n.node.op_type == "Resize" and n.version >= 11:
-        x, _, scales, sizes = n.first(4)
-        n.require(
-            n.attrs["coordinate_transformation_mode"] in _TRANSFORMS and "axes" not in n.attrs
-        )
-        n.require(
-            not n.attrs.get("antialias")
-            and n.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        )
-        attrs = {attr.name: n.attrs[attr.name] for attr in Resize.signature.attributes}
-        return _import_resampling(n, x, scales, sizes, attrs)
-    x, scales = n.first(2)
-    scales = scales or n.writer.constant(np.array(n.attrs["scales"], np.float32))
-    nearest_mode = "floor"
-    if (n.node.op_type, n.attrs["mode"]) == ("Resize", "nearest") and not holds(
-        lambda: scales.value.min() >= 1
-    ):
-        nearest_mode = "ceil" if holds(lambda: scales.value.max() <= 1) else _BY_SCALE
-    attrs = {
-        "mode": n.attrs["mode"].removeprefix("bi"),
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": nearest_mode,
-    }
-    return _import_resampling(n, x, scales, None, attrs)
 
 
 @imports("GridSample")

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect import (
+    CARRIED,
+    FLOAT32,
     FLOATS,
     NUMBERS,
     Array,
@@ -19,6 +22,7 @@ from ge_emu.dialect import (
     Tensor,
     VectorProgram,
 )
+from ge_emu.graph.dtypes import HALVES, SATURATE, store
 
 
 class Unary(Elementwise, abstract=True):
@@ -86,15 +90,25 @@ class Reciprocal(Unary):
 
 
 class Muls(Unary):
-    """x times a number."""
+    """x times a number, which is first rounded to the dtype `value_type`."""
 
     value = Attr(kind=float)
+    value_type = Attr(FLOAT32, choices=CARRIED)
+
+    @property
+    def factor(self) -> float:
+        is_wide = self.value_type == FLOAT32
+        return self.value if is_wide else float(store(self.value, self.value_type, SATURATE))
 
     def reference(self, x: Array) -> Array:
-        return x * self.value
+        return x * self.factor
 
     def vectorize(self, p: VectorProgram, x: Tensor) -> Any:
-        return p("mul", x, self.value)
+        return p("mul", x, self.factor)
 
     def lower(self, g: Emitter, x: Tensor) -> Any:
-        return g.Mul(x, self.value)
+        return g.Mul(x, self.factor)
+
+    def chip_attributes(self, chip: Chip) -> dict[str, Any]:
+        is_narrow = chip.narrow_factors and self.result_dtype in HALVES
+        return {"value_type": self.result_dtype} if is_narrow else {}

@@ -1,5 +1,6 @@
 """What a pass is, and what it works with."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,8 +10,9 @@ import onnx_ir as ir
 
 from ge_emu.base.findings import Finding, NearMiss
 from ge_emu.chips.catalogue import Chip
+from ge_emu.chips.rules import Facts
 from ge_emu.dialect.node import OpNode
-from ge_emu.graph import graphs
+from ge_emu.graph import dims, graphs
 from ge_emu.graph.tensor import Unknown
 from ge_emu.options import DEFAULTS
 from ge_emu.passes.dtypes.precision import Precision
@@ -39,6 +41,7 @@ class Context:
     fusions: Counter[str] = field(default_factory=Counter)
     findings: list[Finding] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
+    open_nodes: frozenset[str] = frozenset()  # by name: those whose shapes atc would not know
 
     def is_on(self, step: type["Pass"]) -> bool:
         names = (step.name, step.group, ALL_FUSION) if step.group else (step.name,)
@@ -46,9 +49,28 @@ class Context:
         return next((switches[name] for name in names if name in switches), True)
 
     def report(
-        self, node: ir.Node, severity: str, kind: str, message: str, source: str = ""
+        self,
+        node: ir.Node,
+        severity: str,
+        kind: str,
+        message: str,
+        source: str = "",
+        cause: str = "",
     ) -> None:
-        self.findings.append(Finding(graphs.source_name(node), severity, message, kind, source))
+        name = graphs.source_name(node)
+        self.findings.append(Finding(name, severity, message, kind, source, cause=cause))
+
+    def facts(self, node: OpNode) -> Facts:
+        """For the chip's rows about a GE node."""
+        return node.ports | {
+            "chip": self.chip,
+            "op": node.op,
+            "op_type": node.op_type,
+            "attrs": node.attrs,
+            "is_open": node.node.name in self.open_nodes,
+            "prod": math.prod,
+            "largest": lambda sizes: max(filter(dims.is_static, sizes), default=0),
+        }
 
 
 class Pass:

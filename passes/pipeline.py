@@ -37,6 +37,7 @@ from ge_emu.passes.graph.conv_batchnorm import (
     ConvBatchnormFusionPass,
 )
 from ge_emu.passes.graph.dead_code import PrunePass
+from ge_emu.passes.graph.div_by_constant import RealDiv2MulsFusionPass
 from ge_emu.passes.graph.gelu import GeluFusionPass, GeluONNXFusionPass
 from ge_emu.passes.graph.layer_norm import LayerNormONNXFusionPass
 from ge_emu.passes.graph.matmul_bias import MatMulBiasAddFusionPass
@@ -59,10 +60,12 @@ GRAPH_PASSES: list[type[Pass]] = [
     MatMulBiasAddFusionPass,
     BatchNormBnInferFusionPass,
 ]
+# After users' passes, whose patterns then see a Div as the model has it.
+LAST_PASSES: list[type[Pass]] = [RealDiv2MulsFusionPass]
 # A pass whose place does not matter needs only its file.
 for _module in pkgutil.iter_modules(graph_folder.__path__):
     importlib.import_module(f"{graph_folder.__name__}.{_module.name}")
-GRAPH_PASSES += [step for step in base.GRAPH_FOLDER if step not in GRAPH_PASSES]
+GRAPH_PASSES += [step for step in base.GRAPH_FOLDER if step not in (*GRAPH_PASSES, *LAST_PASSES)]
 _TRANSDATA_PASSES: list[type[Pass]] = [
     TransOpSymmetryEliminationPass,
     SameTransdataBreadthFusionPass,
@@ -91,7 +94,14 @@ HOST_PASSES: list[type[Pass]] = [
 
 
 def all_passes() -> list[type[Pass]]:
-    return [*GRAPH_PASSES, *base.USER_PASSES.values(), *FORMAT_PASSES, *UB_PASSES, *HOST_PASSES]
+    return [
+        *GRAPH_PASSES,
+        *base.USER_PASSES.values(),
+        *LAST_PASSES,
+        *FORMAT_PASSES,
+        *UB_PASSES,
+        *HOST_PASSES,
+    ]
 
 
 def switch_names() -> list[str]:
@@ -146,6 +156,7 @@ def fuse_graph(graph: ir.Graph, context: Context) -> None:
     _run(GRAPH_PASSES, graph, context)
     for kind in filter(context.is_on, base.USER_PASSES.values()):
         _run_users(kind, graph, context)
+    _run(LAST_PASSES, graph, context)
     edits.make_names_unique(graph)
     context.dump("OptimizeOriginalGraph_FeGraphFusionAfter", graph)
 

@@ -36,10 +36,11 @@ def instruction_set(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def forget_plugins():
+    built_in = {name: op for name, op in REGISTRY.items() if is_builtin(op)}
     yield
     USER_PASSES.clear()
-    for name in [name for name, op in REGISTRY.items() if not is_builtin(op)]:
-        del REGISTRY[name]
+    REGISTRY.clear()
+    REGISTRY.update(built_in)
 
 
 @pytest.fixture

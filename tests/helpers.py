@@ -16,7 +16,8 @@ def normal(*shape, seed=0):
 
 def parse(text, opset=17, **weights):
     """A model from ONNX's text syntax. A node with no name is named after its first output."""
-    domains = f'"" : {opset}, "custom" : 1, "com.microsoft" : 1'
+    others = (name for name in ("custom", "com.microsoft", "ge_emu", "npu") if f" {name}." in text)
+    domains = f'"" : {opset}' + "".join(f', "{name}" : 1' for name in others)
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{domains}]> test {text}")
     for name, value in weights.items():
         array = np.asarray(value)
@@ -148,7 +149,7 @@ def conv_net(size=24):
     gate = net.HardSigmoid(conv(net.GlobalAveragePool(deep), 70, 70, 1))
     block = net.Relu(net.Add(conv(net.Mul(deep, gate), 70, 20, 1, group=2), stem))
     pooled = net.AveragePool(block, kernel_shape=[2, 2], strides=[2, 2])
-    up = net.ConvTranspose(pooled, normal(20, 5, 3, 3) / 4, strides=[2, 2])
+    up = net.ConvTranspose(pooled, normal(20, 5, 3, 3) / 4, kernel_shape=[3, 3], strides=[2, 2])
     logits = net.Gemm(net.Flatten(net.GlobalAveragePool(up)), normal(5, 7), normal(7))
     return net.model(up, net.Softmax(logits)), net.feeds
 

@@ -7,7 +7,7 @@ from helpers import parse
 
 import ge_emu
 from ge_emu import GeError, GeWarning
-from ge_emu.compat.ais_bench.infer.interface import InferSession
+from ge_emu.compat.ais_bench.infer.interface import InferSession, MultiDeviceSession
 
 MODEL = parse(
     "(float[N,3] a, float[N,3] b) => (float[N,3] s, float[N,3] d) { s = Add(a, b) d = Sub(a, b) }"
@@ -47,7 +47,6 @@ def test_a_script(om):
     [
         (A.astype(np.int32), "bytes are taken"),
         (A.T.copy(), "bytes are taken"),
-        (A.T.copy().T, "strides"),
     ],
 )
 def test_it_warns_of_what_a_card_would_misread(om, given, message):
@@ -55,21 +54,43 @@ def test_it_warns_of_what_a_card_would_misread(om, given, message):
         InferSession(0, om()).infer([given, B])
 
 
-@pytest.mark.parametrize("mode", ["dymbatch", "dyndims", "static"])
-def test_gears(om, mode):
+def test_infer_mends_strides_and_run_warns_of_them(om):
+    session, strided = InferSession(0, om()), A.T.copy().T
+    assert (session.infer([strided, B])[0] == A + B).all()
+    with pytest.warns(GeWarning, match="not contiguous"):
+        session.run([strided, B])
+
+
+def test_gears(om):
     session = InferSession(0, om(**GEARS))
-    assert (session.infer([A[:1], B[:1]], mode)[0] == A[:1] + B[:1]).all()
-    assert [(x.shape, x.size, x.realsize) for x in session.get_outputs()] == [([-1, 3], 24, 12)] * 2
-    with pytest.raises(GeError, match=r"2 takes a \[2, 3\]"):
-        session.infer([np.ones((3, 3), np.float32)] * 2, mode)
+    assert (session.infer([A[:1], B[:1]], "dymbatch")[0] == A[:1] + B[:1]).all()
+    described = [(x.name, x.shape, x.size, x.realsize) for x in session.get_outputs()]
+    assert described == [(name, [-1, 3], 24, 12) for name in ("s:0:s", "d:0:d")]
+    with pytest.raises(RuntimeError, match=r"2 takes a \[2, 3\]"):
+        session.infer([np.ones((3, 3), np.float32)] * 2, "dymbatch")
+    with pytest.raises(RuntimeError, match="mode dymbatch, not dymdims"):
+        session.infer([A, B], "dymdims")
+    with pytest.raises(RuntimeError, match="takes 24 bytes"):  # static is the largest gear
+        session.infer([A[:1], B[:1]])
+    session.set_dynamic_batchsize(1)
+    assert (np.array(session.run([A[1], B[1]])[1]) == A[1:] - B[1:]).all()
+    assert session.get_max_dym_batchsize() == 2
+
+
+def test_several_devices(om):
+    results = MultiDeviceSession(om()).infer({0: [[A, B]], 3: [[B, A], [A, A]]})
+    assert {device: [d[0, 0] for _, d in runs] for device, runs in results.items()} == {
+        0: [-6],
+        3: [6, 0],
+    }
 
 
 def test_ranges_need_room_for_the_outputs(om):
     session = InferSession(0, om(input_shape="a:1~4,3;b:1~4,3"))
-    with pytest.warns(GeWarning, match="'d' takes 24 bytes, and only 20"):
+    with pytest.warns(GeWarning, match="'d:0:d' takes 24 bytes, and only 20"):
         session.infer([A, B], "dymshape", custom_sizes=[24, 20])
     with pytest.raises(GeError, match="unknown mode"):
-        session.infer([A, B], "dynamic")
+        session.infer([A, B], "dynshape")
 
 
 @pytest.mark.parametrize("kind", ["BIN", "NPY", "TXT"])
@@ -79,7 +100,7 @@ def test_folders_are_batched_and_results_cut_up(cli, om, kind):
     for number in (10, 9, 2):
         np.full(3, number, np.float32).tofile(f"a/img{number}.jpg.bin")
         np.save(f"b/{number}.npy", np.float32([number, 0, 1]))
-    line = f"-i a,b -o out --output_dirname run --outfmt {kind} --loop 2 --device 1 --profiler 1"
+    line = f"-i a,b -o out --output_dirname run --outfmt {kind} --loo 2 --dev=1 -pf 1"
     code, out, err = cli("bench", "--model", om(), *line.split())
     assert (code, "host times" in out, "--device has no effect" in err) == (0, True, True)
     read = {"BIN": lambda f: np.fromfile(f, np.float32), "NPY": np.load, "TXT": np.loadtxt}[kind]
@@ -98,11 +119,8 @@ def test_shapes_are_chosen_by_flags(cli, om):
         return err if code else np.load(max(Path("o/r").iterdir(), key=lambda f: f.name)).shape
 
     om(**GEARS)
-    assert [shape(), shape("--dymBatch", 1), shape("--dym-dims", "a:2,3;b:2,3")] == [
-        (2, 3),
-        (1, 3),
-        (2, 3),
-    ]
+    assert [shape(), shape("--dymBatch", 1)] == [(2, 3), (1, 3)]
+    assert "mode dymbatch, not dymdims" in shape("--dym-dims", "a:2,3;b:2,3")
     assert "the gears are: 1; 2" in shape("--dymBatch", 3)
     om(input_shape="a:1~8,3;b:1~8,3")
     assert "choose one with" in shape()
@@ -121,4 +139,4 @@ def test_files_of_other_axes_do_not_pass_in_silence(cli, om):
     np.save("t.npy", A.T)
     assert "bytes are taken" in cli("bench", "-m", "m.om", "-i", "t.npy,t.npy")[2]
     with pytest.raises(GeError, match="no gear"):
-        InferSession(0, om(**GEARS)).infer([A.T.copy(), B.T.copy()])
+        InferSession(0, om(**GEARS)).infer([A.T.copy(), B.T.copy()], "dymbatch")

@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 import shlex
 from pathlib import Path
@@ -13,7 +14,7 @@ import ge_emu
 from ge_emu.compat.atc import flags
 
 NET = """(float[N,3,4,4] x, float[1] k) => (float[?,?,?,?] y, float[?,?,1,1] z) {
-    [conv] c = Conv(x, w) [bn] b = BatchNormalization(c, s, s, s, s) [relu] r = Relu(b)
+    [conv] c = Conv<kernel_shape=[1,1]>(x, w) [bn] b = BatchNormalization(c, s, s, s, s) [relu] r = Relu(b)
     y = Mul(r, k) z = GlobalAveragePool(y) }"""
 MODEL = parse(NET, w=normal(8, 3, 1, 1), s=np.full(8, 0.7, np.float32))
 FEEDS = {"x": normal(1, 3, 4, 4), "k": normal(1)}
@@ -39,12 +40,12 @@ def fusions(section):
 def test_it_builds_what_compile_builds(atc):
     code, out, err = atc(FIXED + "--precision_mode allow_fp32_to_fp16 --display_model=1")
     lines = out.splitlines()
-    assert (code, lines[0][:21], lines[-1], err) == (
+    assert (code, lines[0], lines[-1]) == (
         0,
-        "ATC start working now",
-        "ATC run success",
-        "",
+        "ATC start working now, please wait for a moment.",
+        "ATC run success, welcome to the next use.",
     )
+    assert "not Huawei's product" in err and "output: y:0:y float32" in out
     assert "weight_size[" in out
     want = run(MODEL, FEEDS, precision_mode="allow_fp32_to_fp16")
     assert_same_bits(ge_emu.Session(built()).run(FEEDS), want)
@@ -56,13 +57,11 @@ def test_it_builds_what_compile_builds(atc):
 def test_no_flag_is_dropped_in_silence(atc):
     for name in flags.NO_EFFECT:
         assert len(list(flags.remarks({name: "1"}))) == 1
-    code, _, err = atc(
-        FIXED + "--log=error --op_select_implmode=high_precision --json=x --sparsity=0"
-    )
+    code, _, err = atc(FIXED + "--log=error --is_input_adjust_hw_layout=true --json=x --sparsity=0")
     assert code == 0
-    assert [line.split()[:2] for line in err.splitlines()] == [
+    assert [line.split()[:2] for line in err.splitlines()[1:-1]] == [
         ["note:", "--log=error"],
-        ["warning:", "--op_select_implmode"],
+        ["warning:", "--is_input_adjust_hw_layout"],
         ["note:", "--sparsity=0"],
         ["note:", "--json"],
     ]
@@ -71,10 +70,10 @@ def test_no_flag_is_dropped_in_silence(atc):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (BASE, "--input_shape.*E10001"),
-        (FIXED + "--model= net.onnx", "remove the space.*E10004"),
+        (BASE, "E10001: .*--input_shape"),
+        (FIXED + "--model= net.onnx", "E10004: .*remove the space"),
         (FIXED + "--model=other.onnx", "E10410"),
-        (FIXED.replace("--framework=5", ""), "--framework.*E10007"),
+        (FIXED.replace("--framework=5", ""), "E10007: --framework"),
         (FIXED + "--framework=3", "ONNX alone"),
         (FIXED + "--log=all", "E10010"),
         (FIXED + "--is_weight_clip=yes", "E10006"),
@@ -90,9 +89,37 @@ def test_no_flag_is_dropped_in_silence(atc):
     ],
 )
 def test_bad_input(atc, line, message):
-    code, out, err = atc(line)
-    assert (code, out.splitlines()[-1], Path("out").exists()) == (2, "ATC run failed", False)
-    assert re.search(message, err)
+    code, out, _ = atc(line)
+    *_, status, error = out.splitlines()
+    assert (code, status[:14], Path("out").exists()) == (255, "ATC run failed", False)
+    assert re.search(message, error)
+
+
+def test_a_slow_op_is_warned_of_after_the_success(atc):
+    onnx.save(parse("(float[2] x) => (float[2] y) { [exp] y = Exp(x) }"), "net.onnx")
+    code, out, _ = atc(BASE.replace("310P3", "310") + "--precision_mode_v2=origin")
+    *_, status, warning = out.splitlines()
+    assert (code, status[:15], warning[:17]) == (0, "ATC run success", "W11001: Op [exp] ")
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("--input_shape=x:1~4,3,4,4", f"net_linux_{platform.machine()}.om"),
+        ("--input_shape=x:-1,3,4,4 --host_env_cpu=aarch64", "net_linux_aarch64.om"),
+        ("--input_shape=x:-1,3,4,4 --dynamic_batch_size=1,2", "net.om"),
+    ],
+)
+def test_a_model_of_open_shapes_is_named_after_its_host(atc, line, name):
+    assert (atc(BASE + line)[0], [path.name for path in Path("out").iterdir()]) == (0, [name])
+
+
+def test_out_nodes_can_name_an_input_and_gears_keep_the_names(atc):
+    line = "--input_shape=x:-1,3,4,4 --dynamic_batch_size=1,2 --out_nodes=x:0;relu:0"
+    assert atc(BASE + line)[0] == 0
+    assert built().atc_output_names == built().gears[0].atc_output_names == ["x:0:x", "relu:0:r"]
+    given, _ = ge_emu.Session(built()).run(FEEDS).values()
+    assert (given == FEEDS["x"]).all()
 
 
 def test_outputs_and_their_types(atc, backend):
@@ -136,15 +163,21 @@ def test_the_switch_file(atc, text):
 @pytest.mark.parametrize("text", ["A:on\nB\uff1aoff", '{"Switch":\n{"UBFusion"\uff1a{}}}'])
 def test_a_typo_in_the_switch_file(atc, text):
     Path("s.cfg").write_bytes(text.encode())
-    err = atc(FIXED + "--fusion_switch_file=s.cfg")[2]
-    assert "s.cfg, line 2" in err and "full-width" in err
+    out = atc(FIXED + "--fusion_switch_file=s.cfg")[1]
+    assert "s.cfg, line 2" in out and "full-width" in out
 
 
 def test_what_atc_cannot_parse_fails_with_a_report(atc):
     onnx.save(parse("(float[2] x) => (float[2] y) { y = Gelu(x) }", opset=20), "net.onnx")
-    code, _, err = atc(BASE)
-    assert (code, "E19010" in err, Path("out").exists()) == (1, True, False)
+    code, out, _ = atc(BASE)
+    assert (code, "\nE19010: " in out, Path("out").exists()) == (255, True, False)
     assert json.loads(Path("check_result.json").read_text())["fail"] == 1
+    assert atc(BASE + "--mode=3")[0] == 255
+
+
+def test_mode_3_runs_no_plugin(atc):
+    onnx.save(parse("(float[2] x) => (float[2] y) { y = Transpose(x) }"), "net.onnx")
+    assert (atc(BASE + "--mode=3")[0], atc(BASE)[0]) == (0, 255)
 
 
 def test_the_other_modes(atc):
@@ -160,7 +193,7 @@ def test_the_other_modes(atc):
         graphs = json.loads(Path("m.json").read_text())["graph"]
         assert len(graphs) == count and op_type in [op["type"] for op in graphs[0]["op"]]
     Path("real.om").write_bytes(b"IMOD" + bytes(300))
-    assert "is a Huawei .om file" in atc("--mode=6 --om=real.om")[2]
+    assert "is a Huawei .om file" in atc("--mode=6 --om=real.om")[1]
 
 
 def test_single_ops(atc):
@@ -189,7 +222,35 @@ def test_single_ops(atc):
     assert (y[:, :, 1:3, 1:3] == 2 * x).all()
     entries[1]["output_desc"] = [desc([1, 16, 2, 2])]
     Path("ops.json").write_text(json.dumps(entries))
-    assert "ops.json, op 1: output 0 is float16 [1, 16, 4, 4]" in atc(line)[2]
+    assert "ops.json, op 1: output 0 is float16 [1, 16, 4, 4]" in atc(line)[1]
+
+
+def test_single_ops_as_huaweis_samples_write_them(atc):
+    def entry(op, *tensors, **attrs):
+        *inputs, output = (dict(zip(("shape", "type", "format"), (*t, "ND"))) for t in tensors)
+        attr = [{"name": name, "value": value} for name, value in attrs.items()]
+        return {"op": op, "input_desc": inputs, "output_desc": [output], "attr": attr}
+
+    h, ones, pair = "float16", [1] * 4, ([2], "int32")
+    image, filters = ([1, 2, 2, 4], h, "NHWC"), ([5, 4, 1, 1], h, "NCHW")
+    entries = [
+        entry("Cast", ([2], "float"), ([2], h), truncate=False, dst_type=1),
+        entry("Conv2D", image, filters, ([1, 2, 2, 5], h, "NHWC"), strides=ones, pads=[0] * 4),
+        entry("Slice", ([3, 4], h), pair, pair, ([2, 3], h)),
+        entry("ArgMaxD", ([5], h), ([1], "int32"), dimension=0),
+    ]
+    Path("ops.json").write_text(json.dumps(entries))
+    assert atc("--singleop=ops.json --output=ops --soc_version=Ascend310")[0] == 0
+
+    def result(number, *arrays):
+        (path,) = Path("ops").glob(f"{number}_*")
+        feeds = {f"input{index}": x for index, x in enumerate(arrays)}
+        return ge_emu.Session(ge_emu.load(path)).run(feeds)["output0"].tolist()
+
+    x, w = (np.arange(np.prod(s), dtype=h).reshape(s) for s, *_ in (image, filters))
+    assert result(1, x, w) == (x @ w[..., 0, 0].T).tolist()
+    assert result(2, x.reshape(4, 4)[:3], [1, 1], [2, -1]) == [[5, 6, 7], [9, 10, 11]]
+    assert result(3, [0, 1, 9, 3, 4]) == [2]
 
 
 def test_graph_dumps(atc, monkeypatch):

@@ -57,45 +57,48 @@ def test_every_blocker_at_once():
         ("a", "error", "no-parser"),
         ("g", "error", "no-parser"),
         ("c", "error", "no-kernel"),
-        ("b", "warning", "ai-cpu"),
         ("c", "warning", "hazard"),
+        (None, "warning", "model"),
+        ("b", "warning", "ai-cpu"),
     ]
     assert all(finding.source for finding in findings)
-
-
-@pytest.mark.parametrize(("opset", "passes"), [(10, False), (11, True), (18, True), (19, False)])
-def test_the_opsets_that_atc_promises(opset, passes):
-    assert check("y = Relu(x)", opset).passed == passes
 
 
 @pytest.mark.parametrize(
     ("text", "soc", "words"),
     [
-        ('y = Resize<mode="linear">(x, , scales)', "310B4", "drift"),
         ("y = Pad(x, pads)", "310B1", "along the channels"),
-        (
-            "b = Reshape(x, boxes) s = Reshape(x, boxes) t = Transpose<perm=[0,2,1]>(s) n = NonMaxSuppression(b, t) y = Cast<to=1>(n)",
-            "310P3",
-            "fewer than 5",
-        ),
-        ("q = QuantizeLinear(x, step) y = Cast<to=1>(q)", "310P3", "ATC 7.0.1"),
-        ("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", "910B3", "drops the dilations"),
-        ('y = AveragePool<kernel_shape=[2,2], auto_pad="SAME_LOWER">(x)', "910A", "SAME_LOWER"),
-        ("f = Flatten(x) y = Gemm<alpha=2.0, transB=1>(f, f)", "310", "ignores alpha"),
-        ('y = Resize<nearest_mode="ceil">(x, , scales)', "310P3", "nearest_mode"),
+        ("y = AveragePool<kernel_shape=[2,2]>(x)", "310P3", "wrong values"),
     ],
 )
 def test_reported_hazards_come_with_their_source(text, soc, words):
-    weights = {
-        "scales": [1.0, 1, 2, 2],
-        "pads": [0, 0, 0, 0, 0, 4, 0, 0],
-        "boxes": [1, 64, 4],
-        "step": 0.1,
-    }
-    (finding,) = (f for f in check(text, soc=soc, **weights) if f.kind == "hazard")
+    pads = [0, 0, 0, 0, 0, 4, 0, 0]
+    (finding,) = check(text, soc=soc, pads=pads)
     assert words in finding.message and finding.source and finding.node
-    if "310B" in soc:
-        assert check(text, **weights) == []
+    assert check(text, soc="910B3", pads=pads) == []
+
+
+def norms(count):
+    block = "s{0} = Pow(x{0}, two) m{0} = ReduceMean<axes=[-1]>(s{0}) v{0} = Add(m{0}, eps) r{0} = Sqrt(v{0}) x{1} = Div(x{0}, r{0})"
+    nodes = " ".join(block.format(i, i + 1) for i in range(count))
+    return parse(
+        f"(float[2,8] x0) => (float[] y) {{ {nodes} y = Transpose(x{count}) }}", two=2.0, eps=1e-3
+    )
+
+
+def test_findings_of_one_cause_take_one_line_and_the_worst_come_first(cli):
+    onnx.save(norms(30), "net.onnx")
+    opening, blocker, fragile = cli("check", "net.onnx")[1].splitlines()
+    assert opening.endswith("1 blocker, and 1 hazard.") and blocker.startswith("error: ")
+    assert "overflows at 256" in fragile and "[30 nodes: s0, s1, s2" in fragile
+    verbose = cli("check", "net.onnx", "--verbose")[1]
+    assert (verbose.count("overflows at 256"), verbose.count("source: ")) == (30, 2)
+
+
+def test_a_fragile_form_in_fp32_is_none():
+    assert "fragile" not in {f.kind for f in ge_emu.check(norms(1), keep_dtype=["s0"])}
+    stable = "m = ReduceMax(x) d = Sub(x, m) e = Exp(d) s = ReduceSum(e) y = Div(e, s)"
+    assert [len(check(text)) for text in (stable, stable.replace("Exp(d)", "Exp(x)"))] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,9 @@ def test_reported_hazards_come_with_their_source(text, soc, words):
     ],
 )
 def test_no_size_of_a_fixed_convolution_is_refused(soc, shape, filter_width, expected):
-    findings = check("y = Conv(x, w)", shape=shape, soc=soc, w=normal(1, 1, 1, filter_width))
+    text = f"(float[{shape}] x) => (float[] y) {{ y = Conv<strides=[1,1]>(x, w) }}"
+    model = parse(text, w=normal(1, 1, 1, filter_width))
+    findings = ge_emu.check(model, soc=soc, input_shape="x:" + shape.replace("W", "256~600"))
     assert [f.severity for f in findings if f.severity != "info"] == expected
 
 

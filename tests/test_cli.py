@@ -86,7 +86,7 @@ def test_compile_prints_json(cli):
         ("run a.npy", "not an ONNX model"),
         (
             "compile net.onnx --soc Ascend999",
-            "unknown chip 'Ascend999'; the choices are: Ascend310,",
+            "unknown chip 'Ascend999'; did you mean",
         ),
         ("compile net.onnx -o net.onnx", "would be overwritten"),
         ("compare net.onnx -i a.npy -i b.npy --csv ./b.npy", "would be overwritten"),

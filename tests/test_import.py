@@ -250,7 +250,7 @@ def test_an_opset_newer_than_onnxruntime_still_runs_with_a_warning():
     model = parse(
         "(float[1] x) => (float[1] y) { a = Neg(x) y = Asinh(a) }", onnx.defs.onnx_opset_version()
     )
-    with pytest.warns(ge_emu.GeWarning, match="ATC promises only 11 to 18"):
+    with pytest.warns(ge_emu.GeWarning, match="atc has parsers for 8 to 18"):
         assert run(model, {"x": np.float32([1])})["y"] == np.float16(np.arcsinh(-1))
 
 

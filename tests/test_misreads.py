@@ -205,8 +205,9 @@ ATC = "atc --model=m.onnx --framework=5 --output=m --soc_version=Ascend310P3 "
 def test_no_setting_is_dropped(cli, line, text, message):
     onnx.save(NET, "m.onnx")
     Path("f").write_text(text)
-    code, _, err = cli(*line.split())
-    assert code == 2 and message in err
+    code, out, err = cli(*line.split())
+    is_atc = line.startswith("atc")
+    assert code == (255 if is_atc else 2) and message in (out if is_atc else err)
 
 
 def test_saying_the_same_twice_does_no_harm(cli):

@@ -40,7 +40,11 @@ def test_every_model_exports(name):
     assert {node.domain for node in portable.graph.node} == {""}
     assert_close(stock(portable, feeds, optimise=True), expected)
     assert_close(stock(program.to_onnx("executable"), feeds, ge_emu.library_path()), expected)
-    assert ge_emu.check(portable).passed
+    assert not [
+        f
+        for f in ge_emu.check(portable)
+        if f.severity == "error" or (f.kind == "departure" and f.severity == "warning")
+    ]
     assert_close(
         stock(ge_emu.compile(program).to_onnx("portable"), feeds), run(program, feeds), 5e-3
     )

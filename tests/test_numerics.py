@@ -101,7 +101,7 @@ def test_a_product_is_summed_wide_and_rounded_once_with_its_bias(backend):
 def test_each_member_of_a_fused_kernel_rounds(backend):
     x = normal(1000) * 10
     a = half(half(x) * half(0.1))
-    expected = half(half(a + half(x)) / half(3))
+    expected = half(half(a + half(x)) * half(1 / 3))
     text = "a = Mul(x, c) b = Add(a, x) y = Div(b, d)"
     assert on(x, text, backend, weights={"c": 0.1, "d": 3.0}) == expected.tolist()
 

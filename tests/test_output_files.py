@@ -115,8 +115,9 @@ def test_an_output_is_tried_before_the_work(cli, line):
         def run(self, graph):
             compiles.append(graph)
 
-    code, _, err = cli(*line.split(), "x.npy/out.npz")
-    assert (code, err.count("\n"), "cannot write x.npy" in err) == (2, 1, True)
+    code, out, err = cli(*line.split(), "x.npy/out.npz")
+    failed, shown = (255, out) if line.startswith("atc") else (2, err)
+    assert (code, err.count("\n"), "cannot write x.npy" in shown) == (failed, 1, True)
     assert len(compiles) <= line.startswith("run")  # it needs the model's outputs to judge the name
 
 
@@ -157,10 +158,9 @@ def test_a_stdout_that_takes_nothing(is_full):
         command = [sys.executable, "-u", "-m", "ge_emu", *ATC.split()]
         done = subprocess.run(command, stdout=full if is_full else writer, stderr=subprocess.PIPE)
     os.close(writer)
-    expected = (
-        (2, b"error: cannot write to stdout: No space left on device\n") if is_full else (0, b"")
-    )
-    assert (done.returncode, done.stderr) == expected
+    lines = [line for line in done.stderr.splitlines() if not line.startswith(b"note:")]
+    error = b"error: cannot write to stdout: No space left on device"
+    assert (done.returncode, lines) == ((255, [error]) if is_full else (0, []))
     assert ge_emu.load("net.om").soc == "Ascend310P3"
 
 

@@ -12,7 +12,7 @@ import ge_emu
 # A white op, a grey one, one with only an fp16 kernel, one that is black on the 910B, and a grey one.
 MODEL = parse(
     """(float[1,3,8,8] x) => (float[1,4,3,3] abs) {
-        conv = Conv(x, w) exp = Exp(conv) pool = AveragePool<kernel_shape=[2,2], strides=[2,2]>(exp)
+        conv = Conv<kernel_shape=[3,3]>(x, w) exp = Exp(conv) pool = AveragePool<kernel_shape=[2,2], strides=[2,2]>(exp)
         log = Log(pool) abs = Abs(log) }""",
     w=normal(4, 3, 3, 3) / 5,
 )
@@ -47,9 +47,8 @@ def chosen(**options):
 def test_each_mode(soc, mode, expected, backend):
     assert chosen(soc=soc, precision_mode=mode) == expected
     tolerance = 2e-2 if "b" in expected else 3e-3 if "h" in expected else 1e-5
-    assert_close(
-        run(MODEL, FEEDS, backend, soc=soc, precision_mode=mode), stock(MODEL, FEEDS), tolerance
-    )
+    got = run(MODEL, FEEDS, backend, soc=soc, precision_mode=mode, allow_hf32=False)
+    assert_close(got, stock(MODEL, FEEDS), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_bfloat16_has_the_range_but_not_the_digits(backend):
 
 def test_with_no_kernel_an_op_moves_to_the_ai_cpu_or_fails():
     compiled = ge_emu.compile(MODEL, soc="Ascend910B3", precision_mode_v2="origin")
-    assert [(f.node, f.kind) for f in compiled.findings] == [("pool", "ai-cpu"), ("conv", "hazard")]
+    assert [(f.node, f.kind) for f in compiled.findings] == [("pool", "ai-cpu"), ("conv", "hf32")]
     with pytest.raises(ge_emu.GeError, match=r"no float32 AI Core kernel for Conv2D.*EZ3003.*conv"):
         ge_emu.compile(MODEL, precision_mode="must_keep_origin_dtype")
 
@@ -107,7 +106,7 @@ def test_the_ai_cpu_does_not_saturate(backend):
         ({"precision_mode": "force_fp16", "precision_mode_v2": "fp16"}, "exclude each other"),
         ({"precision_mode_v2": "mixed_bfloat16"}, "Ascend310P3 has no bfloat16"),
         ({"precision_mode_v2": "mixed_hif8"}, "Ascend 950"),
-        ({"soc": "Ascend910B"}, "first-generation 910"),
+        ({"soc": "910B"}, "first-generation chip"),
         ({"keep_dtype": ["exb"]}, "unknown node 'exb'"),
         ({"keep_dtype": ["OpType::Softmax"]}, "did you mean 'SoftmaxV2'"),
         (

@@ -33,6 +33,7 @@ def local_ray(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(GUARD.format(log=str(folder / "log")))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder))
+        patch.setenv("RAY_worker_niceness", "0")  # or they starve beside the other tests
         workers.connect(True)
     assert ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
     assert os.environ.get("HOME") == home

@@ -21,9 +21,10 @@ SAMPLED = [rule for rule in rules.RULES if rule.sample]
 
 
 def sample_model(sample):
-    text = f"(float[{sample.get('shape', '1,4,4,4')}] x) => (float[] y) {{ {sample['nodes']} }}"
+    shape, output = sample.get("shape", "1,4,4,4"), sample.get("output", "float")
+    text = f"(float[{shape}] x) => ({output}[] y) {{ {sample['nodes']} }}"
     model = parse(text, sample.get("opset", 17))
-    model.opset_import.append(onnx.helper.make_opsetid("ge_emu", 1))
+    model.opset_import.extend(onnx.helper.make_opsetid(d, 1) for d in sample.get("imports", ()))
     return model
 
 
@@ -33,7 +34,11 @@ def test_rows_name_chips_and_rows_that_exist():
 
 
 def test_every_row_that_judges_a_node_has_a_sample():
-    assert [r.name for r in rules.RULES if r.on and not r.sample] == ["dynamic-shape"]
+    # No sample can show these, or nothing can run it.
+    assert [r.name for r in rules.RULES if r.on and not r.sample] == [
+        *("no-input-or-output", "local-functions", "dynamic-shape", "pool-axes", "short-resize"),
+        *("upsample-mode", "grid-sample-in-3d", "deformable-conv-groups"),
+    ]
 
 
 @pytest.mark.parametrize("rule", SAMPLED, ids=lambda rule: rule.name)
@@ -47,8 +52,8 @@ def test_every_command_agrees_on_each_rows_sample(cli, rule):
         flags.append(f"--{name}={name if isinstance(value, list) else value}")
     code, out, _ = cli("check", "m.onnx", *flags, "--json")
     findings = json.loads(out)["findings"]
-    severity = {"block": "error", "warn": "warning", "note": "info"}[rule.effect]
-    own = [f for f in findings if (f["kind"], f["source"]) == (rule.kind or rule.name, rule.source)]
+    severity = {"block": "error", "note": "info"}.get(rule.effect, "warning")
+    own = [f for f in findings if f["cause"].split()[:1] == [rule.name]]
     assert {(f["severity"], f["standing"], f["code"]) for f in own} == {
         (severity, rule.standing, rule.code)
     }
@@ -59,9 +64,13 @@ def test_every_command_agrees_on_each_rows_sample(cli, rule):
         result = json.loads(out)
         assert result["findings"] == findings, command
         assert (status == 0) == result["passed"] == (result["accurate"] and not code), command
-    status, _, err = cli("atc", "--model=m.onnx", "--framework=5", "--output=m", *flags)
-    assert (status, Path("m.om").exists()) == (code, not code)
-    assert all(f"{finding['severity']}: {finding['message']}" in err for finding in findings)
+    status, out, err = cli("atc", "--model=m.onnx", "--framework=5", "--output=m", *flags)
+    assert (status, any(Path().glob("m*.om"))) == (255 * code, not code)
+    for finding in findings:
+        shown = out if finding["severity"] == "error" else err
+        assert finding["message"].partition(" (")[0] in shown or finding["cause"] in {
+            f["cause"] for f in findings[: findings.index(finding)]
+        }
     status, out, err = cli("compile", "m.onnx", *flags, "--json")
     if any(finding["kind"] == "no-kernel" for finding in findings):
         assert status == 2 and all(
@@ -81,16 +90,17 @@ def test_a_blocked_model_is_accurate_but_does_not_pass():
 
 
 def test_a_new_importer_changes_no_verdict(monkeypatch):
-    model = parse("(float[2] x) => (float[2] y) { y = Bernoulli(x) }")
+    model = parse("(int64 x) => (float[] y) { y = HannWindow(x) }")
     before = [f for f in ge_emu.check(model) if f.severity == "error"]
-    monkeypatch.setitem(IMPORTERS, "Bernoulli", lambda n: n.add("Abs", *n.inputs))
+    monkeypatch.setitem(
+        IMPORTERS, "HannWindow", lambda n: n.add("Cast", *n.inputs, dst_type="float32")
+    )
     assert ge_emu.check(model) == before != []
 
 
 ROWS = """
 [wide]
-chips = ["all"]
-cann = {cann}
+{cann}
 source = "a header"
 standing = "{standing}"
 effect = "block"
@@ -99,8 +109,6 @@ when = "width > 4096"
 message = "its width is {{width}}"
 
 [seen]
-chips = ["all"]
-cann = "any"
 source = "a card's profile"
 standing = "measured"
 effect = "allow"
@@ -114,9 +122,13 @@ message = "YOLOv8 runs"
 @pytest.mark.parametrize(
     ("cann", "width", "expected"),
     [
-        ('"any"', 8400, []),
-        ('"any"', 9000, [("error", "its width is 9000")]),
-        ('["7.0"]', 9000, [("warning", "its width is 9000, in CANN 7.0")]),
+        ("", 8400, []),
+        ("", 9000, [("error", "its width is 9000")]),
+        (
+            'cann = { last = "7.0" }',
+            9000,
+            [("warning", "its width is 9000, in CANN 7.0 and earlier (--cann names yours)")],
+        ),
     ],
 )
 def test_a_card_overrules_a_header_and_a_release_softens_it(cann, width, expected):
@@ -128,7 +140,7 @@ def test_a_card_overrules_a_header_and_a_release_softens_it(cann, width, expecte
 
 def test_what_is_inferred_cannot_block():
     with pytest.raises(ge_emu.GeError, match="rule wide: what is inferred cannot block"):
-        rules.parse_rules(ROWS.format(cann='"any"', standing="inferred"))
+        rules.parse_rules(ROWS.format(cann="", standing="inferred"))
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ge_emu.analysis.harm import Damage, HarmTest
+from ge_emu.analysis.harm import NOTICEABLE, Damage, HarmTest
 from ge_emu.analysis.isolator import Isolator
 from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
 from ge_emu.analysis.probe import Reading, Recorder, Site
 from ge_emu.analysis.result import RESCALE, TUNE, WIDEN, Comparison, RangeEvent, Row
 from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.base.errors import GeError
+from ge_emu.base.findings import Finding, departures
 from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
@@ -49,6 +51,7 @@ def compare_model(
         [study.underflows[site] for site in sites if site in study.underflows],
         study.recorder.failure,
         tested.findings,
+        study.harmful_departures(),
     )
 
 
@@ -73,6 +76,8 @@ class _Study:
         self.underflows: dict[Site, RangeEvent] = {}
         self._keepable, self._narrow_in_source = tested.keepable(), tested.narrow_in_source()
         self._harm: HarmTest | None = None
+        self._departures = departures(tested.findings)
+        self._fails_in_fp32 = False
 
     def add(self, feeds: Mapping[str, Any]) -> int:
         reference = self.reference.run(feeds)
@@ -97,17 +102,35 @@ class _Study:
             if reading.underflowed is not None:
                 underflowed[site] = reading.underflowed, 0
 
+        if (fails or self.recorder.failure) and self._departures and not self._fails_in_fp32:
+            self._fails_in_fp32 = self._misses_in_fp32(feeds, reference)
         if overflowed:
             if self._harm is None or not self._harm.covers(list(overflowed)):
                 self._harm = HarmTest(self.tested, list(self.overflows))
             for site in self._harm.harmful(feeds, overflowed):
                 self.overflows[site].harmful = True
         # Nearly every layer has a few underflows, so they are tested only as a last resort.
-        explained = any(e.harmful and np.isfinite(e.peak) for e in self.overflows.values())
+        explained = self._fails_in_fp32 or any(
+            e.harmful and np.isfinite(e.peak) for e in self.overflows.values()
+        )
         if (fails or self.recorder.failure) and underflowed and not (explained or self.underflows):
             for site in HarmTest(self.tested, list(underflowed)).harmful(feeds, underflowed):
                 self.underflows[site] = self._event(site, _count(underflowed[site][0]), 0.0, True)
         return 1
+
+    def _misses_in_fp32(self, feeds: Mapping[str, Any], reference: Mapping[str, Any]) -> bool:
+        self._harm = self._harm or HarmTest(self.tested, [])
+        try:
+            outputs = self._harm.exact(feeds).items()
+        except GeError:  # a departure changed a shape or an index
+            return True
+        return any(self.thresholds.misses(measure(got, reference[name])) for name, got in outputs)
+
+    def harmful_departures(self) -> list[Finding]:
+        """If the model fails with no rounding at all: those that may add more than rounding."""
+        quiet = {row.node for row in self.rows.values() if row.isolated_error <= NOTICEABLE}
+        quiet -= {row.node for row in self.rows.values() if row.isolated_error > NOTICEABLE}
+        return [f for f in self._departures if f.node not in quiet] if self._fails_in_fp32 else []
 
     def _note_row(self, site: Site, reading: Reading, want: Any, isolated: float) -> list[str]:
         metrics, peak = measure(reading.got, want), reading.peak

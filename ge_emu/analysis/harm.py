@@ -73,9 +73,13 @@ class HarmTest:
             given[values.name or ""] = np.asarray(results, FLOAT32)
         return self._backend.run_carried(given)
 
+    def exact(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs of atc's graph with no rounding."""
+        return self._run(feeds, {})
+
     def harmful(self, feeds: Mapping[str, Any], damages: Mapping[Site, Damage]) -> set[Site]:
         """Found by halving, so that many harmless overflows cost one run."""
-        exact = self._run(feeds, {})
+        exact = self.exact(feeds)
 
         def search(sites: list[Site]) -> set[Site]:
             try:

@@ -7,8 +7,10 @@ import onnx_ir as ir
 
 from ge_emu.base.errors import GeError
 from ge_emu.chips.catalogue import IDEAL
+from ge_emu.dialect.emitter import host_value
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import find_op
+from ge_emu.dialect.source import is_huawei_op
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.dtypes import BFLOAT16, is_among
 from ge_emu.graph.tensor import dtype_of, holds
@@ -17,6 +19,7 @@ from ge_emu.op_defs.conv import Conv
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
+from ge_emu.runtime import bridge
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
 
@@ -51,6 +54,27 @@ def _with_exact_sigmoids(model: ir.Model) -> ir.Model:
     return model
 
 
+def _with_numpy_kernels(model: ir.Model, imported: ir.Graph) -> list[OpNode]:
+    """Have Huawei's own ops call their references. Gives what must live as long as the model."""
+    by_name, kernels = {node.name: node for node in graphs.all_nodes(imported)}, []
+    for node in list(filter(is_huawei_op, model.graph.all_nodes())):
+        if node.name not in by_name:  # in a branch that is never taken
+            continue
+        kernels.append(kernel := OpNode(by_name[node.name]))
+        results = [
+            host_value(v, f"{node.name}:ge_emu{i}") for i, v in enumerate(kernel.node.outputs)
+        ]
+        attrs, reads = {"handle": bridge.register(kernel)}, graphs.present_inputs(node)
+        node.prepend(ir.node("HostPython", reads, attrs, domain=graphs.DOMAIN, outputs=results))
+        for result, typed, old in zip(results, kernel.node.outputs, node.outputs):
+            new = ir.Value(name=old.name or f"{result.name}:unused")
+            node.prepend(ir.node("Cast", [result], {"to": typed.dtype}, outputs=[new]))
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        edits.remove(node)
+        model.opset_imports[graphs.DOMAIN] = 1
+    return kernels
+
+
 def _stock(model: ir.Model, tensors: Collection[str], threads: int | None) -> OrtModel | None:
     """None if onnxruntime refuses it, as for a user's op or a newer opset."""
     model.ir_version, graph = standard.IR_VERSION, model.graph
@@ -78,11 +102,11 @@ class Reference:
     ) -> None:
         self._dtypes = {v.name or "": dtype_of(v) for v in imported.inputs if v.name in narrowed}
         self._aliases: dict[str, str] = {}
-        stock = (
-            None if _misleads_onnxruntime(imported) else _stock(source.clone(), tensors, threads)
-        )
+        self._kernels = _with_numpy_kernels(source := source.clone(), imported)
+        stock = None if _misleads_onnxruntime(imported) else _stock(source, tensors, threads)
         self._model = stock or self._op_by_op(imported.clone(), tensors, threads)
         self.name = f"the source model {'in onnxruntime' if stock else 'on ideal'}"
+        self.name += ", with numpy kernels for Huawei's ops" * bool(stock and self._kernels)
 
     def _op_by_op(
         self, graph: ir.Graph, tensors: Collection[str], threads: int | None

@@ -6,7 +6,7 @@ import jinja2
 
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tune import Tuning
-from ge_emu.base.findings import by_message
+from ge_emu.base.findings import grouped
 from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
 from ge_emu.compiler.model import CompiledModel
 
@@ -48,7 +48,7 @@ def render(
         title=title,
         comparison=comparison,
         tuning=tuning,
-        findings=by_message(comparison.findings),
+        findings=grouped(comparison.findings),
         fusions=model.fusions,
         kernels=model.kernels,
         time=time_sentence(model.kernels),

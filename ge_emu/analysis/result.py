@@ -7,7 +7,7 @@ from typing import Any
 from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
 from ge_emu.base.errors import counted
 from ge_emu.base.files import csv_text, for_json
-from ge_emu.base.findings import refusal
+from ge_emu.base.findings import Finding, departing, departures, refusal
 from ge_emu.compiler.verdict import Findings
 
 TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
@@ -85,6 +85,8 @@ class Comparison:
     underflows: list[RangeEvent]
     failure: str | None  # why the chip's run stopped, as on an index that rounding put out of range
     findings: Findings
+    # Where atc's graph is not ONNX's, if that alone fails the model, with no rounding.
+    departures: list[Finding]
 
     @property
     def outputs(self) -> list[Row]:
@@ -124,6 +126,9 @@ class Comparison:
             inputs = counted(self.samples, "input")
             return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
         opening = f"The model fails on {self.soc}"
+        if self.departures:
+            besides = f" Besides, {harmful}." if harmful else ""
+            return f"{opening}, in any precision, because {departing(self.departures)}.{besides}"
         # Inf or NaN from finite inputs is often a symptom, of a divisor that underflowed.
         if self.underflows and not (harmful and math.isfinite(harmful.peak)):
             harmful = self.underflows[0]
@@ -137,6 +142,9 @@ class Comparison:
                 f", and {suspect.op_type} {suspect.node!r} adds the most error "
                 f"({suspect.isolated_error:.2g} on exact inputs)"
             )
+            for finding in departures(self.findings):
+                if finding.node in suspect.origin:
+                    return f"{opening}, because {finding.message}."
         return f"{opening}: {TUNE}."
 
     @property

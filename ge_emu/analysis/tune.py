@@ -16,7 +16,7 @@ from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.ascend_files.dtype_lists import normal_key
 from ge_emu.base.errors import GeError, counted, listing
 from ge_emu.base.files import PathLike, for_json
-from ge_emu.base.findings import Finding, blockers, refusal
+from ge_emu.base.findings import Finding, blockers, departing, refusal
 from ge_emu.base.outputs import write_result
 from ge_emu.chips.catalogue import CUBE_OPS
 from ge_emu.compiler.stages import Job, warn
@@ -104,7 +104,11 @@ class Search:
     def run(self, comparison: Comparison | None = None) -> Tuning:
         if self._try(()) < 1:
             return self._verified([])
-        ranked = self._ranked(comparison or compare_model(self.tested, self.feeds, self.thresholds))
+        comparison = comparison or compare_model(self.tested, self.feeds, self.thresholds)
+        if comparison.departures:
+            obstacles = [finding.node or "" for finding in comparison.departures]
+            return self._failed(comparison, f"{departing(comparison.departures)}.", obstacles)
+        ranked = self._ranked(comparison)
         best = self._try(ranked)
         goal = _MARGIN if best < _MARGIN / 2 else min(2 * best, 1.0) if best < 1 else 1.0
         sizes = [size for power in range(32) if (size := 2**power) < len(ranked)] + [len(ranked)]
@@ -231,20 +235,19 @@ class Search:
             f"{row.op_type} {row.node!r} adds an error of {row.isolated_error:.2g} in {row.dtype}"
             for row in suspects
         ]
-        verdict = (
-            f"No set of nodes makes the model pass on {rest.soc}: "
-            f"with all kept that keep_dtype can widen, {listing(causes, 2)}."
-        )
-        obstacles = list(dict.fromkeys(item.node for item in harmful or suspects))
+        cause = f"with all kept that keep_dtype can widen, {listing(causes, 2)}."
+        obstacles = [item.node for item in harmful or suspects]
         if self.tested.narrow_in_source() & set(obstacles):
-            verdict += f" T{WIDEN[1:]}."
-        outputs = {row.tensor: row.metrics for row in rest.outputs}
+            cause += f" T{WIDEN[1:]}."
+        return self._failed(rest, cause, obstacles)
+
+    def _failed(self, best: Comparison, cause: str, obstacles: list[str]) -> Tuning:
         return Tuning(
             False,
             self._with_kept(()),
-            verdict,
-            obstacles,
-            outputs,
+            f"No set of nodes makes the model pass on {best.soc}: {cause}",
+            list(dict.fromkeys(obstacles)),
+            {row.tensor: row.metrics for row in best.outputs},
             len(self._usage),
-            list(tested.findings),
+            list(self.tested.findings),
         )

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ge_emu.analysis.reference import Reference
 from ge_emu.base.errors import GeError
+from ge_emu.compiler.departures import Reading
 from ge_emu.compiler.stages import Job
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.dialect.writer import set_attributes
@@ -52,7 +53,11 @@ class ModelUnderTest:
         outcome = job.run()
         self.compiled, self.findings = outcome.model(), outcome.findings
         # The study leaves the gears' sizes open.
-        fused = job.fuse(job.model) if self.compiled.gears else outcome.fused
+        fused = (
+            job.fuse(job.model, Reading(job.settings.chip))
+            if self.compiled.gears
+            else outcome.fused
+        )
         assert fused is not None
         self.fused, self._checker = fused, InputChecker(self.compiled)
 

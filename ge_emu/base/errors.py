@@ -37,6 +37,9 @@ class GeError(Exception):
         known = {"code": self.code or code, "node": self.node or node}
         return type(self)(self.reason, **known, place=f"{place}: {self._place}")
 
+    def adding(self, more: str) -> Self:
+        return type(self)(self.reason + more, code=self.code, node=self.node, place=self._place)
+
 
 class GeValueError(GeError, ValueError):
     """A bad argument or option, where Paddle and scikit-learn raise a ValueError."""

@@ -1,11 +1,14 @@
 """What the compiler has to tell about a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ge_emu.base.errors import listing
 
 ERROR, WARNING, INFO = "error", "warning", "info"
+DEPARTURE = "departure"  # the kind where atc computes something else than ONNX says
+# Within a severity, what changes results comes first. All other kinds follow these.
+_GRAVEST = ("unrunnable", DEPARTURE, "fragile", "constant-overflow", "constant-underflow", "hazard")
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Finding:
     kind: str  # a fixed word to filter by, such as "no-kernel"
     source: str = ""  # where the rule comes from
     standing: str = ""  # "measured", "documented" or "inferred", for a rule of the chip
-    code: str | None = None  # ATC's, which the message ends in too
+    code: str | None = None  # ATC's, which the message has too
+    cause: str = ""  # equal on findings that say the same of different nodes
 
 
 @dataclass(frozen=True)
@@ -31,38 +35,77 @@ class NearMiss:
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(dict.fromkeys(findings), key=lambda f: (ERROR, WARNING, INFO).index(f.severity))
+    """The worst first."""
+
+    def rank(finding: Finding) -> tuple[int, int]:
+        kinds = (*_GRAVEST, finding.kind)
+        return (ERROR, WARNING, INFO).index(finding.severity), kinds.index(finding.kind)
+
+    return sorted(dict.fromkeys(findings), key=rank)
 
 
 def blockers(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == ERROR]
 
 
-def by_message(findings: Iterable[Finding]) -> list[tuple[Finding, list[str]]]:
-    """One finding for each distinct message, with all the nodes that it is about."""
-    groups: dict[str, tuple[Finding, list[str]]] = {}
+def departures(findings: Iterable[Finding]) -> list[Finding]:
+    """Those that can change results by more than a rounding."""
+    return [f for f in findings if (f.kind, f.severity) == (DEPARTURE, WARNING)]
+
+
+@dataclass(frozen=True)
+class Alike:
+    """Findings of one kind and cause. The first is their example."""
+
+    findings: list[Finding]
+
+    @property
+    def example(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(finding.node for finding in self.findings if finding.node))
+
+    @property
+    def message(self) -> str:
+        others = len({finding.message for finding in self.findings}) - 1
+        return self.example.message + f" (and {others} more like it)" * bool(others)
+
+    def __str__(self) -> str:
+        count = f"{len(self.nodes)} nodes: " * (len(self.nodes) > 1)
+        return self.message + f" [{count}{listing(self.nodes, 3)}]" * bool(self.nodes)
+
+
+def grouped(findings: Iterable[Finding]) -> list[Alike]:
+    groups: dict[tuple[str, str], Alike] = {}
     for finding in findings:
-        _, nodes = groups.setdefault(finding.message, (finding, []))
-        nodes += [finding.node] if finding.node else []
+        key = finding.kind, finding.cause or finding.message
+        groups.setdefault(key, Alike([])).findings.append(finding)
     return list(groups.values())
 
 
-def summary(finding: Finding, nodes: list[str]) -> str:
-    count = "" if len(nodes) == 1 else f"{len(nodes)} nodes: "
-    return f"{finding.message} [{count}{listing(nodes, 3)}]" if nodes else finding.message
-
-
 def summaries(findings: Iterable[Finding]) -> list[str]:
-    return [summary(*group) for group in by_message(findings)]
+    return list(map(str, grouped(findings)))
 
 
-def report_lines(findings: Iterable[Finding], with_sources: bool = False) -> list[str]:
-    """As every command prints them."""
-    return [
-        f"{finding.severity}: {summary(finding, nodes)}"
-        + f"\n  source: {finding.source}" * bool(with_sources and finding.source)
-        for finding, nodes in by_message(findings)
-    ]
+def report_lines(findings: Iterable[Finding], verbose: bool = False) -> Iterator[str]:
+    """As every command prints them: a line for each cause, or every finding and its source."""
+    for group in grouped(findings):
+        example = group.example
+        for shown in (Alike([finding]) for finding in group.findings) if verbose else [group]:
+            yield f"{example.severity}: {shown}"
+        if verbose and example.source:
+            yield f"  source: {example.source}" + f" ({example.standing})" * bool(example.standing)
+
+
+def departing(findings: Iterable[Finding]) -> str:
+    """The clause of a verdict that names departures as the cause."""
+    first, *others = grouped(findings)
+    names = listing(list(map(repr, first.nodes)), 4)
+    more = listing([repr(node) for group in others for node in group.nodes], 4)
+    also = f". It departs at {more} too" * bool(others)
+    return f"atc departs from ONNX at {names}: {first.example.message}{also}"
 
 
 def refusal(findings: Iterable[Finding]) -> str:

@@ -1,29 +1,36 @@
 """The chips, each put together from the rows that cover it."""
 
-import csv
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ge_emu.base.errors import GeError, unknown_name
-from ge_emu.chips.rules import RULES, Rule, data_file
-from ge_emu.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INF_NAN, SATURATE, DType
+from ge_emu.base.errors import GeError, listing, unknown_name
+from ge_emu.chips.releases import parse_release
+from ge_emu.chips.rules import RULES, Rule, data_table
+from ge_emu.graph.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INF_NAN,
+    INTEGERS,
+    SATURATE,
+    DType,
+)
 
 CUBE_OPS = frozenset(
     {"Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose", "MatMulV2", "BatchMatMulV2"}
 )
 WHITE, BLACK, GREY = "W", "B", "G"
 LIST_NAMES = {WHITE: "white", BLACK: "black", GREY: "grey"}
-_DTYPES = {"f16": FLOAT16, "bf16": BFLOAT16, "f32": FLOAT32}
+_DTYPES = {"f16": FLOAT16, "bf16": BFLOAT16, "f32": FLOAT32} | {
+    f"{dtype.kind}{8 * dtype.itemsize}": dtype for dtype in INTEGERS
+}
+_ALIASES = {"Ascend910": "Ascend910A"}
 
 
-def _table(name: str) -> list[dict[str, str]]:
-    return list(csv.DictReader(data_file(name).splitlines()))
-
-
-KERNELS = {row["op"]: row for row in _table("kernels.csv")}
-PARSERS = frozenset(row["op"] for row in _table("parsers.csv"))
+KERNELS = {row["op"]: row for row in data_table("kernels.csv")}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Support:
     ai_core: bool = True
     ai_cpu: bool = True
     wide_output: bool = False  # a cube kernel that can give fp32 from fp16
+    integers: tuple[DType, ...] = INTEGERS  # all, where the kernel's are not listed
+    open_shapes: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Rates:
     cube_cores: int
     vector_cores: int  # before the 910B, each cube core has the vector unit
     megahertz: int
+    l1_bytes: int
     l2_bytes: int
     l2_rate: int
     ddr_rate: int
@@ -68,6 +78,11 @@ class Chip:
     vector_bfloat16: bool = True
     narrow_ops: Sequence[str] = ()  # kernels that stay fp16 inside
     tanh_gelu: bool = False
+    narrow_factors: bool = False  # Muls rounds its number to x's dtype
+    divides_in_float32: bool = False  # int32 too
+    hf32: bool = False
+    nearest_ties: str = "up"  # where align_corners falls midway between two pixels
+    fixed_kernels: Mapping[str, str] = field(default_factory=dict)  # their names with fixed shapes
     fp16_aipp: bool = False
     skipped_passes: Sequence[str] = ()
     heavy_matmul: bool = False  # matrix products are in FRACTAL_NZ
@@ -85,6 +100,15 @@ class Chip:
             traits[key] = (*traits.get(key, ()), *value) if isinstance(value, list) else value
         return cls(name, family, rates, own, **traits)
 
+    @functools.cache  # noqa: B019
+    def in_release(self, cann: str | None) -> "Chip":
+        """With only the rows that hold in this release, and no doubt about those."""
+        if cann is None:
+            return self
+        release = parse_release(cann)
+        own = [replace(r, cann=None) for r in self.rules if not r.cann or release in r.cann]
+        return replace(self, rules=own)
+
     @property
     def is_ideal(self) -> bool:
         return self.name == "ideal"
@@ -96,43 +120,67 @@ class Chip:
     def narrow_attributes(self, op_type: str, dtype: DType) -> dict[str, bool]:
         return {"narrow_inside": True} if op_type in self.narrow_ops and dtype == FLOAT16 else {}
 
-    def support(self, op_type: str) -> Support:
+    @functools.cache  # noqa: B019
+    def support(self, op_type: str, is_open: bool = False) -> Support:
+        """`is_open` if the node's shapes are not fixed."""
         row, is_cube = KERNELS.get(op_type), op_type in CUBE_OPS
         if self.has_every_kernel:
             return Support(FLOATS, WHITE if is_cube else GREY, wide_output=True)
-        dtypes, mix_list, *_ = *(row[self.family] if row else "?").split(), GREY
         ai_cpu = row is None or row["aicpu"] == "yes"
-        if dtypes == "-":
+        if row and op_type in self.fixed_kernels and (not is_open or row[self.family] == "-"):
+            row = KERNELS[self.fixed_kernels[op_type]]
+        cell = row[self.family] if row else f"? {GREY} O"
+        if cell == "-":
             return Support((), GREY, ai_core=False, ai_cpu=ai_cpu)
-        wide_output = dtypes == "?" or "f32" in dtypes
+        names, mix_list, *marks = cell.split()
+        wide_output = names == "?" or "f32" in names
         # "?" is a kernel that decides when it is compiled; "int" is one listed by its indices.
-        if dtypes in ("?", "int"):
+        if names in ("?", "int"):
             has_all = self.wide_cube if is_cube else self.vector_bfloat16
-            dtypes = "f16+bf16+f32" if has_all else "f16" if is_cube else "f16+f32"
-        return Support(
-            tuple(_DTYPES[name] for name in dtypes.split("+")), mix_list, True, ai_cpu, wide_output
-        )
+            names = "f16+bf16+f32" if has_all else "f16" if is_cube else "f16+f32"
+        dtypes = [_DTYPES[name] for name in names.split("+")]
+        floats, integers = (tuple(d for d in dtypes if d in kind) for kind in (FLOATS, INTEGERS))
+        integers = integers if row and row["integers"] else INTEGERS
+        return Support(floats, mix_list, True, ai_cpu, wide_output, integers, "O" in marks)
 
 
-def _chip(name: str, family: str, **figures: str) -> Chip:
+def _chip(name: str, family: str, nearest: str, **figures: str) -> Chip:
     rates: Any = {key: int(value) for key, value in figures.items() if value}
     return Chip.of(name, family, Rates(**rates))
 
 
-_REAL = [_chip(**row) for row in _table("chips.csv")]
+_ROWS = data_table("chips.csv")
+_REAL = [_chip(**row) for row in _ROWS if row["family"]]
+# Chips whose kernels ge-emu has no table of, and the nearest whose it has.
+UNMODELLED = {row["name"]: row["nearest"] for row in _ROWS if not row["family"]}
 IDEAL = Chip.of("ideal", "", None)
 CHIPS = {chip.name: chip for chip in (*_REAL, IDEAL)}
 FAMILIES = {chip.family: chip for chip in _REAL}  # one chip of each
 
 
-def find_chip(name: str) -> Chip:
-    by_spelling = {known.lower().removeprefix("ascend"): chip for known, chip in CHIPS.items()}
-    spelling = str(name).lower().removeprefix("ascend")
+def exact_name(name: str) -> str:
+    """As atc wants it, from any case, and with or without `Ascend`."""
+    known = [*CHIPS, *UNMODELLED, *_ALIASES]
+    by_spelling = {exact.lower().removeprefix("ascend"): exact for exact in known}
+    spelling = str(name).lower()
     if spelling == "910b":
         raise GeError(
-            f"{name} is a first-generation 910, not the 910B family: "
-            "use Ascend910A, or one of Ascend910B1 to Ascend910B4"
+            f"{name} could be Ascend910B, a first-generation chip, or one of Ascend910B1 to "
+            "Ascend910B4: give the whole name",
+            code="E10001",
         )
-    if spelling not in by_spelling:
-        raise unknown_name("chip", name, CHIPS, code="E10001")
-    return by_spelling[spelling]
+    if spelling.removeprefix("ascend") in by_spelling:
+        return by_spelling[spelling.removeprefix("ascend")]
+    if members := [exact for exact in known if exact.lower().startswith(spelling)]:
+        raise GeError(f"{name!r} is no whole name: give one of {listing(members)}", code="E10001")
+    raise unknown_name("chip", name, known, code="E10001")
+
+
+def find_chip(name: str) -> Chip:
+    exact = exact_name(name)
+    if exact in UNMODELLED:
+        raise GeError(
+            f"{exact} is a real chip, but ge-emu cannot model it, since it has no table of its "
+            f"kernels: the nearest that it can is {UNMODELLED[exact]}"
+        )
+    return CHIPS[_ALIASES.get(exact, exact)]

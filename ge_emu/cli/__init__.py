@@ -12,7 +12,7 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import protecting_inputs
 from ge_emu.base.interruption import ending_runs_on_ctrl_c
 from ge_emu.cli import analyse, atc, bench, build, common, demo, export, ops, sdca
-from ge_emu.cli.common import BAD_INPUT, tell
+from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, tell
 from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
 
 _STYLE: dict[str, Any] = {
@@ -53,6 +53,8 @@ app.add_typer(ops_app, name="ops")
 def main(arguments: Sequence[str] | None = None) -> None:
     # Its warnings are about faults in a file that we report as errors.
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
+    is_atc = list(sys.argv[1:] if arguments is None else arguments)[:1] == ["atc"]
+    code = ATC_FAILED if is_atc else BAD_INPUT
     with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c(), tolerant_stderr():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
@@ -60,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 app(arguments, prog_name="ge-emu")
         except (GeError, OSError) as error:
             tell(f"error: {error}")
-            sys.exit(BAD_INPUT)
+            sys.exit(code)
         except MemoryError:
             tell("error: out of memory")
-            sys.exit(BAD_INPUT)
+            sys.exit(code)

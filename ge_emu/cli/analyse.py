@@ -10,6 +10,7 @@ from typer import Option
 import ge_emu
 from ge_emu.base.errors import counted
 from ge_emu.base.files import allow_update, is_same_file
+from ge_emu.base.findings import ERROR, WARNING, grouped
 from ge_emu.base.outputs import Destination, check_folder, disown
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
@@ -200,6 +201,9 @@ def check(
             help="Also write ATC's check_result.json.",
         ),
     ] = None,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Print every finding, and each one's source.")
+    ] = False,
     as_json: common.Json = False,
 ) -> None:
     """List every blocker and hazard, with no input data."""
@@ -208,16 +212,15 @@ def check(
     if as_json:
         say_json({"passed": findings.passed, "findings": list(map(asdict, findings))})
     else:
-        errors, hazards = (
-            sum(f.severity == severity for f in findings) for severity in ("error", "warning")
-        )
+        severities = [group.example.severity for group in grouped(findings)]
+        errors, hazards = severities.count(ERROR), severities.count(WARNING)
         opening = (
             "No known blocker"
             if findings.passed
             else f"atc would likely refuse this model: {counted(errors, 'blocker')}"
         )
         say(f"{opening}, and {counted(hazards, 'hazard')}.")
-        common.say_findings(findings, with_sources=True)
+        common.say_findings(findings, verbose)
     if report:
         report.write(json.dumps(findings.to_check_result(), indent=4) + "\n")
     common.finish(findings.passed)

@@ -8,16 +8,32 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.base.errors import GeError, listing, unknown_name
 from ge_emu.base.outputs import Destination, check_folder, is_ours
 from ge_emu.cli import common
 from ge_emu.cli.common import say, tell
 
-_TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_TRUTHS = dict.fromkeys(["1", "true", "t", "yes", "y"], True)
+_TRUTHS |= dict.fromkeys(["0", "false", "f", "no", "n"], False)
 HOST_TIMES = "host times of the emulator, which say nothing of a card's"
 
 
 class Command(common.Command):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """As with argparse, which ais_bench uses, a flag may be cut short."""
+        owners = {name: flag for flag in self.get_params(ctx) for name in flag.opts}
+
+        def whole(word: str) -> str:
+            start, equals, value = word.partition("=")
+            if start in owners or not start.startswith("--") or start == "--":
+                return word
+            fitting = {flag.opts[0] for name, flag in owners.items() if name.startswith(start)}
+            if len(fitting) > 1:
+                raise GeError(f"{start} could be {listing(sorted(fitting))}")
+            return f"{next(iter(fitting), start)}{equals}{value}"
+
+        return super().parse_args(ctx, list(map(whole, args)))
+
     def repeated(self, flag: str, values: list[Any]) -> None:
         tell(f"note: {flag} is given twice, and as in ais_bench, the last wins")
 
@@ -33,8 +49,8 @@ def _truth(text: Any) -> bool:
     return _TRUTHS[str(text).lower()]
 
 
-def _switch(name: str, help: str) -> Any:
-    return _flag(name, help, metavar="0|1")
+def _switch(name: str, help: str, *others: str) -> Any:
+    return _flag(name, help, *others, metavar="0|1")
 
 
 def bench(
@@ -46,31 +62,53 @@ def bench(
     dirname: Annotated[str | None, _flag("output_dirname", "[default: the time]", "-od")] = None,
     outfmt: Annotated[str, _flag("outfmt", "BIN, NPY or TXT.")] = "BIN",
     loop: Annotated[int, _flag("loop", "Timed runs of each batch.", "-l", min=1)] = 1,
-    warmup: Annotated[int, _flag("warmup_count", "Untimed runs.", min=0)] = 1,
-    filler: Annotated[str, _flag("pure_data_type", "With no input: zero or random.")] = "zero",
-    batch_gear: Annotated[str | None, _flag("dymBatch", "A batch gear, such as 2.")] = None,
-    size_gear: Annotated[str | None, _flag("dymHW", "A size gear, such as 300,500.")] = None,
-    dims_gear: Annotated[str | None, _flag("dymDims", "A gear, such as x:1,600;y:1,3.")] = None,
-    shape: Annotated[str | None, _flag("dymShape", "Shapes within the model's ranges.")] = None,
-    series: Annotated[str | None, _flag("dymShape_range", "Such as x:1~4,3,224-256.")] = None,
-    own_gears: Annotated[str, _switch("auto_set_dymdims_mode", "Gears from .npy files.")] = "0",
-    own_shapes: Annotated[str, _switch("auto_set_dymshape_mode", "Shapes from .npy files.")] = "0",
-    reserved: Annotated[str | None, _flag("outputSize", "Bytes for each output.")] = None,
+    warmup: Annotated[int, _flag("warmup_count", "Untimed runs.", "-wcount", min=0)] = 1,
+    filler: Annotated[
+        str, _flag("pure_data_type", "With no input: zero or random.", "-pdt")
+    ] = "zero",
+    batch_gear: Annotated[str | None, _flag("dymBatch", "A batch gear, such as 2.", "-db")] = None,
+    size_gear: Annotated[
+        str | None, _flag("dymHW", "A size gear, such as 300,500.", "-dhw")
+    ] = None,
+    dims_gear: Annotated[
+        str | None, _flag("dymDims", "A gear, such as x:1,600;y:1,3.", "-dd")
+    ] = None,
+    shape: Annotated[
+        str | None, _flag("dymShape", "Shapes within the model's ranges.", "-ds")
+    ] = None,
+    series: Annotated[
+        str | None, _flag("dymShape_range", "Such as x:1~4,3,224-256.", "-dr")
+    ] = None,
+    own_gears: Annotated[
+        str, _switch("auto_set_dymdims_mode", "Gears from .npy files.", "-asddm")
+    ] = "0",
+    own_shapes: Annotated[
+        str, _switch("auto_set_dymshape_mode", "Shapes from .npy files.", "-asdsm")
+    ] = "0",
+    reserved: Annotated[
+        str | None, _flag("outputSize", "Bytes for each output.", "-outsize")
+    ] = None,
     batchsize: Annotated[
         int | None, _flag("batchsize", "For the throughput.", "--batch-size", min=1)
     ] = None,
-    axis: Annotated[int, _flag("output_batchsize_axis", "Where to cut outputs.", min=0)] = 0,
-    profiler: Annotated[str, _switch("profiler", "Write the estimated op_summary.")] = "0",
+    axis: Annotated[
+        int, _flag("output_batchsize_axis", "Where to cut outputs.", "-oba", min=0)
+    ] = 0,
+    profiler: Annotated[str, _switch("profiler", "Write the estimated op_summary.", "-pf")] = "0",
     debug: Annotated[str, _switch("debug", "Describe the inputs and outputs.")] = "0",
     dump: Annotated[str, _switch("dump", "No effect.")] = "0",
     dump_npy: Annotated[str, _switch("dump_npy", "No effect.")] = "0",
     aipp: Annotated[str | None, _flag("aipp_config", "Refused: it is for dynamic AIPP.")] = None,
-    all_summary: Annotated[str, _switch("display_all_summary", "No effect.")] = "0",
+    all_summary: Annotated[str, _switch("display_all_summary", "No effect.", "-das")] = "0",
     device: Annotated[str | None, _flag("device", "No effect.", "-d")] = None,
-    acl_json: Annotated[str | None, _flag("acl_json_path", "No effect.")] = None,
-    run_mode: Annotated[str | None, _flag("run_mode", "No effect.")] = None,
+    acl_json: Annotated[str | None, _flag("acl_json_path", "No effect.", "-acl")] = None,
+    run_mode: Annotated[str | None, _flag("run_mode", "No effect.", "-rm")] = None,
     pipeline: Annotated[str | None, _flag("pipeline", "No effect.")] = None,
     threads: Annotated[str | None, _flag("threads", "No effect.")] = None,
+    divide: Annotated[str, _switch("divide_input", "No effect.")] = "0",
+    rename: Annotated[str | None, _flag("profiler_rename", "No effect.")] = None,
+    energy: Annotated[str, _switch("energy_consumption", "No effect.")] = "0",
+    npu: Annotated[str | None, _flag("npu_id", "No effect.")] = None,
 ) -> None:
     """Run a compiled model over files, as ais_bench does. Its times are this host's."""
     from ge_emu.base.outputs import write_text
@@ -84,6 +122,10 @@ def bench(
         "run_mode": run_mode,
         "pipeline": pipeline,
         "threads": threads,
+        "divide_input": _truth(divide),
+        "profiler_rename": rename,
+        "energy_consumption": _truth(energy),
+        "npu_id": npu,
     }
     for name in filter(idle.get, idle):
         tell(f"note: --{name} has no effect here" + "; `compare` shows layers" * (name == "dump"))
@@ -117,7 +159,8 @@ def bench(
     else:
         work = (batches.made_up(specs, filler == "random") for specs in shapes)
     sizes = [int(size) for size in reserved.split(",")] if reserved else 100_000
-    mode = "dymshape" if shape or series or _truth(own_shapes) else "dymdims"
+    mode = chosen[0][0].lower().removesuffix("_range") if chosen else "static"
+    mode = "dymshape" if _truth(own_shapes) else "dymdims" if is_auto else mode
     folder = output and output / (dirname or time.strftime("%Y_%m_%d-%H_%M_%S"))
 
     if folder:
@@ -143,7 +186,7 @@ def bench(
         for given, own in zip(batch.samples or [()], written):
             files.append({"infiles": list(map(str, given)), "outfiles": list(map(str, own))})
 
-    times = _statistics(session.summary().exec_time_list)
+    times = _statistics(each_time := session.summary().exec_time_list)
     throughput = 1000 * sum(seen) / len(seen) / times["mean"]
     say(f"These are {HOST_TIMES}.")
     say("NPU_compute_time (ms): " + ", ".join(f"{k} = {v:.6g}" for k, v in times.items()))
@@ -151,7 +194,11 @@ def bench(
     if folder:
         no_copies = _statistics([0.0] * len(seen))
         summary = {"measured_on": HOST_TIMES, "NPU_compute_time": times, "throughput": throughput}
-        summary |= {"H2D_latency": no_copies, "D2H_latency": no_copies}
+        summary |= {
+            "H2D_latency": no_copies,
+            "D2H_latency": no_copies,
+            "npu_compute_time_list": each_time,
+        }
         summary["filesinfo"] = dict(enumerate(files))
         summary_file.write(json.dumps(summary, indent=4) + "\n")
         if _truth(profiler):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ge_emu.compiler.model import CompiledModel
 
 T = TypeVar("T")
-FAILED, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT, ATC_FAILED = 1, 2, 255
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
 Inputs = Annotated[
@@ -139,8 +139,8 @@ def tell(text: object) -> None:
     print(_printable(text), file=sys.stderr)
 
 
-def say_findings(findings: Iterable[Finding], with_sources: bool = False) -> None:
-    for line in report_lines(findings, with_sources):
+def say_findings(findings: Iterable[Finding], verbose: bool = False) -> None:
+    for line in report_lines(findings, verbose):
         say(line)
 
 

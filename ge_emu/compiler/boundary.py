@@ -1,5 +1,6 @@
 """The options that change a model's inputs and outputs."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,9 @@ class Boundary:
             graph.outputs[:] = _chosen_outputs(graph, self.out_nodes)
             edits.remove_dead_nodes(graph)
             edits.remove_unused_constants(graph)
+        are_ports = not {value.name for value in graph.outputs}.issuperset(self.out_nodes)
+        names = self.out_nodes if are_ports else list(map(graphs.atc_name, graph.outputs))
+        graph.metadata_props[graphs.OUTPUT_NAMES] = json.dumps(names)
         inputs = {value.name or "": value for value in graph.inputs}
         images = [related_input(block, graph) for block in self.aipp]
         for block, image in zip(self.aipp, images):
@@ -107,7 +111,10 @@ def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
         raise GeError("out_nodes has the same output twice", code="E10001")
     if all(entry in outputs for entry in entries):
         return [outputs[entry] for entry in entries]
-    nodes, chosen = {node.name or "": node for node in graph}, []
+    # To atc, an input is a node too.
+    ports: dict[str, Sequence[ir.Value]] = {value.name or "": [value] for value in graph.inputs}
+    ports |= {node.name or "": node.outputs for node in graph}
+    chosen = []
     for entry in entries:
         if not (match := re.fullmatch(r"(.+):([0-9]{1,9})", entry)):
             if entry in outputs:
@@ -116,11 +123,9 @@ def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
             hint = "".join(f"; write {v.producer().name}:{v.index()}" for v in inner)  # type: ignore[union-attr]
             error = unknown_name("output", entry, outputs)
             raise GeError(f"out_nodes: {error}{hint or punctuation_hint(entry)}", code="E10016")
-        if (node := nodes.get(match[1])) is None:
-            raise GeError(f"out_nodes: {unknown_name('node', match[1], nodes)}", code="E10016")
-        if int(match[2]) >= len(node.outputs) or not node.outputs[int(match[2])].name:
-            raise GeError(
-                f"out_nodes: {graphs.label(node)} has no output {match[2]}", code="E10003"
-            )
-        chosen.append(node.outputs[int(match[2])])
+        if (values := ports.get(match[1])) is None:
+            raise GeError(f"out_nodes: {unknown_name('node', match[1], ports)}", code="E10016")
+        if int(match[2]) >= len(values) or not values[int(match[2])].name:
+            raise GeError(f"out_nodes: node {match[1]!r} has no output {match[2]}", code="E10003")
+        chosen.append(values[int(match[2])])
     return chosen

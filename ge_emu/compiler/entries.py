@@ -37,6 +37,10 @@ def match_entries(
         cause = f"every {op_type} is fused away" if op_type in present else absence(op_type)
         context.findings.append(Finding(None, WARNING, f"modify_mixlist: {cause}", "option"))
 
+    if strangers := sorted(precision.kernel_modes.by_node.keys() - source_types.keys()):
+        message = f"op_precision_mode: the model has no node {listing(list(map(repr, strangers)))}"
+        context.findings.append(Finding(None, WARNING, message, "option"))
+
     for key, ports in precision.customized.items():
         nodes = [node for node in fused if key in (node.name, TYPE_PREFIX + node.op_type)]
         if not nodes:
@@ -45,7 +49,8 @@ def match_entries(
             context.findings.append(Finding(name, WARNING, message, "option"))
             continue
         for side, dtypes in (("input", ports.inputs), ("output", ports.outputs)):
-            most = max(len(getattr(node, f"{side}s")) for node in nodes)
+            stated = [node for node in imported if node.name == key]  # fusion may drop a port
+            most = max(len(getattr(node, f"{side}s")) for node in (*nodes, *stated))
             if len(dtypes) > most:
                 raise GeValueError(
                     f"{settings.named[key]}: it gives {counted(len(dtypes), f'{side} dtype')}, "

@@ -113,6 +113,12 @@ class CompiledModel:
         return list(map(TensorSpec.of, *(build.graph.outputs for build in self._builds)))
 
     @property
+    def atc_output_names(self) -> list[str]:
+        """As pyACL and ais_bench show them: `node:port:name`, or `node:port` with out_nodes."""
+        stated = self.graph.metadata_props.get(graphs.OUTPUT_NAMES)
+        return json.loads(stated) if stated else list(map(graphs.atc_name, self.graph.outputs))
+
+    @property
     def largest_inputs(self) -> list[TensorSpec]:
         """In the largest gear, at the top of each range, and with 1 for an open batch."""
         return list(map(TensorSpec.of, self._schedule.graph.inputs))
@@ -150,7 +156,9 @@ class CompiledModel:
 
     def fusion_result(self) -> dict[str, Any]:
         """As GE writes fusion_result.json: counts are strings, and what is empty is left out."""
-        graph_passes = [step.name for step in pipeline.GRAPH_PASSES if step.group]
+        graph_passes = [
+            step.name for step in (*pipeline.GRAPH_PASSES, *pipeline.LAST_PASSES) if step.group
+        ]
         sections = {
             "graph_fusion": [*graph_passes, *pipeline.base.USER_PASSES],
             "ub_fusion": [step.name for step in pipeline.UB_PASSES],

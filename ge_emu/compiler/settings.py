@@ -3,11 +3,13 @@
 import contextlib
 import numbers
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ge_emu.ascend_files import dtype_lists
+from ge_emu.ascend_files.op_modes import read_op_modes
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.files import Lines, parse_json
 from ge_emu.base.findings import WARNING, Finding
@@ -17,6 +19,7 @@ from ge_emu.compiler.shapes import Shapes, resolve_shapes
 from ge_emu.compiler.switches import resolve_switches
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.options import DEFAULTS, TABLE, Option
+from ge_emu.passes.dtypes.kernel_modes import KERNEL_MODES, PRESETS, KernelModes
 from ge_emu.passes.dtypes.precision import (
     BF16_MIX,
     FORCE_FP16,
@@ -76,7 +79,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     for name in given.keys() - TABLE.keys():
         raise unknown_name("option", name, TABLE)
     options = DEFAULTS | {name: _taken(TABLE[name], value) for name, value in given.items()}
-    chip = find_chip(options["soc"])
+    options["cann"] = None if options["cann"] is None else str(options["cann"]).strip()
+    chip = find_chip(options["soc"]).in_release(options["cann"])
     mode = _mode(chip, options["precision_mode"], options["precision_mode_v2"])
     overflow = options["overflow_mode"] or chip.overflow_modes[0]
     if overflow not in chip.overflow_modes:
@@ -96,8 +100,16 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     mix_lists, notes = _mix_lists(options, chip, mode)
     if keep and mode == ORIGIN:
         notes.append(f"keep_dtype has no effect under {ORIGIN}")
+    kernel_modes, ignored = _kernel_modes(options, chip)
+    notes += ignored
     precision = Precision(
-        mode, overflow, options["weight_clip"], frozenset(keep), customized, mix_lists
+        mode,
+        overflow,
+        options["weight_clip"],
+        frozenset(keep),
+        customized,
+        mix_lists,
+        kernel_modes=kernel_modes,
     )
 
     switches, ignored = resolve_switches(
@@ -127,6 +139,34 @@ def _mode(chip: Chip, first: str | None, second: str | None) -> str:
     if modes[stated] == BF16_MIX and not chip.wide_cube:
         raise GeError(f"{chip.name} has no bfloat16: {stated} needs a 310B or a 910B")
     return modes[stated]
+
+
+def _kernel_modes(options: dict[str, Any], chip: Chip) -> tuple[KernelModes, list[str]]:
+    """And notes on the options that have no effect."""
+    allowed, preset = options["allow_hf32"], options["op_select_implmode"]
+    listed, notes = options["optypelist_for_implmode"], []
+    if allowed is not None:
+        options["allow_hf32"] = str(allowed).lower() if isinstance(allowed, bool) else allowed
+        if options["allow_hf32"] not in ("true", "false"):
+            raise GeError(f"allow_hf32 is true or false, not {allowed!r}", code="E10005")
+        allowed = options["allow_hf32"] == "true"
+    if allowed and not chip.hf32:
+        notes.append(f"{chip.name} has no HF32, so allow_hf32 has no effect")
+    if preset is not None and preset not in PRESETS:
+        raise unknown_name("op_select_implmode", preset, PRESETS, code="E10001")
+    if options["op_precision_mode"] is not None:
+        if preset or listed:
+            notes.append("with op_precision_mode, op_select_implmode has no effect")
+        return KernelModes(*read_op_modes(options["op_precision_mode"]), allowed), notes
+    if not listed:
+        return KernelModes({}, PRESETS.get(preset, {}), allowed), notes
+    if preset not in KERNEL_MODES:
+        raise GeError(
+            "optypelist_for_implmode needs op_select_implmode high_precision or high_performance",
+            code="E10001",
+        )
+    types = re.findall(r"\w+", listed)
+    return KernelModes({}, dict.fromkeys(types, preset), allowed), notes
 
 
 def _mix_lists(options: dict[str, Any], chip: Chip, mode: str) -> tuple[dict[str, str], list[str]]:

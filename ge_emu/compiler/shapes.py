@@ -28,6 +28,11 @@ class Shapes:
     gears: dict[str, Sizes] = field(default_factory=dict)  # by their values, as in "1,160"
     gear_option: str = ""
 
+    @property
+    def open_inputs(self) -> list[str]:
+        """Those that atc is told can have any size, or any in a range."""
+        return [] if self.gears else [name for name, shape in self.sizes.items() if OPEN in shape]
+
 
 def parse_input_shape(text: str, option: str = "input_shape") -> dict[str, list[Any]]:
     """`a:1,3,224,224;b:[1~8,-1]`. A name may have colons of its own. A range is a pair."""

@@ -9,10 +9,22 @@ from typing import Any, Unpack
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError, GeValueError, GeWarning
-from ge_emu.base.findings import ERROR, INFO, Finding, ordered, summaries
+from ge_emu.base.findings import (
+    DEPARTURE,
+    ERROR,
+    INFO,
+    WARNING,
+    Finding,
+    departing,
+    departures,
+    ordered,
+    summaries,
+)
 from ge_emu.base.plugins import load_entry_points
-from ge_emu.compiler import dump, verdict
+from ge_emu.chips.parsers import parser_opsets
+from ge_emu.compiler import dump, open_shapes, verdict
 from ge_emu.compiler.aipp import insert_aipp, related_input
+from ge_emu.compiler.departures import Reading
 from ge_emu.compiler.entries import match_entries
 from ge_emu.compiler.gears import WeightPool, each_gear
 from ge_emu.compiler.model import CompiledModel
@@ -34,7 +46,7 @@ class Fused:
     graph: ir.Graph
     context: Context
     source_types: dict[str, str]  # each source node's ONNX op type, in the source's order
-    imported: ir.Graph | None  # for analysis: as it was before any pass
+    imported: ir.Graph | None  # for analysis: as ONNX specifies it, before any pass
 
     def typed(self, precision: Precision | None = None) -> tuple[ir.Graph, Context]:
         """A copy with its dtypes chosen, and the context with what that found."""
@@ -64,38 +76,58 @@ class Outcome:
 
 
 class Job:
-    """A source model that has been read, with its nodes named, and its options."""
+    """A source model that has been read, with its nodes named, and its options.
+
+    `is_single_op` if atc is told the outputs' shapes, so that none depends on the data.
+    """
 
     def __init__(
-        self, source: Source, options: Mapping[str, Any], is_studied: bool = False
+        self,
+        source: Source,
+        options: Mapping[str, Any],
+        is_studied: bool = False,
+        is_single_op: bool = False,
     ) -> None:
         load_entry_points()
         self.settings = resolve(options)
         self.model = read_model(source)
-        self._is_studied = is_studied
+        self._is_studied, self._is_single_op = is_studied, is_single_op
         if FORMAT_KEY in self.model.metadata_props:
             raise GeError("this model is compiled already: give the source model, or use `load`")
         settings, graph = self.settings, self.model.graph
         self._ranks = graphs.output_ranks(graph)
+        found = [*settings.findings, *verdict.model_findings(self.model, settings.chip)]
         importer.normalize(self.model, settings.shapes.sizes)
+        # atc parses every node before it cuts the model at out_nodes.
+        found += verdict.source_findings(self.model, settings.chip, settings.shapes.sizes)
+        self._name, self._types = graph.name or "", verdict.parser_types(self.model)
+        self.stated_findings = self._verdict(found)
         settings.check_names({node.name or "" for node in graph.all_nodes()})
         settings.precision = replace(settings.precision, edge_dtypes=settings.boundary.apply(graph))
+
+    def _verdict(self, found: Iterable[Finding]) -> verdict.Findings:
+        return verdict.Findings(ordered(found), self._name, self._types)
 
     def run(self) -> Outcome:
         """Compile each gear. It uses up the model, unless there are gears."""
         settings, pool = self.settings, WeightPool()
-        name, types = self.model.graph.name or "", verdict.parser_types(self.model)
+        if not self.model.graph.outputs:
+            failure = GeError("the model has no output", code="E16001")
+            stated = self.stated_findings if not settings.chip.is_ideal else [self._fault(failure)]
+            return Outcome(self._verdict(stated), [], failure, None)
         findings: list[Finding] = []
         builds, failures, fused = [], [], None
         for number, (gear, model) in enumerate(each_gear(self.model, settings.shapes)):
-            found = [*settings.findings]
-            found += verdict.source_findings(model, settings.chip, settings.shapes.sizes)
+            found, reading = [*self.stated_findings], Reading(settings.chip)
             if unknown := importer.unknown_nodes(model):
-                failures.append(importer.unknown_ops_error(unknown))
+                is_parsed = all(parser_opsets(node.domain, node.op_type) for node in unknown)
+                failures.append(
+                    importer.unknown_ops_error(unknown, None if is_parsed else "E19010")
+                )
                 found += verdict.cut_out(model.graph, unknown, settings.chip)
             try:
                 with graphs.collecting_first(model.graph):
-                    fused = self.fuse(model, dump.dumper(number))
+                    fused = self.fuse(model, reading, dump.dumper(number))
                     builds.append(self._finish(fused, found, gear))
                 findings += builds[-1].context.findings
                 if gear:
@@ -104,12 +136,15 @@ class Job:
                 raise
             except GeError as error:
                 failures.append(error.at(f"gear {gear}") if gear else error)
-                node = error.node if error.node in types else None
-                source = "the ONNX specification" * (error.code is None)
-                fault = Finding(node, ERROR, str(failures[-1]), "invalid", source, code=error.code)
-                findings += [*found, fault]
-        failure = next(iter(failures), None)
-        return Outcome(verdict.Findings(ordered(findings), name, types), builds, failure, fused)
+                if departed := departures(reading.findings):  # the model may be valid all the same
+                    failures[-1] = failures[-1].adding(f", perhaps because {departing(departed)}")
+                findings += [*found, *reading.findings, self._fault(failures[-1], not departed)]
+        return Outcome(self._verdict(findings), builds, next(iter(failures), None), fused)
+
+    def _fault(self, error: GeError, is_invalid: bool = True) -> Finding:
+        node = error.node if error.node in self._types else None
+        source = "the ONNX specification" * (is_invalid and error.code is None)
+        return Finding(node, ERROR, str(error), "invalid", source, code=error.code)
 
     def compile(self) -> CompiledModel:
         compiled = self.run().model()
@@ -119,7 +154,7 @@ class Job:
             raise GeError(reason, node=stuck[0].node, code=stuck[0].code)
         return compiled
 
-    def fuse(self, model: ir.Model, dump_stage: Dump = no_dump) -> Fused:
+    def fuse(self, model: ir.Model, reading: Reading, dump_stage: Dump = no_dump) -> Fused:
         settings, graph = self.settings, model.graph
         dump_stage(dump.FIRST_STAGE, graph)
         for config in settings.boundary.aipp:
@@ -127,13 +162,27 @@ class Job:
                 raise config.error("", "with AIPP, only the batch can have a range")
             insert_aipp(config, graph, settings.chip, settings.boundary.input_format)
         source_types = {node.name or "": node.op_type for node in graph.all_nodes()}
-        importer.import_model(model)
+        specified = model.clone() if self._is_studied else None
+        importer.import_model(model, reading)
         dump_stage("AfterInfershape", graph)
-        imported, unfused = graphs.all_nodes(graph), graph.clone() if self._is_studied else None
+        unfused = None
+        if specified and reading.has_departed:
+            importer.import_model(specified)
+            unfused = specified.graph
+        elif specified:
+            unfused = graph.clone()
+        imported, edges = graphs.all_nodes(graph), settings.precision.edge_dtypes
+        precision = replace(settings.precision, edge_dtypes={**reading.output_dtypes, **edges})
         context = Context(
-            settings.chip, settings.options, settings.precision, model.opset_imports, dump_stage
+            settings.chip, settings.options, precision, model.opset_imports, dump_stage
         )
+        context.findings += reading.findings
         pipeline.fuse_graph(graph, context)
+        sized = [] if self._is_single_op else open_shapes.sized_by_data(graph)
+        context.open_nodes = open_shapes.open_nodes(graph, settings.shapes.open_inputs, sized)
+        context.findings += verdict.sizing_findings(
+            sized, context.chip, bool(settings.shapes.gears)
+        )
         nodes = graphs.all_nodes(graph)
         for node in nodes:
             if not (graphs.is_ge(node) or graphs.is_control_flow(node)):
@@ -147,15 +196,19 @@ class Job:
     def _finish(self, fused: Fused, earlier: list[Finding], gear: str) -> Build:
         graph, context = fused.typed()
         context.findings[:0] = earlier
-        context.findings += verdict.compiled_findings(graph, context.chip)
+        ranges = self.settings.shapes.ranges
+        context.findings += verdict.compiled_findings(graph, context, ranges, fused.source_types)
         pipeline.plan_chip_kernels(graph, context)
         context.dump(dump.LAST_STAGE, graph)
-        return Build(graph, context, self._ranks, self.settings.shapes.ranges, gear)
+        return Build(graph, context, self._ranks, ranges, gear)
 
 
 def warn(findings: Iterable[Finding]) -> None:
     """The model runs all the same, but a program that does not read its findings should hear."""
-    urgent = (f for f in findings if f.severity == ERROR or f.kind in ("not-kept", "option"))
+    kinds = (DEPARTURE, "not-kept", "option")
+    urgent = (
+        f for f in findings if f.severity == ERROR or (f.severity == WARNING and f.kind in kinds)
+    )
     for line in summaries(urgent):
         warnings.warn(line, GeWarning, stacklevel=3)
 

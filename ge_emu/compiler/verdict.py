@@ -6,19 +6,22 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.base.findings import ERROR, Finding, blockers
-from ge_emu.chips.catalogue import PARSERS, Chip
+from ge_emu.base.errors import listing
+from ge_emu.base.findings import ERROR, WARNING, Finding, blockers
+from ge_emu.chips.catalogue import Chip
+from ge_emu.chips.parsers import parser_opsets
 from ge_emu.chips.rules import findings
+from ge_emu.compiler import node_facts
+from ge_emu.compiler.shapes import Ranges
 from ge_emu.dialect.node import OpNode
 from ge_emu.frontend.importer import is_defined_here
-from ge_emu.graph import dims, edits, graphs, standard
+from ge_emu.graph import edits, graphs, standard
+from ge_emu.passes.base import Context
 
 # The cause codes of ATC's check_result.json. Any other error is a bad parameter.
 _CAUSES, _BAD_PARAMETER = {"no-parser": 1, "no-kernel": 1, "opset": 1, "repeated-name": 9}, 2
-_HELPERS = {
-    "largest": lambda sizes: max(filter(dims.is_static, sizes), default=0),
-    "is_fixed": lambda tensor: dims.is_static(*tensor.shape),
-}
+# What atc checks before it runs any plugin.
+_PRECHECKED = (*_CAUSES.keys() - {"no-kernel"}, "model")
 
 
 class Findings(list[Finding]):
@@ -33,6 +36,10 @@ class Findings(list[Finding]):
     @property
     def passed(self) -> bool:
         return not blockers(self)
+
+    def prechecked(self) -> "Findings":
+        """Those that `atc --mode=3` knows of."""
+        return Findings((f for f in self if f.kind in _PRECHECKED), self._name, self._nodes)
 
     def to_check_result(self) -> dict[str, Any]:
         """As ATC's check_result.json, where an error of the whole model fails every op."""
@@ -60,11 +67,28 @@ def parser_types(model: ir.Model) -> dict[str, str]:
     }
 
 
+def model_findings(model: ir.Model, chip: Chip) -> list[Finding]:
+    """Of the model as a whole, before its functions are inlined."""
+    opset, nodes = model.opset_imports.get("", 0), list(model.graph.all_nodes())
+    parsed_at = (parser_opsets("", node.op_type) for node in nodes if not node.domain)
+    calls = (node for node in nodes if node.op_identifier() in model.functions)
+    facts = {
+        "chip": chip,
+        "opset": opset,
+        "needs_another_opset": any(known and opset not in known for known in parsed_at),
+        "domains": [domain or "ai.onnx" for domain in model.opset_imports],
+        "functions": sorted(
+            {graphs.qualified_type(n) for n in calls if not parser_opsets(n.domain, n.op_type)}
+        ),
+        "listing": listing,
+        # A model that was built here has no file.
+        **model.meta.get(graphs.STATED_FILE, {"has_empty_domain": False, "lacks": ""}),
+    }
+    return findings(chip.rules_on("model"), None, facts)
+
+
 def source_findings(model: ir.Model, chip: Chip, shaped: Container[object]) -> Iterator[Finding]:
-    """Of the model as the file has it. `shaped` are the inputs that input_shape names."""
-    yield from findings(
-        chip.rules_on("model"), None, {"chip": chip, "opset": model.opset_imports[""]}
-    )
+    """Of the inputs and nodes as the file has them. `shaped` are those that input_shape names."""
     for value in model.graph.inputs:
         facts: dict[str, Any] = {"chip": chip, "name": value.name}
         facts["is_fixed"] = value.shape is not None and value.shape.is_static()
@@ -74,34 +98,51 @@ def source_findings(model: ir.Model, chip: Chip, shaped: Container[object]) -> I
         op_type = graphs.qualified_type(node)
         facts = {
             "chip": chip,
-            "op": op_type,
+            "op_type": op_type,
+            "domain": node.domain,
+            "opset": model.opset_imports.get(node.domain, 0),
             "attrs": graphs.attribute_values(node),
-            "inputs": graphs.present_inputs(node),
-            "outputs": [value for value in node.outputs if value.name],
-            "parsers": PARSERS,
+            "inputs": node.inputs,
+            "outputs": node.outputs,
+            "parser_opsets": parser_opsets(node.domain, node.op_type),
             "is_defined_here": is_defined_here(node, model.opset_imports),
             "repeated_name": node.meta.get(graphs.STATED_NAME),
+            "repeats_a_label": node_facts.repeats_a_label,
+            "is_used": graphs.is_used,
         }
         yield from findings(chip.rules_on("onnx", op_type), node.name, facts)
 
 
-def compiled_findings(graph: ir.Graph, chip: Chip) -> Iterator[Finding]:
+def sizing_findings(nodes: Iterable[ir.Node], chip: Chip, has_gears: bool) -> Iterator[Finding]:
+    """Of the nodes whose result's shape depends on the data."""
+    for node in nodes:
+        facts = {"chip": chip, "op_type": node.op_type, "has_gears": has_gears}
+        yield from findings(chip.rules_on("sized-by-data"), graphs.source_name(node), facts)
+
+
+def compiled_findings(
+    graph: ir.Graph, context: Context, ranges: Ranges, source_types: Mapping[str, str]
+) -> Iterator[Finding]:
     """Of the GE nodes, once their dtypes are chosen."""
     for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
-        if rules := chip.rules_on("ge", node.op_type):
+        if rules := context.chip.rules_on("ge", node.op_type):
             op_node = OpNode(node)
-            facts = (
-                _HELPERS | op_node.ports | {"chip": chip, "op": op_node.op, "attrs": op_node.attrs}
-            )
+            facts = context.facts(op_node) | node_facts.compiled(op_node, ranges, source_types)
             yield from findings(rules, graphs.source_name(node), facts)
 
 
 def cut_out(graph: ir.Graph, unknown: Iterable[ir.Node], chip: Chip) -> Iterator[Finding]:
     """The outputs of nodes that nothing can run become inputs, so that the rest can be judged."""
     for node in unknown:
-        if chip.is_ideal:  # on a chip, the lack of a parser says it already
-            message = f"nothing defines {graphs.qualified_type(node)}"
-            yield Finding(node.name, ERROR, message, "no-parser")
+        op_type = graphs.qualified_type(node)
+        if chip.is_ideal:
+            yield Finding(node.name, ERROR, f"nothing defines {op_type}", "no-parser")
+        elif parser_opsets(node.domain, node.op_type):  # else the lack of a parser says it all
+            message = (
+                f"atc has a parser for {op_type}, but ge-emu cannot run this node or judge its "
+                "kernel: a plugin can define it"
+            )
+            yield Finding(node.name, WARNING, message, "unrunnable")
         reads = [v for v in graphs.present_inputs(node) if v.graph is graph and v.producer()]
         edits.expose(graph, reads)
         for value in node.outputs:

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from ge_emu.conformance.case import Case, flattened
-from ge_emu.dialect.op import Op, Role
+from ge_emu.dialect.op import Op, Role, flatten
 from ge_emu.dialect.sampler import CaseSampler
 from ge_emu.graph.dtypes import CARRIED, FLOAT16, FLOAT32, SATURATE, DType
 
@@ -37,4 +37,7 @@ def generate(op: type[Op], index: int, seed: int) -> Case:
         "blocked": draw.flag(),
     }
     inputs = flattened({key: value for key, value in drawn.items() if key in ports})
+    if op.cube_ports and draw.dtype == FLOAT32 and draw.flag():
+        names = [p.name for p in op.signature.inputs for _ in flatten([drawn.get(p.name)])]
+        attrs["hf32_inputs"] = [i for i, port in enumerate(names) if port in op.cube_ports]
     return Case(name, f"seed{seed}-{index}", inputs, attrs, setup=setup)

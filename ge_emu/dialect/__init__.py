@@ -10,7 +10,7 @@ from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import Op, Role
 from ge_emu.dialect.sampler import CaseSampler
 from ge_emu.dialect.signature import Attr, Input, Output
-from ge_emu.dialect.source import SourceNode, import_as, imports
+from ge_emu.dialect.source import SourceNode, import_as, imports, imports_huawei
 from ge_emu.dialect.vector import Elementwise, VectorProgram
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import dims
@@ -68,4 +68,5 @@ __all__ = [
     "holds",
     "import_as",
     "imports",
+    "imports_huawei",
 ]

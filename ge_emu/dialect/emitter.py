@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ge_emu.dialect.vector import UNROUNDED, VectorProgram
 from ge_emu.graph import dims, edits, graphs
-from ge_emu.graph.dtypes import FLOAT32, INT64, DType, carrier, largest, onnx_type
+from ge_emu.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, carrier, largest, onnx_type
 from ge_emu.graph.graphs import DOMAIN
 from ge_emu.graph.layouts import Blocked
 from ge_emu.graph.tensor import Tensor, Unknown, dtype_of, holds
@@ -161,7 +161,10 @@ class Emitter:
         return self.Reshape(self.Cast(item, to=ir.DataType.INT64), [-1])
 
     def sizes(self, item: Any, start: int, end: int | None = None) -> ir.Value:
-        return self.Shape(item, start=start, end=end)
+        if self.has_kernels:
+            return self.Shape(item, start=start, end=end)
+        # The portable form may go to atc, which ignores a Shape's start and end.
+        return self.Slice(self.Shape(item), [start], [2**31 - 1 if end is None else end])
 
     def join(self, *parts: Any) -> ir.Value:
         return self.Concat(*parts, axis=0)
@@ -182,6 +185,15 @@ class Emitter:
             return self.value(item)
 
         return [convert(item) for item in program.inputs if item is not None]
+
+    def to_hf32(self, item: Any) -> ir.Value:
+        if self.has_kernels:
+            return self.kernel("HostVector", [item], program=f"hf32 {UNROUNDED} i0")
+        # Veltkamp's split, in float64. The first factor breaks ties away from zero.
+        wide = self.Mul(self.cast(item, FLOAT64), np.float64(1 + 2**-30))
+        shifted = self.Mul(wide, np.float64(2**41 + 1))
+        rounded = self.Sub(shifted, self.Sub(shifted, wide))
+        return self.Where(self.IsInf(item), item, self.cast(rounded, FLOAT32))
 
     def round(self, item: Any, rounding: str | None = None) -> ir.Value:
         """Round to the op's dtype under its overflow rule."""

@@ -14,7 +14,16 @@ from ge_emu.base.limits import MAX_TENSOR_ELEMENTS
 from ge_emu.dialect.op import Role, find_op
 from ge_emu.dialect.signature import Attr, Input, Output
 from ge_emu.graph import dims
-from ge_emu.graph.dtypes import FLOAT64, FLOATS, INDEX_TYPES, DType, onnx_type, parse_dtype, store
+from ge_emu.graph.dtypes import (
+    FLOAT64,
+    FLOATS,
+    INDEX_TYPES,
+    DType,
+    onnx_type,
+    parse_dtype,
+    store,
+    to_hf32,
+)
 from ge_emu.graph.graphs import attribute_values, blaming
 from ge_emu.graph.layouts import Layout, parse_layout
 from ge_emu.graph.tensor import KNOWN, Tensor, Unknown, dtype_of, holds
@@ -82,6 +91,10 @@ class OpNode:
     def ports(self) -> dict[str, Any]:
         """`inputs`, by the ports' names."""
         return {port.name: given for port, given in zip(self.signature.inputs, self.inputs)}
+
+    @property
+    def cube_inputs(self) -> list[int]:
+        return [i for i, port in enumerate(self.input_ports) if port.name in self.op.cube_ports]
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -215,6 +228,8 @@ class OpNode:
             array.flags.writeable = False
             return array
 
+        hf32 = self.attrs["hf32_inputs"]
+        arrays = [to_hf32(x) if i in hf32 and x is not None else x for i, x in enumerate(arrays)]
         return self.by_port(list(map(prepare, arrays, self.input_layouts)))
 
     def compute(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:

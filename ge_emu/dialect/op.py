@@ -27,6 +27,7 @@ NODE_ATTRIBUTES: tuple[Attr[Any], ...] = (
     Attr([], kind=list[str], name="input_layouts"),
     Attr([], kind=list[str], name="output_layouts"),
     Attr([], kind=list[int], name="list_lengths"),
+    Attr([], kind=list[int], name="hf32_inputs"),  # those that the cube rounds as it reads them
 )
 
 
@@ -63,6 +64,10 @@ class Op:
     writes_blocks: ClassVar[bool] = False
     # Whether its sums would run in another order in another format. The host then fixes one.
     sums_in_blocks: ClassVar[bool] = False
+    # The ports that the cube multiplies, and that it can take in HF32.
+    cube_ports: ClassVar[tuple[str, ...]] = ()
+    # Whether a user's op may take its name. Users have had to define such ops themselves.
+    is_replaceable: ClassVar[bool] = False
     # The error allowed to the fast kernel ahead of its rounding, in fp32 ULPs.
     ulps: ClassVar[int] = 4
 
@@ -147,6 +152,10 @@ class Op:
         """Attributes for the shortcuts that the chip's kernel takes."""
         return {}
 
+    def mode_attributes(self, mode: str) -> dict[str, Any] | None:
+        """The same for a mode of op_precision_mode. None if that is not modelled for this op."""
+        return {} if mode == "high_precision" else None
+
     def error_scale(self, *args: Any, **kwargs: Any) -> Any:
         """The size of the terms that make up each output, where a sum can cancel."""
         return 0.0
@@ -171,7 +180,7 @@ def is_builtin(op: type[Op]) -> bool:
 
 def _register(op: type[Op]) -> None:
     name = op.signature.name
-    if name in REGISTRY and is_builtin(REGISTRY[name]):
+    if name in REGISTRY and is_builtin(REGISTRY[name]) and not REGISTRY[name].is_replaceable:
         raise GeError(f"{name} is the name of a built-in op")
     if op.reference is Op.reference or not op.signature.outputs:
         raise GeError(f"op {name} needs an Output and a reference method")

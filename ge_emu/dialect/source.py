@@ -1,6 +1,7 @@
 """What an op's importer sees of an ONNX node, and the table of importers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,15 @@ from ge_emu.graph.tensor import Tensor, Unknown
 
 
 class SourceNode:
-    def __init__(self, node: ir.Node, schema: onnx.defs.OpSchema, writer: Writer) -> None:
-        self.node, self.writer, self.add = node, writer, writer.add
+    def __init__(self, node: ir.Node, schema: onnx.defs.OpSchema | None) -> None:
+        """Huawei's own ops have no schema."""
+        self.node, self.writer = node, Writer.replacing(node)
+        self.add = self.writer.add
         # The opset that gave the op its present meaning.
-        self.version: int = schema.since_version
+        self.version: int = schema.since_version if schema else 1
         self.defaults = {
             name: ir.serde.deserialize_attribute(attr.default_value).value
-            for name, attr in schema.attributes.items()
+            for name, attr in (schema.attributes.items() if schema else ())
             if attr.default_value.type
         }
         self.attrs: dict[str, Any] = self.defaults | attribute_values(node)
@@ -59,6 +62,33 @@ def imports(*onnx_types: str) -> Callable[[Importer], Importer]:
         return importer
 
     return register
+
+
+@dataclass(frozen=True)
+class HuaweiImport:
+    """An ONNX op that is Huawei's own. It becomes one GE node with the same inputs."""
+
+    importer: Importer
+    covers: Callable[[ir.Node], object]  # whether that node can express this one
+
+
+HUAWEI_OPS: dict[str, HuaweiImport] = {}
+
+
+def imports_huawei(
+    *onnx_types: str, covers: Callable[[ir.Node], object] = lambda node: True
+) -> Callable[[Importer], Importer]:
+    def register(importer: Importer) -> Importer:
+        HUAWEI_OPS.update(dict.fromkeys(onnx_types, HuaweiImport(importer, covers)))
+        return importer
+
+    return register
+
+
+def is_huawei_op(node: ir.Node) -> bool:
+    domains = ("", "npu") if node.op_type.startswith("NPU") else ("",)
+    known = HUAWEI_OPS.get(node.op_type)
+    return known is not None and node.domain in domains and bool(known.covers(node))
 
 
 def import_as(op: type[Op], n: SourceNode, **overrides: Any) -> Any:

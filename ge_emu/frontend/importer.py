@@ -1,8 +1,9 @@
 """Turn an ONNX model into a graph of GE ops, in place."""
 
+import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -14,15 +15,18 @@ from ge_emu.base.errors import GeError, Unsupported, counted, listing
 from ge_emu.dialect import inference
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import REGISTRY, is_builtin
-from ge_emu.dialect.source import IMPORTERS, SourceNode
+from ge_emu.dialect.source import HUAWEI_OPS, IMPORTERS, Importer, SourceNode, is_huawei_op
 from ge_emu.dialect.writer import Writer
 from ge_emu.frontend import opsets as opset_moves
 from ge_emu.frontend.onnx_file import set_constant, sort
 from ge_emu.graph import dims, edits, graphs, standard
+from ge_emu.graph.dtypes import ALL_TYPES, HALVES, is_among
 from ge_emu.graph.graphs import DOMAIN, blaming
-from ge_emu.graph.tensor import Tensor, Unknown, holds
+from ge_emu.graph.tensor import Tensor, Unknown, dtype_of, holds
 
 InputShapes = Mapping[str, Sequence[int]]
+# Sees each node before its import. It may change its attributes, or give another importer.
+Reading = Callable[[ir.Node, onnx.defs.OpSchema | None], Importer | None]
 
 _OLDEST_OPSET = 7  # the importers know no meaning older than this one's
 _UNBATCHED = "ge_emu.unbatched"  # in the `meta` of a Scan that was made for an opset 8 one
@@ -113,10 +117,16 @@ def is_defined_here(node: ir.Node, opsets: Mapping[str, int]) -> bool:
 def unknown_nodes(model: ir.Model) -> list[ir.Node]:
     """Those that nothing can run."""
     opsets, nodes = model.opset_imports, model.graph.all_nodes()
-    return [n for n in nodes if not (is_defined_here(n, opsets) or standard.any_schema(n, opsets))]
+    return [
+        node
+        for node in nodes
+        if not (
+            is_defined_here(node, opsets) or is_huawei_op(node) or standard.any_schema(node, opsets)
+        )
+    ]
 
 
-def unknown_ops_error(nodes: Sequence[ir.Node]) -> GeError:
+def unknown_ops_error(nodes: Sequence[ir.Node], code: str | None) -> GeError:
     unknown = defaultdict(list)
     for node in nodes:
         unknown[graphs.qualified_type(node)].append(node.name or "")
@@ -127,15 +137,15 @@ def unknown_ops_error(nodes: Sequence[ir.Node]) -> GeError:
     reason = f"the model has {counted(len(unknown), 'op type')} that neither ge-emu nor onnxruntime"
     return GeError(
         f"{reason} knows; a plugin can define them:{''.join(lines)}",
-        code="E19010",
+        code=code,
         node=nodes[0].name,
     )
 
 
-def import_model(model: ir.Model) -> None:
-    """It must have no unknown nodes."""
+def import_model(model: ir.Model, reading: Reading = lambda *node: None) -> None:
+    """It must have no unknown nodes. With no `reading`, each means what ONNX specifies."""
     source = dict(model.opset_imports)
-    importer = _Importer(source | {"": standard.runnable_opset(source[""]), DOMAIN: 1})
+    importer = _Importer(source | {"": standard.runnable_opset(source[""]), DOMAIN: 1}, reading)
     importer.import_graph(model.graph, source)
     used = {node.domain for node in model.graph.all_nodes()} | {"", DOMAIN}
     model.opset_imports.clear()
@@ -143,14 +153,17 @@ def import_model(model: ir.Model) -> None:
 
 
 class _Importer:
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        self.opsets = opsets
+    def __init__(self, opsets: Mapping[str, int], reading: Reading) -> None:
+        self.opsets, self._reading = opsets, reading
 
     def import_graph(self, graph: ir.Graph, source: Mapping[str, int]) -> None:
         for node in list(graph):
             self._import_node(node, source)
 
-    def _import_node(self, node: ir.Node, source: Mapping[str, int]) -> None:
+    def _import_node(
+        self, node: ir.Node, source: Mapping[str, int], is_stated: bool = True
+    ) -> None:
+        """`is_stated` unless the node was made here, for one of another opset."""
         if is_defined_here(node, source):
             node.domain, node.version = DOMAIN, None
             OpNode(node).infer()
@@ -167,16 +180,29 @@ class _Importer:
                 _import_constant(node)
         elif graphs.is_control_flow(node):
             self._import_control_flow(node, source)
+        elif is_huawei_op(node):
+            self._reading(node, None)
+            _import_op(SourceNode(node, None), HUAWEI_OPS[node.op_type].importer)
         elif schema is None or node.domain != "":
             standard.infer(node, self.opsets)
-        elif self._changes(node, source, max(source[""], _OLDEST_OPSET)) or not _import_op(
-            node, schema
+        elif self._changes(node, source, max(source[""], _OLDEST_OPSET)) or not self._import_known(
+            node, schema, is_stated
         ):
             if self._changes(node, source, self.opsets[""]) and not graphs.subgraphs(node):
                 for converted in opset_moves.convert(node, source, self.opsets[""]):
-                    self._import_node(converted, self.opsets)
+                    self._import_node(converted, self.opsets, is_stated=False)
             else:
+                _check_dtypes(node, self.opsets)
                 standard.infer(node, self.opsets)
+
+    def _import_known(self, node: ir.Node, schema: onnx.defs.OpSchema, is_stated: bool) -> bool:
+        """False if no GE op can express the node."""
+        own = self._reading(node, schema) if is_stated else None
+        for importer in filter(None, (own, IMPORTERS.get(node.op_type))):
+            with contextlib.suppress(Unknown, Unsupported):
+                _import_op(SourceNode(node, schema), importer)
+                return True
+        return False
 
     @staticmethod
     def _changes(node: ir.Node, source: Mapping[str, int], opset: int) -> bool:
@@ -230,16 +256,28 @@ def _check_against(schema: onnx.defs.OpSchema, node: ir.Node) -> None:
             raise GeError(f"it cannot have {counted(len(node.inputs), 'input')}")
 
 
-def _import_op(node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
-    """False if no GE op can express the node."""
-    if node.op_type not in IMPORTERS:
-        return False
-    writer = Writer.replacing(node)
+def _check_dtypes(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Of a node that stays standard. fp16 and bf16 run as float32, so any op takes them."""
+    schema = standard.any_schema(node, opsets)
+    variables = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    for value, port in zip(node.inputs, schema.inputs):
+        if value is None or not is_among(dtype := dtype_of(value), ALL_TYPES) or dtype in HALVES:
+            continue
+        name = f"tensor({value.dtype.name.lower()})"  # type: ignore[union-attr]
+        if name not in variables.get(port.type_str, [port.type_str]):
+            raise graphs.error_at(node, f"its input {port.name} cannot be {dtype}")
+
+
+def _import_op(n: SourceNode, importer: Importer) -> None:
+    """If it raises, the graph is as it was."""
+    node, writer = n.node, n.writer
     try:
-        results = IMPORTERS[node.op_type](SourceNode(node, schema, writer))
-    except (Unknown, Unsupported):
+        results = importer(n)
+    except (Unknown, GeError) as error:
         edits.remove(*writer.written)
-        return False
+        if isinstance(error, GeError) and error.node is None:
+            raise graphs.error_at(node, error) from error
+        raise
     for value, result in zip(node.outputs, results if isinstance(results, list) else [results]):
         if value.name:
             writer.replace(value, result)
@@ -252,7 +290,6 @@ def _import_op(node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
     main = max(reversed(helpers), key=_importance, default=None)
     for helper in helpers:
         helper.name = node.name if helper is main else f"{node.name}_{helper.op_type}"
-    return True
 
 
 def _importance(node: ir.Node) -> int:

@@ -51,8 +51,8 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         raise GeError(
             f"a model is a path, an onnx.ModelProto or a Program, not {type(source).__name__}"
         )
-    if not proto.graph.output or not proto.opset_import:
-        raise GeError(f"{name} is cut off, or is not an ONNX model: it has no outputs or no opset")
+    if not (proto.HasField("graph") and proto.opset_import):
+        raise GeError(f"{name} is cut off, or is not an ONNX model: it has no graph or no opset")
     if any(standard.holds_a_map(i.type) for i in proto.graph.input):
         raise GeError(f"{name} has map inputs, which are not supported")
     screen(proto)
@@ -73,6 +73,10 @@ def read_model(source: Source, data: weights.ExternalData | None = None) -> ir.M
         data.load_all(model)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
+    model.meta[graphs.STATED_FILE] = {
+        "has_empty_domain": any(not n.domain and n.op_type != "Constant" for n in proto.graph.node),
+        "lacks": "output" if not proto.graph.output else "" if proto.graph.input else "input",
+    }
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     for scope in model.graphs():

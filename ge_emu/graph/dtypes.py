@@ -104,6 +104,12 @@ def store(values: Any, dtype: DType, overflow: str = INF_NAN) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
+def to_hf32(values: np.ndarray) -> np.ndarray:
+    """Round float32 to 11 bits of mantissa, with ties away from zero."""
+    rounded = (values.view(np.uint32) + np.uint32(0x800)) & np.uint32(0xFFFFF000)
+    return np.where(np.isnan(values), values, rounded.view(FLOAT32))
+
+
 def converted(given: Any, dtype: DType) -> np.ndarray:
     """A user's numbers in this dtype. Floats may round; a ValueError names any other change."""
     array = np.asarray(given)

@@ -20,10 +20,13 @@ ENGINE = "ge_emu.engine"  # on a node that does not run on the AI Core
 KERNEL = "ge_emu.kernel"  # equal on the nodes that the chip runs as one kernel
 OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an attribute
 CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
+OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
+COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node whose floats become sizes, and are not narrowed
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.
 STATED_NAME = "ge_emu.stated_name"  # on a source node that was given a name: the file's, if any
+STATED_FILE = "ge_emu.stated_file"  # on a model: what onnx-ir does not keep of its file
 OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
 
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
@@ -77,6 +80,15 @@ def set_origin(node: ir.Node, names: Iterable[str]) -> None:
 def is_inserted(node: ir.Node | None, op_type: str) -> bool:
     """Whether it is a Cast or a TransData that a pass added, and that stands for no source node."""
     return node is not None and is_ge(node, op_type) and ORIGIN not in node.metadata_props
+
+
+def atc_name(output: ir.Value) -> str:
+    """`node:port:name`. To atc, an input or a weight is a node too."""
+    value, maker = output, output.producer()
+    while maker is not None and not origin(maker) and maker.inputs and maker.inputs[0]:
+        value, maker = maker.inputs[0], maker.inputs[0].producer()  # past what a pass added
+    node = origin(maker)[-1] if maker and origin(maker) else value.name
+    return f"{node}:{value.index() or 0}:{output.name}"
 
 
 def label(node: ir.Node) -> str:

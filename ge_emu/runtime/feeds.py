@@ -82,18 +82,23 @@ class InputChecker:
         """Which gear takes them, and the arrays."""
         arrays = checked(feeds, self._specs, self._graph)
         shapes = {name: getattr(array, "shape", ()) for name, array in arrays.items()}
+        return self.gear_of(shapes), arrays
+
+    def gear_of(self, shapes: Mapping[str, Any]) -> int:
         check_ranges(self._ranges, shapes)
         for index, specs in enumerate(self._gears.values()):
             if all(spec.dtype is None or spec.admits(shapes[spec.name]) for spec in specs):
-                return index, arrays
+                return index
 
         def shown(shapes: Mapping[str, Any]) -> str:
             return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
 
-        choices = "".join(
-            f"\n  {gear} takes {shown({spec.name: spec.shape for spec in specs})}"
-            for gear, specs in self._gears.items()
-        )
+        taken = {
+            gear: shown({s.name: s.shape for s in specs}) for gear, specs in self._gears.items()
+        }
+        if len(taken) == 1:
+            raise GeError(f"the model takes {''.join(taken.values())}, not {shown(shapes)}")
+        choices = "".join(f"\n  {gear} takes {text}" for gear, text in taken.items())
         raise GeError(f"no gear was compiled for {shown(shapes)}; the gears are:{choices}")
 
 

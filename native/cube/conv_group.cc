@@ -89,7 +89,8 @@ class HostConv final : public Kernel {
         program_(attributes.text("program")),
         channels_(attributes.integer("channels")),
         filters_(attributes.integer("filters")),
-        groups_(attributes.integer("groups")) {
+        groups_(attributes.integer("groups")),
+        is_hf32_(attributes.integer("hf32")) {
     require(groups_ > 0 && channels_ > 0 && filters_ > 0 && channels_ % groups_ == 0 &&
                 filters_ % groups_ == 0,
             "the groups do not divide the channels");
@@ -97,8 +98,8 @@ class HostConv final : public Kernel {
   }
 
   void run(Context& context) const override {
-    const Image x(context.input(0),
-                  channels_ < kC0 && groups_ == 1 && filters_ > 1 ? channels_ : 0);
+    Image x(context.input(0), channels_ < kC0 && groups_ == 1 && filters_ > 1 ? channels_ : 0);
+    x.is_hf32 = is_hf32_;
     require(x.blocks == ceil_div(channels_, kC0), "the input has the wrong number of channels");
     const Window window = spec_.over(x.height, x.width);
     const Index blocks = ceil_div(filters_, kC0);
@@ -160,6 +161,7 @@ class HostConv final : public Kernel {
   WindowSpec spec_;
   Program program_;
   Index channels_, filters_, groups_;
+  bool is_hf32_;  // x is rounded as it is read. The filter comes rounded
   std::optional<Pool> pool_;
   AlgorithmChoice choice_;
 };

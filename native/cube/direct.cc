@@ -47,7 +47,7 @@ class Direct final : public Algorithm {
  public:
   explicit Direct(const Convolution& c) : c_(c) {
     const Rect read = c.window.reads(c.window.output());
-    copies_ = c.x.is_plain || read.rows.begin < 0 || read.columns.begin < 0 ||
+    copies_ = c.x.is_plain || c.x.is_hf32 || read.rows.begin < 0 || read.columns.begin < 0 ||
               read.rows.end > c.x.height || read.columns.end > c.x.width;
   }
 
@@ -80,7 +80,7 @@ class Direct final : public Algorithm {
     Rows rows;
   };
 
-  // What needs padding is copied. Fewer than kC0 channels are then packed tight, which makes each
+  // What needs padding or rounding is copied. Fewer than kC0 channels are then packed tight, which makes each
   // kernel row one long run.
   void prepare(const Work& work, Input& input) const {
     InputLayout layout{c_.window.input(), kC0};

@@ -136,6 +136,7 @@ class Sparse final : public Algorithm {
       }
     }
     *start = count;
+    if (c_.x.is_hf32) copy_as_hf32(values, count, values);
     terms.corners.clear();
     for (Index y = 0; y < work.rect.rows.size(); ++y)
       for (Index x = 0; x < work.rect.columns.size(); ++x)

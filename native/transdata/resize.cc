@@ -8,7 +8,9 @@ class HostResizeNearest final : public Kernel {
  public:
   explicit HostResizeNearest(const Attributes& attributes)
       : align_corners_(attributes.integer("align_corners")),
-        half_pixel_centers_(attributes.integer("half_pixel_centers")) {}
+        half_pixel_centers_(attributes.integer("half_pixel_centers")),
+        in_float32_(attributes.integer("in_float32")),
+        ties_to_even_(attributes.text("ties") == "even") {}
 
   void run(Context& context) const override {
     const Tensor input = context.input(0), size = context.input(1);
@@ -38,17 +40,25 @@ class HostResizeNearest final : public Kernel {
   }
 
  private:
-  // In integers, so that no tie depends on rounding.
   std::vector<Index> sources(Index length, Index count) const {
     std::vector<Index> places(count);
     if (align_corners_) count = std::max<Index>(count - 1, 1), --length;
     const Index shift = align_corners_ ? count : half_pixel_centers_ ? length : 0;
-    for (Index i = 0; i < Index(places.size()); ++i)
-      places[i] = (2 * i * length + shift) / (2 * count);
+    const float step = float(length) / float(count);
+    for (Index i = 0; i < Index(places.size()); ++i) {
+      if (!in_float32_) {  // in integers, no tie depends on rounding
+        places[i] = (2 * i * length + shift) / (2 * count);
+      } else if (align_corners_) {
+        const float place = i * step;
+        places[i] = std::min<Index>(ties_to_even_ ? std::rint(place) : std::round(place), length);
+      } else {
+        places[i] = std::min<Index>((i + (half_pixel_centers_ ? 0.5f : 0.0f)) * step, length - 1);
+      }
+    }
     return places;
   }
 
-  bool align_corners_, half_pixel_centers_;
+  bool align_corners_, half_pixel_centers_, in_float32_, ties_to_even_;
 };
 
 }  // namespace

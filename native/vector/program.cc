@@ -84,6 +84,7 @@ const Opcode& find_opcode(const std::string& name) {
       {"abs", opcode<abs>()},
       {"sign", opcode<sign>()},
       {"relu", opcode<relu>()},
+      {"hf32", opcode<round_to_hf32>()},
       {"sqrt", opcode<sqrt>()},
       {"exp", opcode<exp>()},
       {"expm1", opcode<expm1>()},

@@ -172,13 +172,11 @@ class Conversions:
                 f"constant {name} holds {narrowed.peak:g}, which {dtype} cannot: "
                 f"it becomes {np.copysign(becomes, narrowed.peak):g}"
             )
-            self.context.report(
-                node, WARNING, "constant-overflow", message, "GE's constant_clip_pass.cc"
-            )
+            source, cause = "GE's constant_clip_pass.cc", f"{np.sign(narrowed.peak)} in {dtype}"
+            self.context.report(node, WARNING, "constant-overflow", message, source, cause)
         elif narrowed.vanished:
             message = (
                 f"constant {name} holds {narrowed.vanished:g}, which {dtype} cannot: it becomes 0"
             )
-            self.context.report(
-                node, WARNING, "constant-underflow", message, f"the range of {dtype}"
-            )
+            source = f"the range of {dtype}"
+            self.context.report(node, WARNING, "constant-underflow", message, source, source)

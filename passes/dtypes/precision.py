@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ge_emu.chips.catalogue import BLACK, CUBE_OPS, WHITE, Support
 from ge_emu.graph.dtypes import BFLOAT16, CARRIED, FLOAT16, FLOAT32, INF_NAN, DType
+from ge_emu.passes.dtypes.kernel_modes import KernelModes
 
 ORIGIN, FORCE_FP16 = "must_keep_origin_dtype", "force_fp16"
 BF16_MIX = "allow_mix_precision_bf16"
@@ -51,6 +52,7 @@ class Precision:
     mix_lists: Mapping[str, str] = field(default_factory=dict)  # changes to the chip's lists
     edge_dtypes: Mapping[str, DType] = field(default_factory=dict)  # of inputs and outputs
     kept_by_type: frozenset[str] = frozenset()  # source nodes that had such a type before fusion
+    kernel_modes: KernelModes = field(default_factory=KernelModes)
 
     def preferences(
         self, op_type: str, support: Support, origin: DType, incoming: DType

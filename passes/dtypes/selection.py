@@ -1,21 +1,33 @@
 """Give each node the dtype and engine that the precision mode and the chip's kernels call for."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError
 from ge_emu.base.findings import WARNING
 from ge_emu.chips.catalogue import CUBE_OPS, Support
-from ge_emu.chips.rules import findings
+from ge_emu.chips.rules import apply, findings
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import Role
 from ge_emu.dialect.writer import set_attributes
 from ge_emu.graph import graphs, standard
-from ge_emu.graph.dtypes import CARRIED, FLOAT32, FLOATS, HALVES, SATURATE, DType, is_among
-from ge_emu.graph.tensor import dtype_of
+from ge_emu.graph.dtypes import (
+    CARRIED,
+    FLOAT32,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    SATURATE,
+    DType,
+    is_among,
+)
+from ge_emu.graph.tensor import dtype_of, holds
+from ge_emu.op_defs.conv import Conv2D
 from ge_emu.passes.base import Context
 from ge_emu.passes.dtypes.conversions import Conversions
+from ge_emu.passes.dtypes.kernel_modes import FULL_FP32, HF32
 from ge_emu.passes.dtypes.precision import ORIGIN, TYPE_PREFIX, PortDtypes
 
 # The parameter ports of standard ONNX nodes, by the names in their schemas.
@@ -57,6 +69,7 @@ class _Selection:
             foldable = bool(reads) and all(
                 v.const_value is not None or v in self.foldable for v in reads
             )
+            foldable |= graphs.COUNTS_SIZES in node.metadata_props
             if graphs.is_ge(node, "Shape", "Size") or (foldable and not graphs.subgraphs(node)):
                 self.foldable.update(node.outputs)
             if graphs.is_ge(node):
@@ -85,8 +98,11 @@ class _Selection:
             if value and not port.parameter and is_among(dtype_of(value), FLOATS)
         }
         is_cast = node.op_type == "Cast"  # takes its input as it comes
-        support = self.chip.support(op.kernel_name or node.op_type)
-        choice = self._choose(node, support, {} if is_cast else data)
+        is_open = node.name in self.context.open_nodes
+        support = self.chip.support(op.kernel_name or node.op_type, is_open)
+        choice = self._placed(op_node, support) or self._choose(
+            node, support, {} if is_cast else data
+        )
         for index, port in enumerate(op_node.input_ports[: len(node.inputs)]):
             dtype = (
                 choice.output_dtype if port.name == "bias" and choice.output_dtype else choice.dtype
@@ -99,14 +115,53 @@ class _Selection:
             set_attributes(node, {"result_dtype": choice.output_dtype.name})
         op_node = OpNode(node)
         op_node.retype()
-        attrs = op_node.op.chip_attributes(self.chip)
         if not choice.on_ai_core:
             node.metadata_props[graphs.ENGINE] = graphs.AI_CPU
-        elif self.precision.overflow == SATURATE and self._can_overflow(op_node):
+            return
+        attrs = op_node.op.chip_attributes(self.chip) | self._mode_attributes(op_node)
+        if self.precision.overflow == SATURATE and self._can_overflow(op_node):
             attrs["overflow"] = SATURATE
         set_attributes(node, attrs)
         if "result_dtype" in attrs:
             OpNode(node).retype()
+
+    def _placed(self, op_node: OpNode, support: Support) -> Choice | None:
+        """For a node that cannot run on the AI Core, whatever the precision mode."""
+        node, first = op_node.node, next(filter(None, op_node.flat_inputs), None)
+        lacks_open = node.name in self.context.open_nodes and not support.open_shapes
+        if support.ai_core and support.ai_cpu:
+            if lacks_open:
+                return self._off_ai_core(node, support, "open-shape AI Core")
+            if first and first.dtype in INTEGERS and first.dtype not in support.integers:
+                return self._off_ai_core(node, support, f"{first.dtype} AI Core")
+        facts = self.context.facts(op_node) | {"is_stuck": lacks_open and support.ai_core}
+        rules = self.chip.rules_on("placement", node.op_type)
+        held, found = apply(rules, graphs.source_name(node), facts)
+        self.context.findings += found
+        return Choice(None, on_ai_core=False) if any(r.effect == "move" for r in held) else None
+
+    def _mode_attributes(self, op_node: OpNode) -> dict[str, Any]:
+        node, op = op_node.node, op_node.op
+        kernel = op.kernel_name or node.op_type
+        types = [node.op_type, kernel, self.chip.fixed_kernels.get(kernel, kernel)]
+        if isinstance(op, Conv2D) and holds(
+            lambda: op.filter_shape(op_node.inputs[1])[1] == 1 < op.groups
+        ):
+            types.insert(0, "DepthwiseConv2D")
+        multiplied = [op_node.flat_inputs[index] for index in op_node.cube_inputs]
+        is_fp32 = bool(multiplied) and all(t and t.dtype == FLOAT32 for t in multiplied)
+        mode = self.precision.kernel_modes.of(
+            graphs.origin(node), types, is_fp32 and self.chip.hf32
+        )
+        if mode == HF32 and is_fp32 and self.chip.hf32:
+            return {"hf32_inputs": op_node.cube_inputs}
+        if mode in (None, HF32, FULL_FP32) or self.chip.is_ideal:
+            return {}
+        attrs = op.mode_attributes(str(mode))
+        if attrs is None:
+            message = f"{mode} is not modelled for {node.op_type}, and can change a card's results"
+            self.context.report(node, WARNING, "option", message)
+        return attrs or {}
 
     @staticmethod
     def _can_overflow(op_node: OpNode) -> bool:
@@ -160,7 +215,7 @@ class _Selection:
         self, node: ir.Node, support: Support, wanted: object, dtype: DType | None, is_kept: bool
     ) -> None:
         """For a node that does not get the kernel that it wants."""
-        facts = {"chip": self.chip, "op": node.op_type, "wanted": wanted, "dtype": dtype}
+        facts = {"chip": self.chip, "op_type": node.op_type, "wanted": wanted, "dtype": dtype}
         facts |= {"on_ai_core": dtype is not None, "has_ai_cpu": support.ai_cpu, "is_kept": is_kept}
         rules = self.chip.rules_on("kernel", node.op_type)
         self.context.findings += findings(rules, graphs.source_name(node), facts)

@@ -12,7 +12,16 @@ from ge_emu.dialect.op import Role
 from ge_emu.dialect.vector import Elementwise, Register, VectorProgram, rounding_of
 from ge_emu.dialect.writer import can_become_output
 from ge_emu.graph import edits, graphs, ort, standard
-from ge_emu.graph.dtypes import CARRIED, FLOAT32, HALVES, SATURATE, carrier, is_among, onnx_type
+from ge_emu.graph.dtypes import (
+    CARRIED,
+    FLOAT32,
+    HALVES,
+    SATURATE,
+    carrier,
+    is_among,
+    onnx_type,
+    to_hf32,
+)
 from ge_emu.graph.graphs import DOMAIN, blaming
 from ge_emu.graph.tensor import Tensor, Unknown, dtype_of
 from ge_emu.op_defs.pool import Pool
@@ -51,6 +60,22 @@ def _real(g: Emitter, value: ir.Value) -> ir.Value:
     if is_among(dtype_of(value), HALVES):
         return g.Cast(Tensor(value), to=value.dtype)
     return g.value(Tensor(value))
+
+
+def _round_cube_inputs(g: Emitter, node: OpNode) -> None:
+    """Have `inputs` give stand-ins that hold HF32 values."""
+    tensors = list(node.flat_inputs)
+    rounds_itself = g.has_kernels and node.op_type == "Conv2D" and node.is_native
+    for index in node.attrs["hf32_inputs"][rounds_itself:]:
+        tensor = tensors[index]
+        assert tensor is not None
+        stand_in = ir.Value(type=tensor.source.type, shape=tensor.source.shape)
+        if tensor.is_constant and not tensor.layout:
+            stand_in.const_value = tensor.derived("hf32", lambda x: ir.Tensor(to_hf32(x)))
+        else:
+            g.values[stand_in] = g.to_hf32(tensor)
+        tensors[index] = Tensor(stand_in, tensor.layout, node.input_ports[index].rank)
+    node.inputs = node.by_port(tensors)
 
 
 class _Lowering:
@@ -93,6 +118,8 @@ class _Lowering:
         head = members[0]
         g.dtype, g.rounding = head.op.result_dtype, rounding_of(head.op)
         with blaming(head.node):
+            if head.attrs["hf32_inputs"]:
+                _round_cube_inputs(g, head)
             try:
                 if g.has_kernels and head.is_native:
                     return self._native(g, members)

@@ -20,16 +20,18 @@ class Descriptor:
     format: int
     shape: list[int]  # -1 where it can vary
     size: int  # in bytes, at the largest; 0 if that is open
-    realsize: int  # in the last run
+    realsize: int  # in the chosen shapes, or the last run
 
     @classmethod
-    def of(cls, spec: TensorSpec, largest: TensorSpec, realsize: int | None) -> "Descriptor":
+    def of(
+        cls, name: str, spec: TensorSpec, largest: TensorSpec, realsize: int | None
+    ) -> "Descriptor":
         shape, size = (
             [n if isinstance(n, int) else -1 for n in spec.shape or ()],
             largest.nbytes or 0,
         )
         kinds = DataType[str(spec.dtype)], FORMAT_CODES[spec.format]
-        return cls(spec.name, *kinds, shape, size, size if realsize is None else realsize)
+        return cls(name, *kinds, shape, size, size if realsize is None else realsize)
 
 
 class Tensor:

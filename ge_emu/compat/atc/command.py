@@ -19,6 +19,12 @@ def _input_shape(options: Options, shapes: Mapping[str, Sequence[int]]) -> objec
     return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())
 
 
+def _flag_value(name: str, value: object) -> object:
+    if not isinstance(value, bool):
+        return value
+    return str(int(value)) if TABLE[name].is_switch else str(value).lower()
+
+
 def atc_command(
     model: Path, keep_file: Path, options: Options, soc: str, shapes: Mapping[str, Sequence[int]]
 ) -> str:
@@ -29,9 +35,9 @@ def atc_command(
         "output": model.with_suffix(""),
         "soc_version": soc,
         **{
-            flag: str(int(value)) if isinstance(value, bool) else value
+            flag: _flag_value(name, value)
             for name, value in options.items()
-            if (flag := TABLE[name].atc_flag) and name != "soc"
+            if (flag := TABLE[name].atc_flag) and name not in ("soc", "cann")
         },
         "input_shape": _input_shape(options, shapes),
         "optimization_switch": ";".join(

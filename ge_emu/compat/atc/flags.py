@@ -14,24 +14,28 @@ _SWITCHES = {"oo_constant_folding": "ConstantFoldingPass", "oo_dead_code_elimina
 MODELLED = (
     *("model", "framework", "output", "mode", "om", "json", "singleop"),
     *("check_report", "export_compile_stat", "display_model_info", "input_shape_range"),
-    *("optimization_switch", "oo_level", "plugin", *_OPTIONS, *_SWITCHES),
+    *(
+        "optimization_switch",
+        "oo_level",
+        "plugin",
+        "host_env_os",
+        "host_env_cpu",
+        *_OPTIONS,
+        *_SWITCHES,
+    ),
 )
 NO_EFFECT = (
     *("log", "buffer_optimize", "aicore_num", "core_type", "auto_tune_mode", "deterministic"),
     *("enable_single_stream", "op_debug_level", "op_debug_config", "debug_dir", "dump_mode"),
     *("op_compiler_cache_dir", "op_compiler_cache_mode", "mdl_bank_path", "op_bank_path"),
     *("save_original_model", "shape_generalized_build_mode", "status_check", "external_weight"),
-    *("host_env_os", "host_env_cpu", "virtual_type", "atomic_clean_policy", "topo_sorting_mode"),
+    *("virtual_type", "atomic_clean_policy", "topo_sorting_mode"),
     *("ac_parallel_enable", "quant_dumpable", "tiling_schedule_optimize", "input_hint_shape"),
     *("weight", "op_name_map", "enable_scope_fusion_passes", "enable_compress_weight"),
     *("compress_weight_conf", "enable_graph_parallel", "graph_parallel_option_path"),
 )
 # What each would change on a card, and the value that changes nothing.
 NOT_MODELLED = {
-    "op_select_implmode": ("the precision of kernels", "high_performance"),
-    "optypelist_for_implmode": ("the precision of those ops", None),
-    "op_precision_mode": ("the precision of the ops that it names", None),
-    "allow_hf32": ("the precision of fp32 cube ops", "false"),
     "compression_optimize_conf": ("results, by quantising the model", None),
     "sparsity": ("results, by pruning weights", "0"),
     "is_input_adjust_hw_layout": ("the dtype and format of inputs", "false"),
@@ -44,10 +48,8 @@ _CHOICES = {
     "oo_level": (("O1", "O3"), "E10001"),
     "export_compile_stat": (("0", "1", "2"), "E10001"),
     "buffer_optimize": (("l2_optimize", "l1_optimize", "off_optimize"), "E10001"),
-    "op_select_implmode": (
-        tuple(f"high_{a}{b}" for a in ("precision", "performance") for b in ("", "_for_all")),
-        "E10001",
-    ),
+    "host_env_os": (("linux", "minios"), "E10001"),
+    "host_env_cpu": (("x86_64", "aarch64"), "E10001"),
     **dict.fromkeys(
         [*(n for n, o in _OPTIONS.items() if o.is_switch), "display_model_info"],
         (("0", "1"), "E10006"),

@@ -1,0 +1,58 @@
+"""The nodes whose shapes atc would not know.
+
+A size that input_shape does not mention is not open: atc would be given a fixed one.
+"""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from ge_emu.graph import graphs
+
+_COUNTING = ("NonZero", "NonMaxSuppressionV6", "Unique", "Compress")
+
+
+def _is_fixed(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
+def sized_by_data(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that are the first whose result's shape depends on values."""
+    all_fixed = all(map(_is_fixed, graph.inputs))
+
+    def is_one(node: ir.Node) -> bool:
+        if all(_is_fixed(value) for value in node.outputs if value.name):
+            return False
+        is_first = all_fixed and all(map(_is_fixed, graphs.present_inputs(node)))
+        return node.op_type in _COUNTING or (is_first and graphs.is_ge(node) and _has_rank(node))
+
+    return list(filter(is_one, graphs.all_nodes(graph)))
+
+
+def _has_rank(node: ir.Node) -> bool:
+    """Without one, it may be only that the op has no shape rule."""
+    return all(value.shape is not None for value in node.outputs)
+
+
+def open_nodes(
+    graph: ir.Graph, open_inputs: Collection[str], sized: Collection[ir.Node]
+) -> frozenset[str]:
+    """By name: those that read or write a tensor whose open shape comes from these."""
+    reached = {value for value in graph.inputs if value.name in open_inputs}
+    names = set()
+
+    def visit(scope: ir.Graph) -> None:
+        for node in scope:
+            is_reached = node in sized or not reached.isdisjoint(graphs.values_read(node))
+            for body in graphs.subgraphs(node):
+                reached.update(body.inputs if is_reached else ())
+                visit(body)
+                is_reached = is_reached or not reached.isdisjoint(body.outputs)
+            if is_reached:
+                reached.update(node.outputs)
+                if not all(_is_fixed(v) for v in (*node.inputs, *node.outputs) if v in reached):
+                    names.add(node.name or "")
+
+    if reached or sized:
+        visit(graph)
+    return frozenset(names)

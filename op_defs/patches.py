@@ -1,0 +1,212 @@
+"""Huawei's own ops on an image's patches: a convolution with moving taps, and PyTorch's Fold."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ge_emu.dialect import (
+    CARRIED,
+    FLOAT32,
+    INDEX_TYPES,
+    Array,
+    Attr,
+    Case,
+    CaseSampler,
+    Emitter,
+    GeError,
+    Input,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    Unknown,
+    dims,
+    imports_huawei,
+)
+from ge_emu.op_defs.huawei_ops import HuaweiOp, import_huawei
+from ge_emu.op_defs.window import Window
+
+
+class DeformableConv2D(HuaweiOp):
+    """A Conv2D of NCHW whose taps are moved, and weighted by a mask.
+
+    The channels of `offsets` are all x offsets, all y offsets and the mask, each by group and tap.
+    """
+
+    x = Input(CARRIED, rank=4)
+    filter = Input(like=x, rank=4, weight=True)
+    offsets = Input(like=x, rank=4)
+    bias = Input(like=x, rank=1, optional=True, weight=True)
+    y = Output(like=x)
+    strides = Attr(kind=list[int])
+    pads = Attr(kind=list[int])
+    dilations = Attr([1, 1, 1, 1])
+    groups = Attr(1)
+    deformable_groups = Attr(1)
+    unmodelled = {"data_format": "NCHW", "modulated": True}
+    kernel_name, ulps, cube_ports = "Conv2D", 128, ("x", "filter")
+
+    def window(self, filter: Tensor | Array) -> Window:
+        if not dims.is_static(*filter.shape):
+            raise Unknown
+        pads = list(zip(self.pads[::2], self.pads[1::2]))
+        return Window(filter.shape[2:], self.strides[2:], self.dilations[2:], pads)
+
+    def infer(self, x: Tensor, filter: Tensor, offsets: Tensor, bias: Tensor | None) -> Shape:
+        window, (filters, depth, *kernel) = self.window(filter), filter.shape
+        sizes, channels = window.output_sizes(x.shape[2:]), depth * self.groups
+        if (
+            min(self.groups, self.deformable_groups) < 1
+            or filters % self.groups
+            or channels % self.deformable_groups
+        ):
+            raise GeError(f"its groups do not divide the filter {dims.show(filter.shape)}")
+        dims.check_same(x.shape[1:2], (channels,), "the input's channels")
+        moves = 3 * self.deformable_groups * math.prod(kernel)
+        dims.check_same(offsets.shape, (x.shape[0], moves, *sizes), "offsets")
+        dims.check_same(bias.shape if bias else (filters,), (filters,), "the bias")
+        return x.shape[0], filters, *sizes
+
+    def reference(self, x: Array, filter: Array, offsets: Array, bias: Array | None) -> Array:
+        window, (batch, _, height, width) = self.window(filter), x.shape
+        plane, parts = offsets.shape[2:], self.deformable_groups
+        across, down, mask = np.moveaxis(
+            offsets.reshape(batch, 3, parts, *window.kernel, *plane), 1, 0
+        )
+        i, j, row, column = np.indices((*window.kernel, *plane))
+        rows = down + row * window.strides[0] - window.pads[0][0] + i * window.dilations[0]
+        columns = across + column * window.strides[1] - window.pads[1][0] + j * window.dilations[1]
+        image = x.reshape(batch, parts, -1, height * width)
+        taps: Any = 0
+        for top, left in np.ndindex(2, 2):
+            r, c = np.floor(rows) + top, np.floor(columns) + left
+            is_inside = (r >= 0) & (r < height) & (c >= 0) & (c < width)
+            weight = mask * (1 - np.abs(rows - r)) * (1 - np.abs(columns - c)) * is_inside
+            pixels = np.where(is_inside, r * width + c, 0).astype(int).reshape(batch, parts, 1, -1)
+            taps += np.take_along_axis(image, pixels, -1) * weight.reshape(batch, parts, 1, -1)
+        matrices = filter.reshape(self.groups, len(filter) // self.groups, -1)
+        y = matrices @ taps.reshape(batch, self.groups, matrices.shape[2], -1)
+        return y.reshape(batch, len(filter), *plane) + (0 if bias is None else bias[:, None, None])
+
+    def lower(self, g: Emitter, x: Tensor, filter: Tensor, offsets: Tensor, bias: Any) -> Any:
+        """GridSample reads the taps, and a 1 x 1 Conv sums them."""
+        window, (filters, depth, *kernel) = self.window(filter), filter.shape
+        taps, parts, plane = math.prod(kernel), self.deformable_groups, g.sizes(offsets, 2)
+        across, down, mask = (
+            g.Reshape(third, g.join([-1, taps], plane))
+            for third in g.nodes("Split", [offsets, [parts * taps] * 3], 3, axis=1)
+        )
+
+        def unit(moves: Any, axis: int) -> Any:
+            """From -1 at one edge of the image to 1 at the other."""
+            outputs = g.Range(0, g.Gather(plane, axis), 1)
+            starts = g.Reshape(g.Mul(outputs, window.strides[axis]), [-1, 1][: 2 - axis])
+            steps = np.indices(kernel)[axis].reshape(-1, 1, 1) * window.dilations[axis]
+            places = g.Add(g.cast(g.Add(starts, steps - window.pads[axis][0]), FLOAT32), moves)
+            size = g.cast(g.Gather(g.Shape(x), 2 + axis), FLOAT32)
+            return g.Unsqueeze(g.Sub(g.Div(g.Add(g.Mul(places, 2.0), 1.0), size), 1.0), [-1])
+
+        grid = g.Reshape(g.Concat(unit(across, 1), unit(down, 0), axis=-1), [0, taps, -1, 2])
+        image = g.Reshape(x, g.join([-1, depth * self.groups // parts], g.sizes(x, 2)))
+        read = g.Mul(g.GridSample(image, grid), g.Reshape(mask, [0, 1, taps, -1]))
+        columns = g.Reshape(read, g.join([-1, depth * self.groups * taps], plane))
+        matrices = g.Reshape(filter, [filters, depth * taps, 1, 1])
+        return g.Conv(columns, matrices, bias, group=self.groups, kernel_shape=[1, 1])
+
+    def error_scale(self, x: Array, filter: Array, offsets: Array, bias: Array | None) -> float:
+        weights = np.abs(filter).sum((1, 2, 3)).max()
+        return weights * np.abs(x).max() * np.abs(offsets).max() + (
+            0 if bias is None else np.abs(bias).max()
+        )
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        batch, groups, parts = draw.integers(3, 1, 2)
+        kernel, sizes = draw.integers(2, 1, 3), draw.integers(2, 5, 8)
+        attrs = {
+            "strides": [1, 1, *draw.integers(2, 1, 2)],
+            "pads": draw.integers(4, 0, 1),
+            "dilations": [1, 1, *draw.integers(2, 1, 2)],
+            "groups": groups,
+            "deformable_groups": parts,
+        }
+        filter = draw.tensor(
+            [groups * draw.integer(1, 3), 2 * draw.integer(1, 3), *kernel], special=False
+        )
+        plane = cls(attrs).window(filter).output_sizes(tuple(sizes))
+        return attrs | {
+            "x": draw.tensor([batch, groups * filter.shape[1], *sizes], special=False),
+            "filter": filter,
+            "offsets": draw.uniform([batch, 3 * parts * math.prod(kernel), *plane], -2, 2),
+            "bias": draw.maybe(draw.tensor([len(filter)], special=False)),
+        }
+
+
+class Col2im(HuaweiOp):
+    """Adds patches, as [samples, channels, taps, positions], into an image of `output_size`."""
+
+    x = Input(CARRIED, rank=4)
+    output_size = Input(INDEX_TYPES, rank=1, weight=True)
+    y = Output(like=x)
+    kernel_size = Attr(kind=list[int])
+    dilation = Attr(kind=list[int])
+    padding = Attr(kind=list[int])
+    stride = Attr(kind=list[int])
+    ulps = 16
+
+    @property
+    def window(self) -> Window:
+        if any(len(self.attrs[attr.name]) != 2 for attr in self.signature.attributes):
+            raise GeError("kernel_size, dilation, padding and stride need 2 entries each")
+        pads = [(amount, amount) for amount in self.padding]
+        return Window(self.kernel_size, self.stride, self.dilation, pads)
+
+    def infer(self, x: Tensor, output_size: Tensor) -> Shape:
+        height, width = output_size.sizes
+        positions = math.prod(self.window.output_sizes((height, width)))
+        dims.check_same(x.shape[2:], (math.prod(self.kernel_size), positions), "the patches")
+        return *x.shape[:2], height, width
+
+    def reference(self, x: Array, output_size: Array) -> Array:
+        (height, width), (top, left) = output_size.tolist(), self.padding
+        counts = self.window.output_sizes((height, width))
+        y = np.zeros((*x.shape[:2], height + 2 * top, width + 2 * left))
+        for tap, position in enumerate(np.ndindex(*self.kernel_size)):
+            y[self.window.seen_at(position, counts)] += x[:, :, tap].reshape(*x.shape[:2], *counts)
+        return y[:, :, top : top + height, left : left + width]
+
+    def lower(self, g: Emitter, x: Tensor, output_size: Tensor) -> Any:
+        columns = g.Reshape(x, g.join([0, -1], g.sizes(x, 3)))
+        attrs = {"dilations": self.dilation, "pads": self.padding * 2, "strides": self.stride}
+        return g.Col2Im(columns, g.flat(output_size), self.kernel_size, **attrs)
+
+    def error_scale(self, x: Array, output_size: Array) -> Array:
+        return self.reference(np.abs(x), output_size)
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        ranges = {"kernel_size": (1, 3), "dilation": (1, 2), "padding": (0, 1), "stride": (1, 3)}
+        attrs = {name: draw.integers(2, *ends) for name, ends in ranges.items()}
+        window, sizes = cls(attrs).window, draw.integers(2, 5, 9)
+        patches = math.prod(window.kernel), math.prod(window.output_sizes(tuple(sizes)))
+        x = draw.tensor([draw.integer(1, 2), draw.size(), *patches], special=False)
+        return attrs | {"x": x, "output_size": np.array(sizes, np.int32)}
+
+
+@imports_huawei("DeformableConv2D", covers=lambda node: node.attributes.get_int("modulated", 1))
+def _import_deformable_conv(n: SourceNode) -> Any:
+    def pair(name: str, default: list[int] | None = None) -> list[int]:
+        given = list(n.attrs.get(name, default) or ())
+        if len(given) not in (1, 2):
+            raise GeError(f"{name} needs 1 or 2 entries", code="E11010")
+        return (given * 2)[:2]
+
+    strides, dilations = [1, 1, *pair("strides")], [1, 1, *pair("dilations", [1])]
+    pads = [amount for amount in pair("pads") for _ in range(2)]
+    return import_huawei(DeformableConv2D, n, strides=strides, dilations=dilations, pads=pads)
+
+
+@imports_huawei("Col2im")
+def _import_col2im(n: SourceNode) -> Any:
+    return import_huawei(Col2im, n)

@@ -1,0 +1,266 @@
+"""Huawei's own ops for transformers: RMS norms, and attention as one kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ge_emu.dialect import (
+    BOOL,
+    CARRIED,
+    FLOAT32,
+    INT64,
+    Array,
+    Attr,
+    Case,
+    CaseSampler,
+    Emitter,
+    GeError,
+    Input,
+    Output,
+    Shape,
+    SourceNode,
+    Tensor,
+    dims,
+    imports_huawei,
+)
+from ge_emu.op_defs.huawei_ops import HuaweiOp, import_huawei
+
+_HIDDEN = float(np.finfo(np.float32).min)
+
+
+class RootMeanSquare(HuaweiOp, abstract=True):
+    """These keep their ONNX names: users' own ops are often called RmsNorm."""
+
+    epsilon = Attr(1e-6)
+    ulps = 32
+
+    def shapes(self, x: Tensor, gamma: Tensor) -> list[Shape]:
+        dims.check_same(gamma.shape, x.shape[-gamma.rank :], "gamma")
+        return [x.shape, (*x.shape[: -gamma.rank], *[1] * gamma.rank)]
+
+    def normalized(self, x: Array, gamma: Array) -> list[Array]:
+        mean = np.square(x).mean(tuple(range(-gamma.ndim, 0)), keepdims=True)
+        rstd = 1 / np.sqrt(mean + self.epsilon)
+        return [x * rstd * gamma, rstd]
+
+    def lowered(self, g: Emitter, x: Any, gamma: Tensor) -> list[Any]:
+        mean = g.ReduceMean(g.Mul(x, x), list(range(-gamma.rank, 0)))
+        rstd = g.Reciprocal(g.Sqrt(g.Add(mean, self.epsilon)))
+        return [g.Mul(g.Mul(x, rstd), gamma), rstd]
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        shape = draw.shape(1, 3, empty=False)
+        case = {port.name: draw.tensor(shape, special=False) for port in cls.signature.inputs}
+        gamma = draw.tensor(shape[-draw.integer(1, len(shape)) :], special=False)
+        return case | {"gamma": gamma, "epsilon": draw.choice(1e-6, 1e-2)}
+
+
+class NPURmsNorm(RootMeanSquare):
+    """y = x rstd gamma, where rstd = 1 / sqrt(mean(x^2) + epsilon) over gamma's axes, in fp32."""
+
+    x = Input(CARRIED)
+    gamma = Input(like=x, weight=True)
+    y = Output(like=x)
+    rstd = Output(FLOAT32)
+    kernel_name = "RmsNorm"
+    infer, reference, lower = (
+        RootMeanSquare.shapes,
+        RootMeanSquare.normalized,
+        RootMeanSquare.lowered,
+    )
+
+
+class NPUAddRmsNorm(RootMeanSquare):
+    """NPURmsNorm of x = x1 + x2."""
+
+    x1 = Input(CARRIED)
+    x2 = Input(like=x1)
+    gamma = Input(like=x1, weight=True)
+    y = Output(like=x1)
+    rstd = Output(FLOAT32)
+    x = Output(like=x1)
+    kernel_name = "AddRmsNorm"
+
+    def infer(self, x1: Tensor, x2: Tensor, gamma: Tensor) -> list[Shape]:
+        dims.check_same(x2.shape, x1.shape, "x2")
+        return [*self.shapes(x1, gamma), x1.shape]
+
+    def reference(self, x1: Array, x2: Array, gamma: Array) -> list[Array]:
+        return [*self.normalized(x1 + x2, gamma), x1 + x2]
+
+    def lower(self, g: Emitter, x1: Tensor, x2: Tensor, gamma: Tensor) -> Any:
+        x = g.Add(x1, x2)
+        return [*self.lowered(g, x, gamma), x]
+
+
+class PromptFlashAttention(HuaweiOp):
+    """softmax(query key^T scale_value + pse_shift) value, for each head, in fp32.
+
+    `atten_mask` is not zero where a key is hidden. Keys past a sample's length are hidden too, and
+    queries past it give 0.
+    """
+
+    query = Input(CARRIED)
+    key = Input(like=query)
+    value = Input(like=query)
+    pse_shift = Input(like=query, rank=4, optional=True)
+    atten_mask = Input((BOOL, np.int8, np.uint8, *CARRIED), optional=True)
+    actual_seq_lengths = Input([INT64], rank=1, optional=True, weight=True)
+    actual_seq_lengths_kv = Input([INT64], rank=1, optional=True, weight=True)
+    attention_out = Output(like=query)
+    num_heads = Attr(kind=int)
+    scale_value = Attr(1.0)
+    pre_tokens = Attr(0)
+    next_tokens = Attr(0)
+    input_layout = Attr("BSH", choices=("BSH", "BNSD", "BSND"))
+    num_key_value_heads = Attr(0)
+    unmodelled, ulps = {"sparse_mode": 0}, 64
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_key_value_heads or self.num_heads
+
+    def _by_head(self, x: Tensor, heads: int) -> Shape:
+        """Its sizes as samples, heads, length and depth."""
+        if x.rank != len(self.input_layout):
+            raise GeError(f"{dims.show(x.shape)} is not {self.input_layout}")
+        if self.input_layout == "BSH":
+            dims.check_same([x.shape[2] % heads], [0], f"what {heads} heads leave of the last axis")
+            return x.shape[0], heads, x.shape[1], x.shape[2] // heads
+        sizes = tuple(x.shape[self.input_layout.index(letter)] for letter in "BNSD")
+        dims.check_same(sizes[1:2], [heads], "the number of heads")
+        return sizes
+
+    def infer(self, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor | None) -> Shape:
+        if min(self.num_heads, self.key_heads) < 1 or self.num_heads % self.key_heads:
+            raise GeError("num_heads must be a multiple of num_key_value_heads")
+        queries, keys = self._by_head(query, self.num_heads), self._by_head(key, self.key_heads)
+        dims.check_same(keys[::3], queries[::3], "the keys' samples and depth")
+        dims.check_same(value.shape, key.shape, "value")
+        return query.shape
+
+    def band_covers(self, query: Tensor, key: Tensor, mask: Tensor) -> bool:
+        """Whether every key that the mask shows is within pre_tokens and next_tokens."""
+        lengths = self._by_head(query, self.num_heads)[2], self._by_head(key, self.key_heads)[2]
+        if not dims.is_static(*lengths):
+            return min(self.pre_tokens, self.next_tokens) >= 65535
+        ahead = np.arange(lengths[1]) - np.arange(lengths[0])[:, None]
+        is_outside = (ahead > self.next_tokens) | (-ahead > self.pre_tokens)
+        return (
+            not is_outside.any()
+            or (mask.value[..., : lengths[0], : lengths[1]] != 0)[..., is_outside].all()
+        )
+
+    def reference(
+        self, query: Array, key: Array, value: Array, shift: Any, mask: Any, *lengths: Any
+    ) -> Array:
+        def by_head(x: Array, heads: int) -> Array:
+            split = (
+                x
+                if self.input_layout == "BNSD"
+                else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+            )
+            return split.repeat(self.num_heads // heads, 1)
+
+        q, k, v = map(
+            by_head, (query, key, value), (self.num_heads, self.key_heads, self.key_heads)
+        )
+        (rows, columns), scores = (q.shape[2], k.shape[2]), q @ k.swapaxes(2, 3) * self.scale_value
+        if shift is not None:
+            scores = scores + shift[..., :rows, :columns]
+        if mask is not None:
+            hidden = mask[..., :rows, :columns] != 0
+            scores = np.where(hidden[:, None] if hidden.ndim == 3 else hidden, _HIDDEN, scores)
+        queries, keys = (math.inf if n is None else n.reshape(-1, 1, 1, 1) for n in lengths)
+        scores = np.where(np.arange(columns) < keys, scores, _HIDDEN)
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        y = powers / powers.sum(-1, keepdims=True) @ v * (np.arange(rows)[:, None] < queries)
+        return y if self.input_layout == "BNSD" else y.swapaxes(1, 2).reshape(query.shape)
+
+    def lower(
+        self,
+        g: Emitter,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        shift: Any,
+        mask: Any,
+        *lengths: Any,
+    ) -> Any:
+        def by_head(x: Tensor, heads: int) -> Any:
+            y: Any = x
+            if self.input_layout != "BNSD":
+                y = g.Transpose(g.Reshape(x, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+            own = np.arange(heads).repeat(self.num_heads // heads)
+            return y if heads == self.num_heads else g.Gather(y, own, axis=1)
+
+        q, k, v = map(
+            by_head, (query, key, value), (self.num_heads, self.key_heads, self.key_heads)
+        )
+        scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), self.scale_value)
+        plane = g.sizes(scores, 2)
+
+        def within(axis: int, limits: Tensor) -> Any:
+            places = g.Reshape(g.Range(0, g.Gather(plane, axis), 1), [-1, 1][: 2 - axis])
+            return g.Less(places, g.Reshape(limits, [-1, 1, 1, 1]))
+
+        if shift:
+            scores = g.Add(scores, g.Slice(shift, [0, 0], plane, [-2, -1]))
+        if mask:
+            hidden = g.cast(g.Slice(mask, [0, 0], plane, [-2, -1]), BOOL)
+            scores = g.Where(
+                g.Unsqueeze(hidden, [1]) if mask.rank == 3 else hidden, _HIDDEN, scores
+            )
+        if lengths[1]:
+            scores = g.Where(within(1, lengths[1]), scores, _HIDDEN)
+        y = g.MatMul(g.Softmax(scores), v)
+        if lengths[0]:
+            y = g.Where(within(0, lengths[0]), y, 0.0)
+        if self.input_layout == "BNSD":
+            return y
+        return g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), g.Shape(query))
+
+    def error_scale(self, query: Array, key: Array, value: Array, *rest: Any) -> float:
+        return np.abs(value).max()
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        batch, key_heads, copies = draw.integers(3, 1, 2)
+        rows, columns, depth = draw.integers(3, 1, 6)
+        layout, heads = draw.choice(*cls.input_layout.choices), key_heads * copies
+
+        def drawn(heads: int, length: int) -> Array:
+            sizes = {"B": batch, "N": heads, "S": length, "D": depth, "H": heads * depth}
+            return draw.uniform([sizes[letter] for letter in layout], -1, 1)
+
+        leading = draw.choice([], [batch], [batch, 1], [1, 1])
+        return {
+            "query": drawn(heads, rows),
+            "key": drawn(key_heads, columns),
+            "value": drawn(key_heads, columns),
+            "pse_shift": draw.maybe(draw.uniform([1, heads, rows, columns], -1, 1)),
+            "atten_mask": draw.maybe(draw.tensor([*leading, rows, columns], BOOL)),
+            "actual_seq_lengths": draw.maybe(draw.ints(draw.integers(batch, 1, rows))),
+            "actual_seq_lengths_kv": draw.maybe(draw.ints(draw.integers(batch, 1, columns))),
+            "num_heads": heads,
+            "num_key_value_heads": key_heads if copies > 1 else 0,
+            "scale_value": draw.choice(1.0, depth**-0.5),
+            "input_layout": layout,
+        }
+
+
+@imports_huawei("NPURmsNorm", "NPUAddRmsNorm")
+def _import_rms_norm(n: SourceNode) -> Any:
+    return import_huawei(NPURmsNorm if n.node.op_type == "NPURmsNorm" else NPUAddRmsNorm, n)
+
+
+@imports_huawei(
+    "NPUPromptFlashAttention",
+    covers=lambda node: not (any(node.inputs[7:]) or node.attributes.get_int("sparse_mode")),
+)
+def _import_attention(n: SourceNode) -> Any:
+    if "input_layout" not in n.attrs:
+        raise GeError("attribute input_layout is required", code="E11010")
+    return import_huawei(PromptFlashAttention, n)
