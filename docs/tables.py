@@ -34,9 +34,9 @@ def rules():
     rows = [
         (
             f"`{r.name}`",
-            ", ".join(r.chips),
+            ", ".join(r.chips) + f"; CANN {r.cann}" * bool(r.cann),
             r.effect,
-            re.sub("{.*?}", "…", r.message),
+            re.sub("{.*?}", "…", r.message + f". Workaround: {r.workaround}" * bool(r.workaround)),
             r.standing,
             r.source,
         )
