@@ -112,7 +112,8 @@ def suppress(corners: Array, scores: Array, most: int, iou: float, least: float)
 class NonMaxSuppressionV6(Op):
     """Rows (sample, class, box) of the boxes that no better one overlaps too much.
 
-    With `block`, each class of each sample has that many rows, filled up with -1.
+    With `block`, each class of each sample has that many rows, filled up with -1. A `block` of
+    -1 is as long as there are boxes, up to `max_output_size`.
     """
 
     boxes = Input(CARRIED, rank=3)
@@ -126,23 +127,24 @@ class NonMaxSuppressionV6(Op):
     onnx = "NonMaxSuppression"
 
     def infer(self, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Shape:
-        return math.prod(scores.shape[:2]) * self.block if self.block else None, 3
+        return math.prod(scores.shape[:2]) * self.block if self.block > 0 else None, 3
 
     def reference(self, boxes: Array, scores: Array, *limits: Array | None) -> Array:
         most, iou, least = (d if v is None else v.item() for v, d in zip(limits, (0, 0, -np.inf)))
         if self.center_point_box:
             centres, sizes = boxes[..., :2], boxes[..., 2:]
             boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
-        rows = []
+        rows, block = [], min(int(most), boxes.shape[1]) if self.block < 0 else self.block
         for sample, label in np.ndindex(*scores.shape[:2]):
             kept = suppress(boxes[sample], scores[sample, label], int(most), iou, least)
-            rows += [(sample, label, box) for box in kept] + [(-1,) * 3] * (self.block - len(kept))
+            rows += [(sample, label, box) for box in kept] + [(-1,) * 3] * (block - len(kept))
         return np.reshape(rows, (-1, 3))
 
     def lower(self, g: Emitter, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Any:
         rows = g.NonMaxSuppression(boxes, scores, *limits, center_point_box=self.center_point_box)
         if not self.block:
             return rows
+        block = self.block if self.block > 0 else g.Min(g.flat(limits[0]), g.sizes(scores, 2))
         samples, labels = (g.Gather(rows, column, axis=1) for column in (0, 1))
         classes, blocks = g.sizes(scores, 1, 2), g.ReduceProd(g.sizes(scores, 0, 2))
         owners = g.Add(g.Mul(samples, classes), labels)
@@ -151,8 +153,8 @@ class NonMaxSuppressionV6(Op):
         counts = g.ScatterElements(g.Expand(0, blocks), owners, ones, reduction="add")
         starts = g.Gather(g.CumSum(counts, 0, exclusive=1), owners)
         numbers = g.Range(0, g.Size(owners), 1)
-        places = g.Add(g.Mul(owners, self.block), g.Sub(numbers, starts))
-        empty = g.Expand(-1, g.join(g.Mul(blocks, self.block), [3]))
+        places = g.Add(g.Mul(owners, block), g.Sub(numbers, starts))
+        empty = g.Expand(-1, g.join(g.Mul(blocks, block), [3]))
         return g.ScatterND(empty, g.Unsqueeze(places, [1]), rows)
 
     @classmethod
@@ -163,7 +165,7 @@ class NonMaxSuppressionV6(Op):
             "boxes": draw.rng.integers(1, 9, (batch, count, 4)).astype(draw.dtype),
             "scores": draw.uniform([batch, classes, count], 0, 1),
             "max_output_size": draw.ints([most]),
-            "block": draw.choice(0, most),
+            "block": draw.choice(0, most, -1),
             "iou_threshold": draw.maybe(np.array([0.4142], np.float32)),
             "score_threshold": draw.maybe(np.array([0.3], np.float32)),
             "center_point_box": draw.integer(0, 1),

@@ -281,6 +281,8 @@ def test_nearest_ties_go_to_even_on_older_chips():
         ("y = Gemm<alpha=2.0>(x, x, x)", ramp(2, 2), {}),
         ("y = Shape<start=0>(x)", ramp(2, 3), {"output": "int64"}),
         ("n = Shape(x) y = Mod(n, n)", ramp(2, 3), {"output": "int64"}),
+        ("n = Size(x) r = Range(n, n, n) y = Mod(r, n)", ramp(2), {"output": "int64"}),
+        ("a = ArgMax(x) y = OneHot(a, two, values)", ramp(2), {"two": 2, "values": [0.0, 1]}),
         ("y = GlobalMaxPool(x)", ramp(1, 1, 2, 1, 2), {}),
         ("y = Div(x, s)", ramp(4), {}),
     ],
@@ -391,3 +393,39 @@ def test_an_overflow_beside_a_harmless_departure_is_still_the_cause():
     nodes = "i = Cast<to=7>(x) m = Mod(i, c) f = Cast<to=1>(m) s = Mul(f, f) y = Sqrt(s)"
     result = ge_emu.compare(model_of(nodes, x := F([300]), c=1000), {"x": x})
     assert (result.departures, result.first_overflow) == ([], "s") and "tune" in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("nodes", "height", "weights"),
+    [
+        (f"y = Resize<{LINEAR}>(x, , s)", 32, {"s": [1.0, 1, 1 / 16, 1]}),
+        ("y = Resize(x, , , s)", 448, {"s": [1, 1, 224, 1]}),
+        (f'y = Resize<{LINEAR}, {MODE}="asymmetric">(x, , s)', 31, {"s": [1.0, 1, 1 / 8, 1]}),
+        (
+            f"sizes = Shape(x) n = Slice(sizes, zero, open) r = Reshape(x, n) y = Resize<{LINEAR}>(r, , s)",
+            4,
+            {"s": [1.0, 1, 2, 1], "zero": [0]},
+        ),
+    ],
+)
+def test_a_resize_departs_though_its_size_or_rank_is_open(nodes, height, weights):
+    model = parse(f"(float[1,1,H,1] x, int64[1] open) => (float[] y) {{ {nodes} }}", **weights)
+    feeds = {"x": ramp(1, 1, height, 1), "open": np.int64([4])}
+    assert not np.allclose(run(model, feeds, **EXACT)["y"], stock(model, feeds)["y"])
+    assert any(row.endswith("-resize") for row in rows_found(model))
+
+
+@pytest.mark.parametrize("gears", [{}, {"input_shape": "x:1,1,-1", "dynamic_dims": "3;4"}])
+def test_nms_with_no_limit_has_a_row_for_each_box(gears, backend):
+    model = parse(
+        """(float[1,1,N] x) => (int64[] y) { t = Transpose<perm=[0,2,1]>(x) boxes = Mul(t, corners)
+            y = NonMaxSuppression(boxes, x, most, iou, least) }""",
+        corners=[0.0, 0, 1, 1],
+        most=2**63 - 1,
+        iou=0.5,
+        least=0.1,
+    )
+    feeds, options = {"x": F([[[0.9, 0.8, 0.01]]])}, {"soc": "310B4", **gears}
+    assert ge_emu.check(model, **options).passed
+    assert run(model, feeds, backend, **options)["y"][:, 2].tolist() == [0, -1, -1]
+    assert [f.node for f in ge_emu.compare(model, feeds, **options).departures] == ["y"]

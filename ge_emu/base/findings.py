@@ -103,8 +103,8 @@ def departing(findings: Iterable[Finding]) -> str:
     """The clause of a verdict that names departures as the cause."""
     first, *others = grouped(findings)
     names = listing(list(map(repr, first.nodes)), 4)
-    more = listing([repr(node) for group in others for node in group.nodes], 4)
-    also = f". It departs at {more} too" * bool(others)
+    rest = dict.fromkeys(n for group in others for n in group.nodes if n not in first.nodes)
+    also = f". It departs at {listing(list(map(repr, rest)), 4)} too" * bool(rest)
     return f"atc departs from ONNX at {names}: {first.example.message}{also}"
 
 

@@ -11,7 +11,7 @@ from ge_emu.base.findings import Finding
 from ge_emu.chips.catalogue import Chip
 from ge_emu.chips.rules import apply
 from ge_emu.compiler import node_facts
-from ge_emu.compiler.resizing import import_resize
+from ge_emu.compiler.resizing import import_resize, settle_rank
 from ge_emu.dialect import FLOAT32, INT32, INT64, SourceNode, Tensor, dims, import_as
 from ge_emu.dialect.source import IMPORTERS, Importer
 from ge_emu.graph import graphs
@@ -37,6 +37,8 @@ class Reading:
             return None
         stated_earlier = self._stated[node.op_type]
         with graphs.blaming(node):
+            if node.op_type in ("Resize", "Upsample"):
+                settle_rank(SourceNode(node, schema))
             facts = node_facts.typed(SourceNode(node, schema), self.chip)
             held, found = apply(rules, node.name, facts | {"stated_earlier": stated_earlier})
         self.findings += found
@@ -124,8 +126,9 @@ def _two_axes(n: SourceNode, reading: Reading) -> Any:
 def _padded_nms(n: SourceNode, reading: Reading) -> Any:
     most, count = n.inputs[2].ints[0], n.inputs[0].shape[1]
     if most > _MOST_BOXES:  # exporters write 2^63 - 1. The code of 2022 cuts it so too
-        n.require(dims.is_static(count))
-        most = min(most, count)
+        return import_as(
+            NonMaxSuppressionV6, n, block=min(most, count) if dims.is_static(count) else -1
+        )
     return import_as(NonMaxSuppressionV6, n, block=max(most, 0))
 
 

@@ -17,7 +17,7 @@ from ge_emu.op_defs.window import SAME_MODES, Window
 
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _GE_RESHAPING = (*_RESHAPING, "SqueezeV3", "UnsqueezeV3", "ExpandDims", "Cast")
-_COUNTS = ("ArgMaxV2", "ArgMin", "Shape", "Size", "NonZero")
+_NEVER_NEGATIVE = ("ArgMaxV2", "ArgMin", "Shape", "Size", "NonZero", "Abs", "Relu")
 
 
 def outputs_reached(value: ir.Value) -> list[str]:
@@ -39,14 +39,25 @@ def is_never_negative(tensor: Tensor) -> bool:
     maker = tensor.source.producer()
     if maker is None or not graphs.is_ge(maker):
         return False
-    if maker.op_type in _COUNTS or (maker.op_type, tensor.source.index()) == ("TopK", 1):
+    if maker.op_type in _NEVER_NEGATIVE or (maker.op_type, tensor.source.index()) == ("TopK", 1):
         return True
     inputs = list(map(Tensor, graphs.present_inputs(maker)))
-    if maker.op_type in ("Add", "Mul", "RealDiv", "Mod"):
+    if maker.op_type in ("Add", "Mul", "RealDiv", "Mod", "Range"):
         return all(map(is_never_negative, inputs))
     return maker.op_type in (*_GE_RESHAPING, "GatherV2", "GatherElements") and is_never_negative(
         inputs[0]
     )
+
+
+def is_index_below(tensor: Tensor, count: int) -> bool:
+    """Whether it is known to index an axis of at most this length."""
+    maker = tensor.source.producer()
+    while maker is not None and graphs.is_ge(maker, *_GE_RESHAPING):
+        maker = graphs.present_inputs(maker)[0].producer()
+    if maker is None or not graphs.is_ge(maker, "ArgMaxV2", "ArgMin"):
+        return all(-count <= index < count for index in tensor.value.flat)
+    x, axis = OpNode(maker).inputs
+    return dims.is_static(length := x.shape[axis.ints[0]]) and length <= count
 
 
 def repeats_a_label(equation: str) -> bool:
@@ -145,8 +156,9 @@ _FOR_TYPED = {
         unusual_settings,
         outputs_reached,
         is_never_negative,
+        is_index_below,
     )
-} | {"differ": dims.differ, "without": dims.with_dim}
+} | {"differ": dims.differ, "is_static": dims.is_static, "without": dims.with_dim}
 
 
 def typed(n: SourceNode, chip: Chip) -> Facts:

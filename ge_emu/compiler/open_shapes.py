@@ -23,6 +23,8 @@ def sized_by_data(graph: ir.Graph) -> list[ir.Node]:
     def is_one(node: ir.Node) -> bool:
         if all(_is_fixed(value) for value in node.outputs if value.name):
             return False
+        if node.attributes.get_int("block", 0):  # a padded NonMaxSuppression goes by sizes alone
+            return False
         is_first = all_fixed and all(map(_is_fixed, graphs.present_inputs(node)))
         return node.op_type in _COUNTING or (is_first and graphs.is_ge(node) and _has_rank(node))
 

@@ -20,6 +20,7 @@ from ge_emu.op_defs.resize import Resize, ResizeNearestNeighborV2, stated_resize
 _TRANSFORM = "coordinate_transformation_mode"
 # What stands for an open length, and for an open size or scale, when the two rules are compared.
 _LENGTHS, _SIZES, _SCALES = (4, 7, 8), (4, 16), (0.5, 1.5)
+_LONGEST = 2**14
 
 
 def _transform(n: SourceNode) -> str:
@@ -38,6 +39,26 @@ def _nearest_attributes(transform: str, chip: Chip) -> dict[str, Any]:
         "in_float32": True,
         "ties": chip.nearest_ties,
     }
+
+
+def settle_rank(n: SourceNode) -> None:
+    """Where inference has lost the input's rank, the scales or the sizes tell it."""
+    x, scales, sizes, _ = stated_resize(n)
+    told = sizes or scales
+    if (
+        x.source.shape is None
+        and "axes" not in n.attrs
+        and holds(lambda: dims.is_static(told.size))
+    ):
+        x.source.shape = dims.to_ir([None] * told.size, x.source.name)
+
+
+def _lengths(length: Any, near: float) -> list[int]:
+    """For an open one, also lengths around one that is `near` what the node is made for."""
+    if dims.is_static(length):
+        return [length]
+    middle = max(int(min(near, _LONGEST)), 2)
+    return [*_LENGTHS, middle - 1, middle, 2 * middle]
 
 
 def import_resize(n: SourceNode, chip: Chip) -> Any:
@@ -77,12 +98,13 @@ def _axes(x: Tensor, scales: Any, sizes: Any) -> Iterator[tuple[int, int, Any, n
             axis < 2 and not (is_known or (sizes and dims.differ(wanted, length)))
         ):
             continue
-        for tried in [length] if dims.is_static(length) else _LENGTHS:
-            if sizes:
-                for count in [wanted] if dims.is_static(wanted) else _SIZES:
+        if sizes:
+            for count in [wanted] if dims.is_static(wanted) else _SIZES:
+                for tried in _lengths(length, count if dims.is_static(wanted) else 4):
                     yield axis, tried, count, np.float32(count) / np.float32(max(tried, 1))
-            else:
-                for scale in map(np.float32, [scales.value[axis]] if is_known else _SCALES):
+        else:
+            for scale in map(np.float32, [scales.value[axis]] if is_known else _SCALES):
+                for tried in _lengths(length, 4 / max(float(scale), 1 / _LONGEST)):
                     yield axis, tried, int(np.float32(tried) * scale), scale
 
 
