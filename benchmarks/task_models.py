@@ -54,7 +54,7 @@ def export(path, model, samples, *outputs, open_axis=None):
         tuple(map(torch.from_numpy, samples[0].values())),
         path.with_suffix(".onnx"),
         input_names=names,
-        output_names=outputs,
+        output_names=list(outputs),
         dynamic_axes={name: {open_axis: "length"} for name in names if open_axis},
         opset_version=17,
         dynamo=False,

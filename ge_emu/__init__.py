@@ -9,9 +9,12 @@ from ge_emu.base.privacy import silence_onnxruntime as _silence_onnxruntime
 if TYPE_CHECKING:
     from ge_emu import backend, builder, conformance, extend, models, training
     from ge_emu.analysis.compare import compare
-    from ge_emu.analysis.metrics import Metrics
-    from ge_emu.analysis.result import Comparison, RangeEvent, Row
-    from ge_emu.analysis.tune import Tuning, tune
+    from ge_emu.analysis.gate import Gate, assert_passes, gate
+    from ge_emu.analysis.layers.rows import RangeEvent, Row
+    from ge_emu.analysis.result import Comparison
+    from ge_emu.analysis.tuning.tune import Tuning, tune
+    from ge_emu.analysis.verdict.checks import Check
+    from ge_emu.analysis.verdict.metrics import Metrics
     from ge_emu.ascend_files.reg_op import OpSignature, parse_reg_op
     from ge_emu.base.findings import Finding, NearMiss
     from ge_emu.compiler.chip_view.kernels import Group, Kernel, StoredTensor
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from ge_emu.compiler.verdict import Findings
     from ge_emu.options import Options
     from ge_emu.runtime.library import library_path
+    from ge_emu.runtime.pictures import Pictures
     from ge_emu.runtime.session import Session
     from ge_emu.runtime.single_op import run_op
 
@@ -30,9 +34,12 @@ _silence_onnxruntime()
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "analysis.compare": ["compare"],
-    "analysis.metrics": ["Metrics"],
-    "analysis.result": ["Comparison", "RangeEvent", "Row"],
-    "analysis.tune": ["Tuning", "tune"],
+    "analysis.gate": ["Gate", "assert_passes", "gate"],
+    "analysis.layers.rows": ["RangeEvent", "Row"],
+    "analysis.result": ["Comparison"],
+    "analysis.tuning.tune": ["Tuning", "tune"],
+    "analysis.verdict.checks": ["Check"],
+    "analysis.verdict.metrics": ["Metrics"],
     "ascend_files.reg_op": ["OpSignature", "parse_reg_op"],
     "base.findings": ["Finding", "NearMiss"],
     "compiler.chip_view.kernels": ["Group", "Kernel", "StoredTensor"],
@@ -42,6 +49,7 @@ _HOMES = {
     "compiler.verdict": ["Findings"],
     "options": ["Options"],
     "runtime.library": ["library_path"],
+    "runtime.pictures": ["Pictures"],
     "runtime.session": ["Session"],
     "runtime.single_op": ["run_op"],
 }

@@ -22,7 +22,7 @@ function(add_kernels instruction_set)
     cube/conv_group.cc cube/depthwise.cc cube/direct.cc cube/gemm.cc cube/matmul.cc
     cube/sparse.cc cube/up_conv.cc cube/winograd.cc
     transdata/concat.cc transdata/resize.cc transdata/transdata.cc
-    vector/elementwise.cc vector/pool.cc vector/program.cc vector/reduce.cc)
+    vector/elementwise.cc vector/metrics.cc vector/pool.cc vector/program.cc vector/reduce.cc)
   target_compile_options(ge_emu_${instruction_set} PRIVATE -ffp-contract=fast ${ARGN})
 endfunction()
 

@@ -200,7 +200,7 @@ def plan_host_formats(graph: ir.Graph, context: Context) -> ir.Graph:
     return graph
 
 
-def plan_host_kernels(graph: ir.Graph, context: Context) -> ir.Graph:
-    copy = plain_copy(graph)
-    _run(HOST_PASSES, copy, context)
-    return copy
+def fuse_for_host(graph: ir.Graph, context: Context) -> ir.Graph:
+    """A plain graph, in place."""
+    _run(HOST_PASSES, graph, context)
+    return graph

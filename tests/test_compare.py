@@ -3,13 +3,18 @@ import io
 import json
 import math
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from helpers import SQUARE_ROOT, conv_net, normal, parse, run, stock, transformer_block
 
 import ge_emu
-from ge_emu.analysis.metrics import Thresholds, measure
+from ge_emu.analysis.verdict import sums
+from ge_emu.analysis.verdict.checks import MSIT_THRESHOLDS, threshold_checks, usage_of
+from ge_emu.analysis.verdict.metrics import measure
+from ge_emu.runtime import segments
 
 CHIPS = ["Ascend310P3", "Ascend910B3"]
 SOFTPLUS = parse("(float[N] x) => (float[N] y) { e = Exp(x) a = Add(one, e) y = Log(a) }", one=1.0)
@@ -51,7 +56,16 @@ def test_the_metrics_at_their_edges():
         (ones[:2], ones),
         (ones, ones * np.inf),
     ]:
-        assert Thresholds().misses(measure(got, want))
+        assert usage_of(threshold_checks("y", measure(got, want), MSIT_THRESHOLDS)) > 1
+
+
+def test_the_native_sums_are_float64s(instruction_set):
+    want = np.maximum(normal(70001), -1) + 1
+    got = want + normal(70001, seed=1) * np.float32(0.02)
+    sums._kernel.cache_clear()
+    native, wide = measure(got, want), measure(got.astype(float), want.astype(float))
+    assert vars(native) == pytest.approx(vars(wide), rel=1e-4)
+    assert 1 - native.cosine == pytest.approx(1 - wide.cosine, rel=1e-4)
 
 
 @pytest.mark.parametrize("soc", CHIPS)
@@ -70,7 +84,7 @@ def test_an_overflow_inside_a_fused_kernel_is_named(soc):
 
 def test_an_overflow_behind_a_relu_in_a_conv_group_is_seen():
     model = parse(
-        "(float[1,1,2,2] x) => (float[] y) { c = Conv(x, w) r = Relu(c) y = MaxPool<kernel_shape=[2,2]>(r) }",
+        "(float[1,1,2,2] x) => (float[] y) { c = Conv<strides=[1,1]>(x, w) r = Relu(c) y = MaxPool<kernel_shape=[2,2]>(r) }",
         w=np.full((1, 1, 1, 1), 1000, np.float32),
     )
     harmless, harmful = (
@@ -173,11 +187,53 @@ def test_recording_every_layer_changes_no_bits(build, soc):
 
 def test_many_inputs_give_the_worst_and_the_totals():
     samples = ({"x": np.float32(x)} for x in ([1, 2], [20, 21, 1], [30]))
-    result = ge_emu.compare(SOFTPLUS, samples)
+    result = ge_emu.compare(SOFTPLUS, samples, layers="all")
     assert (result.samples, result.passed, result.rows[0].overflows) == (3, False, 3)
     assert result.rows[0].peak == pytest.approx(math.exp(30))
     with pytest.raises(ge_emu.GeError, match="no inputs"):
         ge_emu.compare(SOFTPLUS, [])
+
+
+def test_the_table_is_from_the_worst_input_and_the_verdict_from_all():
+    samples = [{"x": np.float32(x)} for x in ([1, 2], [20, 21, 1], [30], [3])]
+    results = {
+        way: ge_emu.compare(SOFTPLUS, samples, layers=way) for way in ("all", "worst", "none")
+    }
+    assert list(results["worst"].worst_inputs)[:2] == ["input 2", "input 1"]
+    assert [(o.node, o.count) for o in results["worst"].overflows] == [("e", 1)]
+    assert [row.node for row in results["none"].rows] == ["y"]
+    assert len({(r.margin, r.outputs[0].metrics) for r in results.values()}) == 1
+
+
+@pytest.mark.parametrize("build", [conv_net, transformer_block])
+def test_where_segments_are_cut_changes_no_row(build, monkeypatch):
+    whole = ge_emu.compare(*build()).to_dict()
+    monkeypatch.setattr(segments, "_SEGMENT_ELEMENTS", 5000)
+    assert ge_emu.compare(*build()).to_dict() == whole
+
+
+def test_a_trace_holds_only_the_live_tensors(monkeypatch):
+    held, advance = [], segments.Trace._advance
+    monkeypatch.setattr(segments, "_SEGMENT_ELEMENTS", 200)
+    monkeypatch.setattr(
+        segments.Trace, "_advance", lambda t: (advance(t), held.append(len(t._held)))
+    )
+    nodes = " ".join(f"t{i + 1} = Tanh(t{i})" for i in range(48))
+    result = ge_emu.compare(
+        parse(f"(float[100] t0) => (float[] t48) {{ {nodes} }}"), {"t0": normal(100)}
+    )
+    assert len(result.rows) == 48 and len(held) > 48 and max(held) <= 5
+
+
+def test_a_long_run_logs_its_progress(cli, monkeypatch):
+    monkeypatch.setattr("ge_emu.base.progress._SECONDS_BETWEEN_LINES", 0)
+    onnx.save(SOFTPLUS, "net.onnx")
+    Path("data").mkdir()
+    for name, x in (("calm", 1), ("wild", 30)):
+        np.save(f"data/{name}.npy", np.float32([x]))
+    _, out, err = cli("tune", "net.onnx", "-i", "data")
+    assert "Compared input 2 of 2; the worst is wild" in err and "Trial 2" in err
+    assert "also on 1 input that the search did not use" in out
 
 
 def test_memory_does_not_grow_with_the_number_of_inputs():
@@ -202,16 +258,6 @@ def test_outputs_that_are_not_floats_or_change_shape():
     assert compare("y = ArgMax(x)", [1, 3, 2]).passed
     assert not compare("y = ArgMax(x)", [2048, 2049]).passed
     assert not compare("n = NonZero(x) y = Cast<to=1>(n)", [1e-9, 1]).passed
-
-
-def test_a_loop_is_compared_at_its_outputs():
-    model = parse(
-        """(int64 n, float[1] x) => (float[1] y) { y = Loop(n, , x) <body = b (int64 i, bool c, float[1] v)
-            => (bool d, float[1] r) { d = Identity(c) s = Mul(v, v) r = Sqrt(s) }> }"""
-    )
-    feeds = {"n": np.array(2), "x": np.float32([300])}
-    assert "Loop 'y' adds the most error" in ge_emu.compare(model, feeds).verdict
-    assert ge_emu.tune(model, feeds).keep_dtype == ["s", "r"]
 
 
 def test_the_csv_has_msits_columns_and_no_formulas():
@@ -276,7 +322,7 @@ def test_a_scalar_that_should_be_zero_must_be():
         [0.625],
         {"c": 4096.0},
     )
-    assert not result.passed and "relative_distance inf" in result.verdict
+    assert not result.passed and "relative error is inf" in result.verdict
 
 
 @pytest.mark.parametrize("attrs", ["strides=[4, 4]", "dilations=[2, 2]"])

@@ -8,10 +8,10 @@ from helpers import normal
 
 import ge_emu
 from ge_emu import GeError, conformance
+from ge_emu.base import junit
 from ge_emu.conformance import assert_conforms, catalogue, check_files, check_op, run_case
 from ge_emu.conformance.case import read_case
 from ge_emu.conformance.generate import generate
-from ge_emu.conformance.junit import junit_xml
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.extend import Input, Op, Output
 from ge_emu.op_defs import arithmetic, conv, pool, unary
@@ -256,7 +256,7 @@ def test_msopst_inputs_that_are_named_out_of_order(tmp_path):
 
 
 def test_junit_has_the_counts_that_jenkins_requires():
-    (suite,) = ElementTree.fromstring(junit_xml(conformance.check_op("Abs", 1)))
+    (suite,) = ElementTree.fromstring(junit.junit_xml([junit.Case("Abs", "0", None)]))
     assert suite.attrib == {"name": "Abs", "tests": "1", "failures": "0", "errors": "0"}
 
 

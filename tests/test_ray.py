@@ -5,8 +5,10 @@ import time
 import numpy as np
 import pytest
 import ray
+from helpers import normal, parse
 from problems import PROBLEMS, excess
 
+import ge_emu
 from ge_emu import GeError
 from ge_emu.base import workers
 from ge_emu.training import CountFilterEntry, EmbeddingTable
@@ -66,6 +68,24 @@ def test_four_partitions_go_on_when_one_is_killed(name, kill):
     assert len(kill.actors) == 5
     assert abs(excess(name, model)) < 1e-4
     assert model.coef_.tobytes() == make(partitions=4).fit(*data).coef_.tobytes()
+
+
+def test_compare_gives_one_processs_result_though_a_worker_is_killed(kill):
+    model = parse("(float[2,9] x) => (float[] y) { e = Exp(x) a = Add(e, e) y = Log(a) }")
+
+    def samples(on_the_way):
+        for seed in range(7):
+            yield {"x": normal(2, 9, seed=seed) * seed * 2}
+            if seed == 3:
+                on_the_way()
+
+    options = {"task": "classify", "layers": "all"}
+    shared = ge_emu.compare(model, samples(lambda: kill(1)), ray=True, **options)
+    assert len(kill.actors) > len({id(actor) for actor in kill.actors}) >= 2
+    assert (
+        shared.overflows
+        and shared.to_dict() == ge_emu.compare(model, samples(list), **options).to_dict()
+    )
 
 
 def test_a_sharded_table_has_the_same_rows_though_shards_are_killed(kill, monkeypatch):

@@ -1,11 +1,24 @@
+import itertools
 import shlex
 
 import numpy as np
 import onnx
 import pytest
-from helpers import SQUARE_ROOT, assert_close, conv_net, normal, parse, run, stock
+from helpers import (
+    SQUARE_ROOT,
+    assert_close,
+    assert_same_bits,
+    conv_net,
+    normal,
+    parse,
+    run,
+    stock,
+    transformer_block,
+)
 
 import ge_emu
+from ge_emu.analysis.tuning import chunks
+from ge_emu.analysis.under_test import ModelUnderTest
 
 RMS_NORM = parse(
     """(float[N,32] x) => (float[N,32] y) { h = MatMul(x, w) square = Pow(h, two) mean = ReduceMean<axes=[-1]>(square)
@@ -115,3 +128,72 @@ def test_a_list_that_was_read_as_lines_is_enough_as_it_is():
     tuning = ge_emu.tune(model, feeds, keep_dtype=["square\r\n", "\n", "y\n"])
     assert tuning.to_dict()["keep_dtype"] == ["square", "y"]
     assert "list that was given" in tuning.verdict
+
+
+def layers(count):
+    """Only the later norms overflow."""
+    block = """h{0} = Mul(x{0}, k) s{0} = Pow(h{0}, two) m{0} = ReduceMean<axes=[-1]>(s{0}) r{0} = Sqrt(m{0})
+        n{0} = Div(h{0}, r{0}) t{0} = Tanh(n{0}) x{1} = Add(h{0}, t{0})"""
+    nodes = " ".join(block.format(i, i + 1) for i in range(count))
+    return parse(f"(float[N,32] x0) => (float[] t{count - 1}) {{ {nodes} }}", k=2.0, two=2.0)
+
+
+def test_norms_of_one_form_are_tried_together_and_then_apart():
+    result = ge_emu.tune(layers(12), {"x0": normal(4, 32)})
+    assert result.passed and result.trials < 25 and result.overflows == []
+    assert {name[0] for name in result.keep_dtype} == {"s", "m", "r"}
+    assert {"s11", "m11", "r11"} <= set(result.keep_dtype) and "s1" not in result.keep_dtype
+
+
+@pytest.mark.parametrize("build", [conv_net, transformer_block])
+def test_a_trial_gives_the_bits_of_a_compile_and_redoes_only_what_changes(build, monkeypatch):
+    monkeypatch.setattr(chunks, "_LEAST_NODES", 3)
+    model, feeds = build()
+    tested = ModelUnderTest(model, {})
+    trials, names = chunks.Chunks(tested), sorted(tested.keepable)
+    for kept in (names[::2], names[1::3], []):
+        got, want = trials.run(0, feeds, frozenset(kept)), run(model, feeds, keep_dtype=kept)
+        assert_same_bits({name: got[name] for name in want}, want)
+    before = trials.work
+    trials.run(0, feeds, frozenset([[n.name for n in model.graph.node if n.name in names][-1]]))
+    assert 0 < trials.work - before < len(tested.fused.graph) / 3
+
+
+def test_an_input_that_fails_the_check_joins_the_search():
+    model = parse(
+        "(float[N] a, float[N] b) => (float[] y, float[] z) { s = Mul(a, a) y = Sqrt(s) e = Exp(b) z = Log(e) }"
+    )
+    feeds = [{"a": np.float32([a]), "b": np.float32([b])} for a, b in ((900, 1), (1, 15), (2, 2))]
+    result = ge_emu.tune(model, feeds)
+    assert (result.passed, result.keep_dtype, result.held_out) == (True, ["s", "y", "e", "z"], 1)
+
+
+def test_it_says_what_still_overflows():
+    model = parse(
+        "(float[2,2] x) => (float[] y, float[] z) { s = Mul(x, x) y = Sqrt(s) m = MatMul(x, w) z = Sqrt(m) }",
+        w=np.eye(2, dtype=np.float32) * 166,
+    )
+    result = ge_emu.tune(model, LARGE)
+    assert (
+        result.passed
+        and "still overflows, and moves the outputs: BatchMatMulV2 'm'" in result.verdict
+    )
+
+
+def test_a_search_that_is_cut_short_gives_its_best_set(monkeypatch):
+    model, feeds = layers(12), {"x0": normal(4, 32)}
+    result = ge_emu.tune(model, feeds, time_budget=0)
+    assert (result.passed, result.stopped, result.keep_dtype) == (False, "time", [])
+    real, calls = chunks.Chunks.run, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(chunks.Chunks, "run", interrupted)
+    result = ge_emu.tune(model, feeds)
+    assert (result.passed, result.stopped) == (
+        True,
+        "interrupt",
+    ) and "interrupted" in result.verdict

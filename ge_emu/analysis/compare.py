@@ -1,174 +1,163 @@
-"""Compare a chip's results with the source model's, layer by layer."""
+"""Compare a chip's results with the source model's, over any number of inputs."""
 
+import heapq
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
-import numpy as np
-
-from ge_emu.analysis.harm import NOTICEABLE, Damage, HarmTest
-from ge_emu.analysis.isolator import Isolator
-from ge_emu.analysis.metrics import Thresholds, measure, relative_distance
-from ge_emu.analysis.probe import Reading, Recorder, Site
-from ge_emu.analysis.result import RESCALE, TUNE, WIDEN, Comparison, RangeEvent, Row
-from ge_emu.analysis.under_test import ModelUnderTest
-from ge_emu.base.errors import GeError
+from ge_emu.analysis.examiner import Exam, Examiner, on_ray
+from ge_emu.analysis.layers.rows import Row
+from ge_emu.analysis.layers.study import Layers
+from ge_emu.analysis.result import NOTHING_COMPARED, Comparison
+from ge_emu.analysis.tasks import TaskSpec
+from ge_emu.analysis.under_test import AnyFeeds, ModelUnderTest
+from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
+from ge_emu.analysis.verdict.sums import using_threads
+from ge_emu.base.errors import unknown_name
 from ge_emu.base.findings import Finding, departures
+from ge_emu.base.progress import Progress, of_total
 from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
 from ge_emu.options import Options
-from ge_emu.runtime.feeds import Feeds
+from ge_emu.runtime.feeds import Feeds, Sample
+
+LAYERS = ("worst", "all", "none")
+_WORST_INPUTS = 5
+_NO_ERROR = 1e-3
 
 
 def compare(
     model: Source,
-    feeds: Feeds | Iterable[Feeds],
+    feeds: AnyFeeds = None,
     *,
-    thresholds: Mapping[str, float] | None = None,
+    task: TaskSpec = None,
+    task_options: Mapping[str, Any] | None = None,
+    labels: Any = None,
+    thresholds: Thresholds | None = None,
+    layers: str = "worst",
+    ray: bool | str | None = None,
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
     """Run the model on a chip and in fp32, on one dict of inputs or on each of many."""
+    criteria = Criteria.of(thresholds, task, task_options, labels)
     tested = ModelUnderTest(model, options, threads)
     warn(tested.findings)
-    return compare_model(tested, feeds, Thresholds.of(thresholds))
+    return compare_model(tested, tested.inputs(feeds), criteria, layers, ray)
 
 
 def compare_model(
-    tested: ModelUnderTest, feeds: Feeds | Iterable[Feeds], thresholds: Thresholds
+    tested: ModelUnderTest,
+    inputs: Iterable[Feeds],
+    criteria: Criteria,
+    layers: str = "worst",
+    ray: bool | str | None = None,
 ) -> Comparison:
-    study = _Study(tested, thresholds)
-    samples = sum(map(study.add, tested.samples(feeds)))
-    sites = study.recorder.sites
-    return Comparison(
-        tested.compiled.soc,
-        tested.compiled.precision_mode,
-        study.reference.name,
-        samples,
-        thresholds,
-        [study.rows[site] for site in sites if site in study.rows],
-        [study.overflows[site] for site in sites if site in study.overflows],
-        [study.underflows[site] for site in sites if site in study.underflows],
-        study.recorder.failure,
-        tested.findings,
-        study.harmful_departures(),
-    )
+    if layers not in LAYERS:
+        raise unknown_name("choice of layers", layers, LAYERS)
+    survey = Survey(tested, inputs, criteria, layers == "all", ray)
+    return survey.studied() if layers == "worst" else survey.comparison(layers)
 
 
-def _larger(a: float, b: float) -> float:
-    return float(np.fmax(float(a), float(b)))
+class Survey:
+    """Runs every input. It keeps their totals and the worst of them, so memory does not grow."""
 
-
-def _count(mask: np.ndarray | None) -> int:
-    return 0 if mask is None else int(np.count_nonzero(mask))
-
-
-class _Study:
-    """Keeps only running totals, so memory does not grow with the number of inputs."""
-
-    def __init__(self, tested: ModelUnderTest, thresholds: Thresholds) -> None:
-        self.tested, self.thresholds = tested, thresholds
-        self.recorder = Recorder(tested)
-        tensors = {site.tensor for site in self.recorder.sites if site.tensor}
-        self.reference, self.isolator = tested.reference(tensors), Isolator(tested, tensors)
-        self.rows: dict[Site, Row] = {}
-        self.overflows: dict[Site, RangeEvent] = {}
-        self.underflows: dict[Site, RangeEvent] = {}
-        self._keepable, self._narrow_in_source = tested.keepable(), tested.narrow_in_source()
-        self._harm: HarmTest | None = None
-        self._departures = departures(tested.findings)
-        self._fails_in_fp32 = False
-
-    def add(self, feeds: Mapping[str, Any]) -> int:
-        reference = self.reference.run(feeds)
-        isolated = {
-            tensor: relative_distance(result, reference[tensor])
-            for tensor, result in self.isolator.run(feeds, reference).items()
-        }
-        overflowed: dict[Site, Damage] = {}
-        underflowed: dict[Site, Damage] = {}
-        fails = False
-        for site, reading in self.recorder.run(feeds):
-            if site.tensor is not None:
-                want, added = reference[site.tensor], isolated.get(site.tensor, np.nan)
-                misses = self._note_row(site, reading, want, added)
-                fails = fails or (site.is_output and bool(misses))
-            if reading.overflowed is not None:
-                event = self.overflows.setdefault(site, self._event(site, 0, reading.peak))
-                event.count += _count(reading.overflowed)
-                event.peak = _larger(event.peak, reading.peak)
-                if not event.harmful:
-                    overflowed[site] = reading.overflowed, reading.got
-            if reading.underflowed is not None:
-                underflowed[site] = reading.underflowed, 0
-
-        if (fails or self.recorder.failure) and self._departures and not self._fails_in_fp32:
-            self._fails_in_fp32 = self._misses_in_fp32(feeds, reference)
-        if overflowed:
-            if self._harm is None or not self._harm.covers(list(overflowed)):
-                self._harm = HarmTest(self.tested, list(self.overflows))
-            for site in self._harm.harmful(feeds, overflowed):
-                self.overflows[site].harmful = True
-        # Nearly every layer has a few underflows, so they are tested only as a last resort.
-        explained = self._fails_in_fp32 or any(
-            e.harmful and np.isfinite(e.peak) for e in self.overflows.values()
+    def __init__(
+        self,
+        tested: ModelUnderTest,
+        inputs: Iterable[Feeds],
+        criteria: Criteria,
+        every_layer: bool = False,
+        ray: bool | str | None = None,
+    ) -> None:
+        criteria.check_names([spec.name for spec in tested.compiled.outputs])
+        self.tested, self.criteria, self.total = tested, criteria, Exam()
+        self.examiner = Examiner(tested, criteria, every_layer)
+        self.count, self.is_made_up, progress = 0, False, Progress()
+        # By rank, and then the earlier input first.
+        self._ranked: list[tuple[tuple[float, float], int, str]] = []
+        samples = tested.samples(inputs)
+        exams = (
+            on_ray(tested, criteria, every_layer, samples, ray)
+            if ray
+            else ((sample, self.examiner.examine(n, sample)) for n, sample in enumerate(samples))
         )
-        if (fails or self.recorder.failure) and underflowed and not (explained or self.underflows):
-            for site in HarmTest(self.tested, list(underflowed)).harmful(feeds, underflowed):
-                self.underflows[site] = self._event(site, _count(underflowed[site][0]), 0.0, True)
-        return 1
+        with using_threads(tested.threads):
+            for sample, exam in exams:
+                self._add(sample, exam)
+                worst = self._ranked[0][2]
+                progress(f"Compared input {of_total(self.count, inputs)}; the worst is {worst}")
+        if criteria.task:
+            criteria.task.check_count(self.count)
 
-    def _misses_in_fp32(self, feeds: Mapping[str, Any], reference: Mapping[str, Any]) -> bool:
-        self._harm = self._harm or HarmTest(self.tested, [])
-        try:
-            outputs = self._harm.exact(feeds).items()
-        except GeError:  # a departure changed a shape or an index
-            return True
-        return any(self.thresholds.misses(measure(got, reference[name])) for name, got in outputs)
+    def _add(self, sample: Sample, exam: Exam) -> None:
+        entry = exam.rank(self.criteria), -self.count, sample.name
+        if not self._ranked or entry > self._ranked[0]:
+            step, feeds = exam.task.parting or (0, sample)
+            self.worst_place = self.count, step
+            self.worst_sample, self._worst_exam = sample.having(feeds).copied(), exam
+        self._ranked = heapq.nlargest(_WORST_INPUTS, [*self._ranked, entry])
+        self.total.merge(exam)
+        self.count, self.is_made_up = self.count + 1, self.is_made_up or sample.is_made_up
 
-    def harmful_departures(self) -> list[Finding]:
-        """If the model fails with no rounding at all: those that may add more than rounding."""
-        quiet = {row.node for row in self.rows.values() if row.isolated_error <= NOTICEABLE}
-        quiet -= {row.node for row in self.rows.values() if row.isolated_error > NOTICEABLE}
-        return [f for f in self._departures if f.node not in quiet] if self._fails_in_fp32 else []
+    def studied(self, with_rows: bool = True) -> Comparison:
+        """With the layers of the worst input, or only with what overflows there."""
+        if not self.total.layers.rows:
+            self.examiner.rest()
+            with using_threads(self.tested.threads):
+                self.total.layers = self.examiner.study(
+                    self.worst_sample, self._worst_exam, with_rows
+                )
+            self.examiner.rest()
+        return self.comparison("worst")
 
-    def _note_row(self, site: Site, reading: Reading, want: Any, isolated: float) -> list[str]:
-        metrics, peak = measure(reading.got, want), reading.peak
-        is_tensor = isinstance(want, np.ndarray)
-        if is_tensor and want.dtype in FLOATS:
-            peak = _larger(peak, np.abs(want).max(initial=0, where=np.isfinite(want)))
-        row = Row(
-            site.node,
-            site.origin,
-            site.op_type,
-            site.tensor or "",
-            str(site.dtype or "sequence"),
-            str(want.dtype) if is_tensor else "sequence",
-            reading.got.shape if is_tensor else (),
-            site.is_output,
-            metrics,
-            self.thresholds.misses(metrics),
-            metrics.relative_distance
-            if metrics.relative_distance > 0
-            else relative_distance(reading.got, want),
-            isolated,
-            peak,
-            _count(reading.overflowed),
-            _count(reading.underflowed),
+    def comparison(self, layers: str = "none") -> Comparison:
+        total, tested, task = self.total, self.tested, self.criteria.task
+        closeness, outputs = total.tensors.closeness, [s.name for s in tested.compiled.outputs]
+        failure = total.failure
+        checks = total.checks(self.criteria)
+        if not failure and task and not total.task.sums.get("count"):
+            failure = f"{NOTHING_COMPARED}: the task {task.name} finds nothing on either side"
+        elif (
+            not failure
+            and all(c.passed for c in checks)
+            and not any(own.compared for own in closeness.values())
+        ):
+            failure = f"{NOTHING_COMPARED}: the source model's outputs are empty, or not finite"
+        return Comparison(
+            tested.compiled.soc,
+            tested.compiled.precision_mode,
+            total.reference,
+            self.count,
+            self.is_made_up,
+            checks,
+            task.figures(total.task) if task else None,
+            {name: rank[0] for rank, _, name in self._ranked},
+            layers,
+            _rows(total.layers, total.outputs),
+            list(total.layers.overflows.values()),
+            list(total.layers.underflows.values()),
+            failure,
+            tested.findings,
+            _harmful_departures(total.layers, tested.findings),
+            [name for name in outputs if name in closeness and closeness[name].not_finite],
+            total.aipp_error,
         )
-        if earlier := self.rows.get(site):
-            if self.thresholds.usage(earlier.metrics) >= self.thresholds.usage(metrics):
-                row.metrics, row.misses, row.shape = earlier.metrics, earlier.misses, earlier.shape
-            row.error, row.peak = _larger(row.error, earlier.error), _larger(row.peak, earlier.peak)
-            row.isolated_error = _larger(row.isolated_error, earlier.isolated_error)
-            row.overflows += earlier.overflows
-            row.underflows += earlier.underflows
-        self.rows[site] = row
-        return self.thresholds.misses(metrics)
 
-    def _event(self, site: Site, count: int, peak: float, harmful: bool = False) -> RangeEvent:
-        can_keep = site.node in self._keepable or not is_among(site.dtype, HALVES)
-        remedy = WIDEN if site.node in self._narrow_in_source else TUNE if can_keep else RESCALE
-        return RangeEvent(
-            site.node, site.op_type, site.role, str(site.dtype), count, peak, harmful, remedy
-        )
+
+def _rows(layers: Layers, outputs: Mapping[str, Row]) -> list[Row]:
+    """An output's figures are the worst over all inputs, whichever the table is from."""
+    rows = dict(layers.rows)
+    for name, worst in outputs.items():
+        figures = {"metrics": worst.metrics, "misses": worst.misses, "error": worst.error}
+        rows[name] = replace(rows.get(name, worst), **figures, shape=worst.shape, is_output=True)  # type: ignore[arg-type]
+    return list(rows.values())
+
+
+def _harmful_departures(layers: Layers, findings: Iterable[Finding]) -> list[Finding]:
+    """If the model fails with no rounding at all: those that may add more than rounding."""
+    added = [(row.node, row.isolated_error) for row in layers.rows.values()]
+    quiet = {node for node, error in added if error <= _NO_ERROR}
+    quiet -= {node for node, error in added if error > _NO_ERROR or math.isnan(error)}
+    return [f for f in departures(findings) if f.node not in quiet] if layers.fails_in_fp32 else []

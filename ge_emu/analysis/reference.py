@@ -3,8 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from ge_emu.analysis import noise
+from ge_emu.analysis.runnable import Run, Runnable, Tracer, tagged
 from ge_emu.base.errors import GeError
 from ge_emu.chips.catalogue import IDEAL
 from ge_emu.dialect.emitter import host_value
@@ -13,15 +16,14 @@ from ge_emu.dialect.op import find_op
 from ge_emu.dialect.source import is_huawei_op
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.dtypes import BFLOAT16, is_among
-from ge_emu.graph.tensor import dtype_of, holds
+from ge_emu.graph.tensor import Tensor, dtype_of, holds
 from ge_emu.op_defs.aipp import Aipp
 from ge_emu.op_defs.conv import Conv
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
-from ge_emu.runtime import bridge
+from ge_emu.runtime.bridge import Kernels
 from ge_emu.runtime.feeds import Feeds
-from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend, OrtModel
 
 
 def _misleads_onnxruntime(graph: ir.Graph) -> bool:
@@ -54,42 +56,49 @@ def _with_exact_sigmoids(model: ir.Model) -> ir.Model:
     return model
 
 
-def _with_numpy_kernels(model: ir.Model, imported: ir.Graph) -> list[OpNode]:
-    """Have Huawei's own ops call their references. Gives what must live as long as the model."""
-    by_name, kernels = {node.name: node for node in graphs.all_nodes(imported)}, []
-    for node in list(filter(is_huawei_op, model.graph.all_nodes())):
-        if node.name not in by_name:  # in a branch that is never taken
+def _with_python_kernels(model: ir.Model, imported: ir.Graph) -> Kernels:
+    """Have Huawei's own ops call their references, and random ops draw what the chip's do."""
+    by_name, kernels = {node.name: node for node in graphs.all_nodes(imported)}, Kernels()
+    for node in [n for n in model.graph.all_nodes() if is_huawei_op(n) or noise.is_random(n)]:
+        if (typed := by_name.get(node.name)) is None:  # in a branch that is never taken
             continue
-        kernels.append(kernel := OpNode(by_name[node.name]))
-        results = [
-            host_value(v, f"{node.name}:ge_emu{i}") for i, v in enumerate(kernel.node.outputs)
+        handle = kernels.add(
+            OpNode(typed)
+            if is_huawei_op(node)
+            else noise.repeatable(typed, Tensor(typed.outputs[0]).dtype)
+        )
+        results = [host_value(v, f"{node.name}:ge_emu{i}") for i, v in enumerate(typed.outputs)]
+        reads = graphs.present_inputs(node) or [
+            edits.add_constant(model.graph, np.zeros(()), f"{node.name}:ge_emu")
         ]
-        attrs, reads = {"handle": bridge.register(kernel)}, graphs.present_inputs(node)
+        attrs = {"handle": handle}
         node.prepend(ir.node("HostPython", reads, attrs, domain=graphs.DOMAIN, outputs=results))
-        for result, typed, old in zip(results, kernel.node.outputs, node.outputs):
+        for result, like, old in zip(results, typed.outputs, node.outputs):
             new = ir.Value(name=old.name or f"{result.name}:unused")
-            node.prepend(ir.node("Cast", [result], {"to": typed.dtype}, outputs=[new]))
+            node.prepend(ir.node("Cast", [result], {"to": like.dtype}, outputs=[new]))
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         edits.remove(node)
         model.opset_imports[graphs.DOMAIN] = 1
     return kernels
 
 
-def _stock(model: ir.Model, tensors: Collection[str], threads: int | None) -> OrtModel | None:
-    """None if onnxruntime refuses it, as for a user's op or a newer opset."""
-    model.ir_version, graph = standard.IR_VERSION, model.graph
-    edits.expose(graph, (v for node in graph for v in node.outputs if v.name in tensors))
-    try:
-        return OrtModel(_with_exact_sigmoids(model), threads)
-    except GeError:
-        return None
+def _without_aipp(imported: ir.Graph, inputs: Collection[str]) -> ir.Graph:
+    """These inputs are again what the source model takes."""
+    graph = imported.clone()
+    for place, image in enumerate(graph.inputs):
+        for aipp in image.consumers() if image.name in inputs else ():
+            (result,) = aipp.outputs
+            graph.inputs[place] = ir.Value(name=image.name, type=result.type, shape=result.shape)
+            result.replace_all_uses_with(graph.inputs[place])
+            edits.remove(aipp)
+    return graph
 
 
 class Reference:
-    """Gives the model's outputs and these source tensors.
+    """The source model in stock onnxruntime if that can run it, and else `imported`, op by op.
 
-    It is the source model in stock onnxruntime if that can run it, and else the `imported` graph,
-    op by op. `narrowed` are the inputs that an option has the user feed in fp16.
+    `run` gives the outputs and these `tensors`. It is fed the inputs in `past_aipp` as the source
+    model takes them.
     """
 
     def __init__(
@@ -97,32 +106,51 @@ class Reference:
         source: ir.Model,
         imported: ir.Graph,
         tensors: Collection[str],
-        narrowed: Collection[str],
+        past_aipp: Collection[str],
         threads: int | None,
     ) -> None:
-        self._dtypes = {v.name or "": dtype_of(v) for v in imported.inputs if v.name in narrowed}
-        self._aliases: dict[str, str] = {}
-        self._kernels = _with_numpy_kernels(source := source.clone(), imported)
-        stock = None if _misleads_onnxruntime(imported) else _stock(source, tensors, threads)
-        self._model = stock or self._op_by_op(imported.clone(), tensors, threads)
-        self.name = f"the source model {'in onnxruntime' if stock else 'on ideal'}"
-        self.name += ", with numpy kernels for Huawei's ops" * bool(stock and self._kernels)
+        self._source, self._threads = source, threads
+        self._imported = _without_aipp(imported, past_aipp) if past_aipp else imported
+        self._is_stock, self._tensors = not _misleads_onnxruntime(self._imported), tensors
+        self._run: Run | None = None
+        try:
+            self._start()
+        except GeError:  # as for a user's op, or a newer opset
+            if not self._is_stock:
+                raise
+            self._is_stock = False
+            self._start()
+        self.name = f"the source model {'in onnxruntime' if self._is_stock else 'on ideal'}"
+        if self._is_stock and any(map(is_huawei_op, source.graph.all_nodes())):
+            self.name += ", with numpy kernels for Huawei's ops"
 
-    def _op_by_op(
-        self, graph: ir.Graph, tensors: Collection[str], threads: int | None
-    ) -> OnnxruntimeBackend:
-        tagged = {
-            v.metadata_props.get(graphs.SOURCE_TENSOR): v for node in graph for v in node.outputs
-        }
-        edits.expose(graph, (value for tag, value in tagged.items() if tag in tensors))
-        edits.make_names_unique(graph)
-        self._aliases = {tag: v.name or "" for tag, v in tagged.items() if tag and tag in tensors}
-        context = Context(IDEAL, opsets=graph.opset_imports)
-        pipeline.fold_constants(graph, context)
-        edits.make_names_unique(graph)
-        return OnnxruntimeBackend(pipeline.plan_host_formats(graph, context), threads)
+    def _start(self) -> Run:
+        self._run = self._run or self._runnable(self._tensors).whole(self._threads)
+        return self._run
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        restored = {name: feeds[name].astype(dtype) for name, dtype in self._dtypes.items()}
-        results = self._model.run({**feeds, **restored})
-        return {tag: results[name] for tag, name in self._aliases.items()} | results
+        return self._start()(feeds)
+
+    def rest(self) -> None:
+        """Free the session's memory, until the next run."""
+        self._run = None
+
+    def tracer(self, tensors: Collection[str]) -> Tracer:
+        return self._runnable(tensors).tracer(self._threads)
+
+    def _runnable(self, tensors: Collection[str]) -> Runnable:
+        if not self._is_stock:
+            graph = self._imported.clone()
+            return Runnable.of(graph, _op_by_op, tagged(graph, tensors))
+        model = self._source.clone()
+        model.ir_version, kernels = standard.IR_VERSION, _with_python_kernels(model, self._imported)
+        graph = model.graph
+        edits.expose(graph, (v for node in graph for v in node.outputs if v.name in tensors))
+        return Runnable(_with_exact_sigmoids(model), kernels)
+
+
+def _op_by_op(graph: ir.Graph) -> None:
+    context = Context(IDEAL, opsets=graph.opset_imports)
+    pipeline.fold_constants(graph, context)
+    edits.make_names_unique(graph)
+    pipeline.plan_host_formats(graph, context)

@@ -5,7 +5,8 @@ from importlib import resources
 import jinja2
 
 from ge_emu.analysis.result import Comparison
-from ge_emu.analysis.tune import Tuning
+from ge_emu.analysis.tuning.tune import Tuning
+from ge_emu.analysis.verdict.checks import MSIT_THRESHOLDS
 from ge_emu.base.findings import grouped
 from ge_emu.compiler.chip_view.wording import memory_sentence, time_sentence
 from ge_emu.compiler.model import CompiledModel
@@ -55,6 +56,7 @@ def render(
         memory=memory_sentence(model.memory),
         near_misses=near_misses,
         layers=layers,
+        threshold=MSIT_THRESHOLDS["relative_distance"],
         style=style,
         script=script,
     )

@@ -4,72 +4,28 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ge_emu.analysis.metrics import FP16_MAX, Metrics, Thresholds
+from ge_emu.analysis.layers.rows import SOURCE, TUNE, RangeEvent, Row
+from ge_emu.analysis.verdict.checks import Check, tightest
+from ge_emu.analysis.verdict.metrics import FP16_MAX
 from ge_emu.base.errors import counted
-from ge_emu.base.files import csv_text, for_json
+from ge_emu.base.files import csv_text
 from ge_emu.base.findings import Finding, departing, departures, refusal
+from ge_emu.base.json_results import json_result
 from ge_emu.compiler.verdict import Findings
 
-TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
-RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
-WIDEN = (
-    "the source model is that narrow there, which keep_dtype cannot change, so export it in fp32, "
-    "or use force_fp32 or customize_dtypes"
-)
+NOTHING_COMPARED = "nothing was compared"
+MADE_UP = "The input is made up, of random numbers: real data can give another verdict."
+# Under this, a layer adds no more than rounding always does, and is no culprit.
+ROUNDING_ERROR = 2e-3
+_WRONG_PREPROCESSING = 0.05
 
 
-@dataclass
-class Row:
-    """One tensor. Over several inputs, errors and peaks are the worst, and counts are totals."""
-
-    node: str  # the source node's name
-    origin: tuple[str, ...]  # all the source nodes that graph fusion made one
-    op_type: str
-    tensor: str
-    dtype: str
-    reference_dtype: str
-    shape: tuple[int, ...]
-    is_output: bool
-    metrics: Metrics
-    misses: list[str]  # the thresholds that it fails
-    error: float  # relative distance from the reference, with all that came before
-    isolated_error: float  # the same on exact inputs: what this node adds
-    peak: float  # the largest magnitude, here or in the reference
-    overflows: int
-    underflows: int
-
-    @property
-    def headroom(self) -> float:
-        """How many times the peak fits in 65504. Under 1, fp16 cannot hold the tensor."""
-        return FP16_MAX / self.peak if self.peak else math.inf
-
-
-@dataclass
-class RangeEvent:
-    """A place where values leave their dtype's range, or turn into Inf or NaN."""
-
-    node: str
-    op_type: str
-    role: str  # the node's "output", an "input" converted for it, or a "constant" of it
-    dtype: str
-    count: int
-    peak: float  # 0 for an underflow
-    harmful: bool  # it alone moves the model's outputs
-    remedy: str
-
-    def __str__(self) -> str:
-        what = {"output": "reaches", "input": "is given", "constant": "has a constant of"}[
-            self.role
-        ]
-        detail = f"{what} {self.peak:.6g}" if math.isfinite(self.peak) else "gives Inf or NaN"
-        if self.peak == 0:
-            subject = {
-                "output": "",
-                "input": "has an input that ",
-                "constant": "has a constant that ",
-            }
-            detail = f"{subject[self.role]}underflows to zero"
-        return f"{self.op_type} {self.node!r} {detail} in {self.dtype}"
+def margin_sentence(checks: list[Check]) -> str:
+    """Of checks that pass."""
+    check = tightest(checks)
+    if check is None or not check.usage:
+        return "All of the margin is left."
+    return f"{math.floor(100 * (1 - check.usage))}% of the margin is left: {check}."
 
 
 @dataclass
@@ -78,15 +34,21 @@ class Comparison:
     precision_mode: str
     reference: str
     samples: int
-    thresholds: Thresholds
+    made_up: bool  # the input is random
+    checks: list[Check]  # all that decide, each on its worst input or over all
+    task: dict[str, Any] | None
+    worst_inputs: dict[str, float]  # by name, the share of the allowance that each takes alone
+    layers: str  # which inputs the rows and the overflows are from
     rows: list[Row]
     overflows: list[RangeEvent]
     # The harmful ones, sought only where no overflow explains a failure.
     underflows: list[RangeEvent]
-    failure: str | None  # why the chip's run stopped, as on an index that rounding put out of range
+    failure: str | None  # why there is no result, as for an index that rounding put out of range
     findings: Findings
     # Where atc's graph is not ONNX's, if that alone fails the model, with no rounding.
     departures: list[Finding]
+    not_finite: list[str]  # the outputs in which the reference itself has NaN or +Inf
+    aipp_error: float | None  # from the preprocessing that was given, if any
 
     @property
     def outputs(self) -> list[Row]:
@@ -94,12 +56,22 @@ class Comparison:
 
     @property
     def accurate(self) -> bool:
-        """As in msit, only the outputs decide."""
-        return self.failure is None and not any(row.misses for row in self.outputs)
+        return self.failure is None and all(check.passed for check in self.checks)
 
     @property
     def passed(self) -> bool:
         return self.accurate and self.findings.passed
+
+    @property
+    def margin(self) -> float:
+        """The share of its allowance that the tightest check leaves. Below 0, it fails."""
+        check = tightest(self.checks)
+        return -math.inf if self.failure else 1 - check.usage if check else 1.0
+
+    @property
+    def task_figures(self) -> str:
+        shown = {n: f"{v:.4g}" if isinstance(v, float) else v for n, v in (self.task or {}).items()}
+        return ", ".join(f"{name} {'none' if v is None else v}" for name, v in shown.items())
 
     @property
     def first_overflow(self) -> str | None:
@@ -108,36 +80,70 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        if self.findings.passed:
-            return self._accuracy
-        if self.accurate:
+        is_blocked = not self.findings.passed
+        if not self.accurate:
+            sentences = [self._why_not_accurate(), self.shortfall]
+            sentences += [f"Besides, {refusal(self.findings)}."] if is_blocked else []
+        elif is_blocked:
             opening = f"The model fails on {self.soc}, though its outputs are good"
-            return f"{opening}, because {refusal(self.findings)}."
-        return f"{self._accuracy} Besides, {refusal(self.findings)}."
+            sentences = [
+                f"{opening}, because {refusal(self.findings)}.",
+                margin_sentence(self.checks),
+            ]
+        else:
+            sentences = [self._passing(), margin_sentence(self.checks)]
+        if self.not_finite and SOURCE not in sentences[0]:
+            name = self.not_finite[0]
+            sentences.append(f"The source model is at fault for Inf or NaN of its own in {name!r}.")
+        return " ".join(filter(None, [*sentences, MADE_UP * self.made_up]))
+
+    def _passing(self) -> str:
+        opening = f"The model passes on {self.soc}"
+        if harmful := next((overflow for overflow in self.overflows if overflow.harmful), None):
+            return f"{opening}, but {harmful}, which moves the outputs: {harmful.remedy}."
+        worst, inputs = max(row.error for row in self.outputs), counted(self.samples, "input")
+        return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
 
     @property
-    def _accuracy(self) -> str:
+    def shortfall(self) -> str:
+        check = tightest(self.checks)
+        if self.failure or check is None:
+            return "No margin is left."
+        step = (self.task or {}).get("first_different_token")
+        first = f", and the first token that differs is token {step}" * (step is not None)
+        return f"No margin is left: {check}{first}."
+
+    @property
+    def incurable(self) -> str | None:
+        """The cause of a failure that no choice of dtypes can mend."""
         harmful = next((overflow for overflow in self.overflows if overflow.harmful), None)
         if self.accurate:
-            worst = max((row.error for row in self.outputs), default=0.0)
-            opening = f"The model passes on {self.soc}"
-            if harmful:
-                return f"{opening}, but {harmful}, which moves the outputs: keep it in fp32."
-            inputs = counted(self.samples, "input")
-            return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
-        opening = f"The model fails on {self.soc}"
+            return None
+        if (self.aipp_error or 0) > _WRONG_PREPROCESSING:
+            return (
+                "AIPP does not do the preprocessing that was given: what it feeds the model has a "
+                f"relative error of {self.aipp_error:.2g}. Check its channels, mean and factors"
+            )
         if self.departures:
-            besides = f" Besides, {harmful}." if harmful else ""
-            return f"{opening}, in any precision, because {departing(self.departures)}.{besides}"
+            return departing(self.departures) + f". Besides, {harmful}" * bool(harmful)
+        if harmful and harmful.remedy == SOURCE:
+            return f"{harmful}: {SOURCE}"
+        return self.failure if self.failure and self.failure.startswith(NOTHING_COMPARED) else None
+
+    def _why_not_accurate(self) -> str:
+        opening = f"The model fails on {self.soc}"
+        if self.incurable:
+            return f"{opening}, in any precision, because {self.incurable}."
+        harmful = next((overflow for overflow in self.overflows if overflow.harmful), None)
         # Inf or NaN from finite inputs is often a symptom, of a divisor that underflowed.
         if self.underflows and not (harmful and math.isfinite(harmful.peak)):
             harmful = self.underflows[0]
         if harmful:
             return f"{opening} because {harmful}: {harmful.remedy}."
-        missed = (f"for {row.tensor!r}, {miss}" for row in self.outputs for miss in row.misses)
-        opening += f" ({self.failure or next(missed)})"
-        # Under this, a layer adds no more than rounding always does, and is no culprit.
-        for suspect in [row for row in self.suspects[:1] if row.isolated_error > 2e-3]:
+        opening += f" ({self.failure})" * bool(self.failure)
+        if self.layers == "none":
+            return f"{opening}: compare its layers to see why."
+        for suspect in [row for row in self.suspects[:1] if row.isolated_error > ROUNDING_ERROR]:
             opening += (
                 f", and {suspect.op_type} {suspect.node!r} adds the most error "
                 f"({suspect.isolated_error:.2g} on exact inputs)"
@@ -145,7 +151,7 @@ class Comparison:
             for finding in departures(self.findings):
                 if finding.node in suspect.origin:
                     return f"{opening}, because {finding.message}."
-        return f"{opening}: {TUNE}."
+        return f"{opening}." if self.not_finite else f"{opening}: {TUNE}."
 
     @property
     def suspects(self) -> list[Row]:
@@ -155,14 +161,12 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no Inf or NaN: those are None."""
-        summary = {
-            "verdict": self.verdict,
-            "passed": self.passed,
-            "accurate": self.accurate,
-            "first_overflow": self.first_overflow,
+        names = ("verdict", "passed", "accurate", "margin", "first_overflow")
+        lists = {
+            "rows": [asdict(row) | {"headroom": row.headroom} for row in self.rows],
+            "checks": [asdict(check) | {"passed": check.passed} for check in self.checks],
         }
-        rows = [asdict(row) | {"headroom": row.headroom} for row in self.rows]
-        return for_json(summary | asdict(self) | {"rows": rows})
+        return json_result({name: getattr(self, name) for name in names} | asdict(self) | lists)
 
     def to_csv(self) -> str:
         """In the columns of `msit debug compare`."""

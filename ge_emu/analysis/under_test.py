@@ -1,28 +1,35 @@
 """A model under study: its source, its fused graph, and ways to run variants of them."""
 
 import copy
+import functools
+import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.runnable import Run, Runnable, tagged
+from ge_emu.analysis.verdict.parts import Judged, judged_tensors
 from ge_emu.base.errors import GeError
 from ge_emu.compiler.departures import Reading
-from ge_emu.compiler.stages import Job
+from ge_emu.compiler.gears import each_gear
+from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.stages import Fused, Job
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.dialect.writer import set_attributes
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.graph import edits, graphs
+from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import FLOAT16, HALVES, DType, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.options import Options
 from ge_emu.passes import pipeline
-from ge_emu.passes.base import Context
-from ge_emu.runtime.feeds import Feeds, InputChecker
-from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
+from ge_emu.runtime.feeds import FeedFiles, Feeds, InputChecker, Sample, random_feeds
+from ge_emu.runtime.pictures import Pictures
 from ge_emu.runtime.session import check_threads
+
+AnyFeeds = Feeds | Iterable[Feeds] | Pictures | None
 
 
 def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
@@ -42,49 +49,99 @@ def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
 
 
 class ModelUnderTest:
+    """With gears, `gear_for` gives the one that is to be studied."""
+
     def __init__(self, source: Source, options: Options, threads: int | None = None) -> None:
         check_threads(threads)
-        job = Job(source, options, is_studied=True)
+        self._job = job = Job(source, options, is_studied=True)
         for node in job.model.graph.all_nodes():
             if graphs.is_ge(node, "SparseEmbedding"):  # studying a model must not train it
                 set_attributes(node, {"is_test": True})
-        self.source, self.threads, self._settings = source, threads, job.settings
+        self.source, self.threads = source, threads
         self._source_model = job.model.clone()
         outcome = job.run()
         self.compiled, self.findings = outcome.model(), outcome.findings
-        # The study leaves the gears' sizes open.
-        fused = (
-            job.fuse(job.model, Reading(job.settings.chip))
-            if self.compiled.gears
-            else outcome.fused
-        )
-        assert fused is not None
-        self.fused, self._checker = fused, InputChecker(self.compiled)
+        assert outcome.fused is not None
+        self.fused, self._checker = outcome.fused, InputChecker(self.compiled)
+        self._kept: frozenset[str] = frozenset()
+        self._gears: dict[int, ModelUnderTest] = {}
+
+    def gear_for(self, feeds: Feeds) -> "ModelUnderTest":
+        index, _ = self._checker.checked(feeds)
+        if self.compiled.gears and index not in self._gears:
+            gears = each_gear(self._source_model, self._job.settings.shapes)
+            _, source = next(itertools.islice(gears, index, None))
+            fused = self._job.fuse(source.clone(), Reading(self._job.settings.chip))
+            self._gears[index] = self._variant(
+                source, _keeping(fused, self._kept), self.compiled.gears[index]
+            )
+        return self._gears.get(index, self)
+
+    def _variant(self, source: ir.Model, fused: Fused, compiled: CompiledModel) -> "ModelUnderTest":
+        other = copy.copy(self)
+        other._source_model, other.fused, other.compiled, other._gears = source, fused, compiled, {}
+        other._checker = InputChecker(compiled)
+        for cached in ("judged", "keepable"):
+            vars(other).pop(cached, None)
+        return other
+
+    def keeping(self, names: Collection[str]) -> "ModelUnderTest":
+        """As if these nodes were in keep_dtype too, which changes no graph fusion."""
+        fused, job = _keeping(self.fused, names), self._job
+        if self.compiled.gears:
+            keep = sorted(fused.context.precision.keep)
+            outcome = Job(self.source, self.compiled.options | {"keep_dtype": keep}).run()
+            compiled, findings = outcome.model(), outcome.findings
+        else:
+            compiled = CompiledModel(job.finish(fused, list(job.stated_findings), ""))
+            findings = job.verdict(compiled.findings)
+        other = self._variant(self._source_model, fused, compiled)
+        other.findings, other._kept = findings, self._kept | set(names)
+        return other
 
     @property
     def source_tensors(self) -> set[str]:
         return {value.name or "" for node in self._source_model.graph for value in node.outputs}
 
+    @functools.cached_property
+    def judged(self) -> list[Judged]:
+        return judged_tensors(self.fused.graph, self.source_tensors)
+
+    @property
+    def parts(self) -> set[str]:
+        return {one.tensor for one in self.judged if one.is_part}
+
     @property
     def input_dtypes(self) -> dict[str, DType]:
         """Of the inputs that an option gives another dtype."""
-        return dict.fromkeys(self._settings.boundary.fp16_inputs, FLOAT16)
+        return dict.fromkeys(self._job.settings.boundary.fp16_inputs, FLOAT16)
 
-    def samples(self, feeds: Feeds | Iterable[Feeds]) -> Iterator[dict[str, Any]]:
-        if not isinstance(feeds, Iterable):
+    def inputs(self, feeds: AnyFeeds) -> Iterable[Feeds]:
+        """One dict, many, a folder of pictures, or with None, one that is made up."""
+        if feeds is None:
+            return [random_feeds(self.compiled.example_inputs(), 0)]
+        if isinstance(feeds, Pictures):
+            return FeedFiles([str(feeds.path)], self.compiled, feeds)
+        if not isinstance(feeds, Iterable) or isinstance(feeds, str):
             raise GeError("feeds must be a dict of arrays by name, or an iterable of such dicts")
-        empty = True
-        for sample in [feeds] if isinstance(feeds, Mapping) else feeds:
-            empty = False
-            yield self._checker.checked(sample)[1]
-        if empty:
+        return [feeds] if isinstance(feeds, Mapping) else feeds
+
+    def samples(self, inputs: Iterable[Feeds]) -> Iterator[Sample]:
+        number = -1
+        for number, given in enumerate(inputs):
+            arrays = self._checker.checked(given)[1]
+            sample = given.having(arrays) if isinstance(given, Sample) else Sample(arrays)
+            sample.name = sample.name or f"input {number}"
+            yield sample
+        if number < 0:
             raise GeError("there are no inputs to run")
 
+    @functools.cached_property
     def keepable(self) -> dict[str, str]:
         """The source nodes that `keep_dtype` would move to fp32 here, with their GE types."""
         context = self.fused.context
         every = replace(context.precision, keep=frozenset(self.fused.source_types))
-        (graph, _), (kept, _) = self.fused.typed(), self.fused.typed(every)
+        graph, (kept, _) = self.compiled.graph, self.fused.typed(every)
         stuck = _narrow_nodes(kept)
         return {
             name: op_type for name, op_type in _narrow_nodes(graph).items() if name not in stuck
@@ -99,21 +156,32 @@ class ModelUnderTest:
         nodes = self._source_model.graph.all_nodes()
         return {node.name or "" for node in nodes if graphs.STATED_NAME in node.meta}
 
-    def keeping(self, names: Collection[str]) -> "ModelUnderTest":
-        other, context = copy.copy(self), self.fused.context
-        precision = replace(context.precision, keep=context.precision.keep | set(names))
-        other.fused = replace(self.fused, context=replace(context, precision=precision))
-        return other
-
-    def runnable(self, graph: ir.Graph, context: Context | None = None) -> OnnxruntimeBackend:
-        """Takes over a plain graph."""
-        edits.make_names_unique(graph)
-        return OnnxruntimeBackend(
-            pipeline.plan_host_formats(graph, context or self.fused.context), self.threads
+    def runnable(self, graph: ir.Graph, shown: Mapping[str, ir.Value] = {}) -> Runnable:
+        """Takes over a plain graph, and fuses nothing."""
+        return Runnable.of(
+            graph, lambda g: pipeline.plan_host_formats(g, self.fused.context), shown
         )
 
-    def reference(self, tensors: Collection[str]) -> Reference:
+    def chip(self) -> Run:
+        """What a Session gives, and the outputs' parts."""
+        graph, context = (
+            pipeline.plain_copy(self.compiled.graph),
+            replace(self.fused.context, fusions=Counter()),
+        )
+        with graphs.collecting_first(graph):
+            fused = Runnable.of(
+                graph, lambda g: pipeline.fuse_for_host(g, context), tagged(graph, self.parts)
+            )
+            return fused.whole(self.threads)
+
+    def reference(self, past_aipp: Collection[str] = ()) -> Reference:
         assert self.fused.imported is not None
-        return Reference(
-            self._source_model, self.fused.imported, tensors, self.input_dtypes, self.threads
-        )
+        with graphs.collecting_first(self.fused.graph):
+            return Reference(
+                self._source_model, self.fused.imported, self.parts, past_aipp, self.threads
+            )
+
+
+def _keeping(fused: Fused, names: Collection[str]) -> Fused:
+    precision = replace(fused.context.precision, keep=fused.context.precision.keep | set(names))
+    return replace(fused, context=replace(fused.context, precision=precision))

@@ -9,6 +9,8 @@ ERROR, WARNING, INFO = "error", "warning", "info"
 DEPARTURE = "departure"  # the kind where atc computes something else than ONNX says
 # Within a severity, what changes results comes first. All other kinds follow these.
 _GRAVEST = ("unrunnable", DEPARTURE, "fragile", "constant-overflow", "constant-underflow", "hazard")
+# With those that no row gives.
+KINDS = (*_GRAVEST, "invalid", "option", "standard-op")
 
 
 @dataclass(frozen=True)

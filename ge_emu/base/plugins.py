@@ -9,6 +9,7 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import PathLike, reading
 
 ENTRY_POINT_GROUP = "ge_emu.plugins"
+loaded_files: dict[str, bytes] = {}  # by their whole paths, for workers in other processes
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def load_entry_points() -> None:
 def load_file(path: PathLike) -> dict[str, object]:
     """Run a Python file, and give what it defines. It can import the modules beside it."""
     with reading(path) as file:
-        file.open("rb").close()
+        loaded_files[str(file.resolve())] = file.read_bytes()
     if (folder := str(file.resolve().parent)) not in sys.path:
         sys.path.append(folder)
     try:

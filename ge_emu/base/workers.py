@@ -31,7 +31,9 @@ class Workers:
         self._failure: str | None = None
         if ray:
             runtime = connect(ray)
-            self._actors = [_Actor(runtime, make, arguments) for arguments in shares]
+            stored = {id(arguments): arguments for arguments in shares}  # equal shares once
+            stored = {key: runtime.put(arguments) for key, arguments in stored.items()}
+            self._actors = [_Actor(runtime, make, stored[id(arguments)]) for arguments in shares]
 
     def __len__(self) -> int:
         return len(self._local or self._actors)
@@ -48,7 +50,7 @@ class Workers:
         for actor, own in zip(self._actors, arguments):
             actor.submit(method, own, changes)
         try:
-            return [actor.result() for actor in self._actors]
+            return [actor.result() for actor in self._actors[: len(arguments)]]
         except GeError as error:
             if changes:
                 self._failure = str(error)
@@ -73,14 +75,14 @@ class Worker:
 class _Actor:
     """All that rebuilds it is on the caller's machine, so it outlives the loss of any other."""
 
-    def __init__(self, ray: Any, make: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(self, ray: Any, make: Callable[..., Any], stored: Any) -> None:
         self._ray, errors = ray, ray.exceptions
         # Of its process, of its machine, or of a result that was still there.
         self._losses = (
             *(errors.RayActorError, errors.OutOfMemoryError, errors.WorkerCrashedError),
             *(errors.NodeDiedError, errors.ObjectLostError),
         )
-        self._origin = make, ray.put(arguments)
+        self._origin = make, stored
         self._journal: list[Call] = []  # the changes since then
         self._journal_bytes = self._bytes_before_snapshot = 0
         self._start(self._journal)

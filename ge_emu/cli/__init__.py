@@ -4,15 +4,16 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import protecting_inputs
 from ge_emu.base.interruption import ending_runs_on_ctrl_c
-from ge_emu.cli import analyse, atc, bench, build, common, demo, export, ops, sdca
-from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, tell
+from ge_emu.base.json_results import tool_version
+from ge_emu.cli import analyse, atc, bench, build, common, demo, export, gate, ops, sdca
+from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, say, tell
 from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
 
 _STYLE: dict[str, Any] = {
@@ -35,11 +36,30 @@ for command in (
     analyse.tune,
     analyse.check,
     analyse.report,
+    gate.gate,
     export.export,
     ops.conform,
     sdca.sdca,
 ):
     app.command(cls=common.Command)(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"ge-emu {tool_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command(cls=bench.Command)(bench.bench)
 app.command(context_settings=atc.SETTINGS)(atc.atc)
 
@@ -53,16 +73,13 @@ app.add_typer(ops_app, name="ops")
 def main(arguments: Sequence[str] | None = None) -> None:
     # Its warnings are about faults in a file that we report as errors.
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
-    is_atc = list(sys.argv[1:] if arguments is None else arguments)[:1] == ["atc"]
-    code = ATC_FAILED if is_atc else BAD_INPUT
+    words = list(sys.argv[1:] if arguments is None else arguments)
     with warnings.catch_warnings(), protecting_inputs(), ending_runs_on_ctrl_c(), tolerant_stderr():
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
-            with tolerant_stdout():
+            with tolerant_stdout(), common.showing_progress():
                 app(arguments, prog_name="ge-emu")
-        except (GeError, OSError) as error:
-            tell(f"error: {error}")
-            sys.exit(code)
-        except MemoryError:
-            tell("error: out of memory")
-            sys.exit(code)
+        except (GeError, OSError, MemoryError) as error:
+            tell(f"error: {str(error) or 'out of memory'}")
+            common.say_json_error(error, words)
+            sys.exit(ATC_FAILED if words[:1] == ["atc"] else BAD_INPUT)

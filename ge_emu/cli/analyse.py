@@ -11,61 +11,57 @@ import ge_emu
 from ge_emu.base.errors import counted
 from ge_emu.base.files import allow_update, is_same_file
 from ge_emu.base.findings import ERROR, WARNING, grouped
+from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import Destination, check_folder, disown
+from ge_emu.base.progress import Progress
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
-from ge_emu.options import Options
+from ge_emu.cli.data_flags import Data, Judging, Ray, ray_choice
+from ge_emu.options import DEFAULTS, Options
 
 if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
-    from ge_emu.analysis.tune import Tuning
     from ge_emu.analysis.under_test import ModelUnderTest
 
 _SHOWN = 8
 
 
-def _study(
-    model: Path, options: Options, inputs: Any, seed: int, threads: int | None
-) -> tuple["ModelUnderTest", Any]:
+def study(model: Path, options: Options, data: Data) -> tuple["ModelUnderTest", Any]:
     from ge_emu.analysis.under_test import ModelUnderTest
 
-    tested = ModelUnderTest(model, options, threads)
-    samples = common.samples(inputs, tested.compiled, seed)
-    _first_shapes(samples)
+    Progress()(f"Compiling {model}")
+    tested = ModelUnderTest(model, options, data.threads)
+    samples = data.samples(tested.compiled)
+    first_shapes(samples)
     for path, shape in getattr(samples, "deduced_shapes", {}).items():
         common.tell(f"note: by its length, {path} has shape {list(shape)}")
     return tested, samples
 
 
-def _first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
+def first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
     return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
 
 
-def _compare(tested: "ModelUnderTest", samples: Any, thresholds: Any) -> "Comparison":
-    from ge_emu.analysis.compare import compare_model
-
-    return compare_model(tested, common.progress(samples, "Comparing"), thresholds)
-
-
-def _tune(
-    tested: "ModelUnderTest", samples: Any, thresholds: Any, known: "Comparison | None" = None
-) -> "Tuning":
-    from rich.console import Console
-
-    from ge_emu.analysis.tune import Search
-
-    with Console(stderr=True).status("Searching") as status:
-        return Search(
-            tested, samples, thresholds, lambda count: status.update(f"Searching: trial {count}")
-        ).run(known)
+def _describe_outputs(comparison: "Comparison") -> None:
+    if comparison.task:
+        say(f"Task: {comparison.task_figures}")
+    outputs = sorted(comparison.outputs, key=lambda row: -row.error)
+    for row in comparison.outputs if len(outputs) <= _SHOWN else outputs[:3]:
+        say(
+            f"Output {row.tensor}: cosine {row.metrics.cosine:.6f}, "
+            f"relative distance {row.error:.3g}"
+        )
+    if len(outputs) > _SHOWN:
+        say(f"  and {len(outputs) - 3} more, with less error")
+    if comparison.samples > 1:
+        shares = (f"{name} ({share:.0%})" for name, share in comparison.worst_inputs.items())
+        say(f"Worst inputs, by their share of the allowance: {', '.join(shares)}")
 
 
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
-    for row in comparison.outputs:
-        figures = f"cosine {row.metrics.cosine:.6f}, relative distance {row.error:.3g}"
-        say(f"Output {row.tensor}: {'; '.join(row.misses) or figures}")
+    _describe_outputs(comparison)
     overflows = sorted(comparison.overflows, key=lambda overflow: not overflow.harmful)
     if overflows:
         say("Overflows:")
@@ -106,20 +102,24 @@ def describe(comparison: "Comparison", every_layer: bool = False) -> None:
 def compare(
     options: Options,
     model: common.Model,
-    inputs: common.Inputs = None,
-    limits: common.Limits = None,
+    data: Data,
+    judging: Judging,
     layers: Annotated[bool, Option("--layers", help="Print every layer.")] = False,
+    layers_from: Annotated[
+        str, Option(metavar="INPUTS", help="Compare the layers on the worst input, all or none.")
+    ] = "worst",
+    ray: Ray = None,
     csv: Annotated[
         str | None, Option(metavar="FILE", help="Write every layer in msit's columns.")
     ] = None,
-    seed: common.Seed = 0,
-    threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
-    """Compare the chip's results with fp32, layer by layer."""
-    thresholds = common.thresholds(limits)
+    """Compare the chip's results with fp32, by the outputs or a task, and layer by layer."""
+    from ge_emu.analysis.compare import compare_model
+
+    criteria = judging.criteria()
     table = common.optional_file(csv, f"{model.stem}.compare.csv")
-    comparison = _compare(*_study(model, options, inputs, seed, threads), thresholds)
+    comparison = compare_model(*study(model, options, data), criteria, layers_from, ray_choice(ray))
     if as_json:
         say_json(comparison.to_dict())
     else:
@@ -133,7 +133,8 @@ def compare(
 def tune(
     options: Options,
     model: common.Model,
-    inputs: common.Inputs = None,
+    data: Data,
+    judging: Judging,
     output: Annotated[
         str | None,
         Option(
@@ -143,32 +144,33 @@ def tune(
             help="The file to write.  [default: MODEL.keep_dtype.cfg]",
         ),
     ] = None,
-    limits: common.Limits = None,
-    seed: common.Seed = 0,
-    threads: common.Threads = None,
+    time_budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="End the search then, with the best so far.")
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
     """Find the nodes to keep in fp32, and write atc's keep_dtype file."""
+    from ge_emu.analysis.tuning.tune import Tuner, deadline_of
     from ge_emu.compat.atc.command import atc_command
 
-    thresholds = common.thresholds(limits)
+    criteria, deadline = judging.criteria(), deadline_of(time_budget)
     default, given = common.beside(model, ".keep_dtype.cfg"), options.get("keep_dtype")
     old = b""
     if isinstance(given, Path) and is_same_file(output or default, given):
         check_folder(given.parent)
-        tested, samples = _study(model, options, inputs, seed, threads)
+        tested, samples = study(model, options, data)
         allow_update(given)  # the user named it, and it only gains lines
         destination, old = Destination(given, default), given.read_bytes()
     else:
         destination = Destination(output, default)
-        tested, samples = _study(model, options, inputs, seed, threads)
-    tuning, written, command = _tune(tested, samples, thresholds), None, None
+        tested, samples = study(model, options, data)
+    tuning, written, command = Tuner(tested, samples, criteria, deadline).run(), None, None
     try:
         if tuning.accurate and tuning.keep_dtype:
             written = destination.write(tuning.file_content(before=old))
             if old:
                 disown(written)
-            soc, shapes = tested.compiled.soc, _first_shapes(samples)
+            soc, shapes = tested.compiled.soc, first_shapes(samples)
             command = atc_command(model, written, options, soc, shapes)
     finally:
         if as_json:
@@ -176,14 +178,10 @@ def tune(
         else:
             say(tuning.verdict)
             common.say_findings(tuning.findings)
-            for name, metrics in tuning.outputs.items():
-                say(
-                    f"Output {name}: cosine {metrics.cosine:.6f}, "
-                    f"relative distance {metrics.relative_distance:.3g}"
-                )
+            _describe_outputs(tuning.comparison)
             if written:
                 say(f"Wrote {written}. Compile for the card with:\n  {command}")
-            elif tuning.accurate and tuning.keep_dtype:
+            elif (tuning.accurate or tuning.stopped) and tuning.keep_dtype:
                 say("\n  ".join(["Keep:", *tuning.keep_dtype]))
     common.finish(tuning.passed)
 
@@ -207,10 +205,16 @@ def check(
     as_json: common.Json = False,
 ) -> None:
     """List every blocker and hazard, with no input data."""
+    from ge_emu.chips.catalogue import find_chip
+
     report = common.optional_file(check_report, "check_result.json")
     findings = ge_emu.check(model, **options)
     if as_json:
-        say_json({"passed": findings.passed, "findings": list(map(asdict, findings))})
+        summary = {
+            "passed": findings.passed,
+            "soc": find_chip(options.get("soc") or DEFAULTS["soc"]).name,
+        }
+        say_json(json_result(summary | {"findings": list(map(asdict, findings))}))
     else:
         severities = [group.example.severity for group in grouped(findings)]
         errors, hazards = severities.count(ERROR), severities.count(WARNING)
@@ -230,7 +234,8 @@ def check(
 def report(
     options: Options,
     model: common.Model,
-    inputs: common.Inputs = None,
+    data: Data,
+    judging: Judging,
     output: Annotated[
         str | None,
         Option(
@@ -243,33 +248,32 @@ def report(
     with_fix: Annotated[
         bool, Option("--tune", help="If the model fails, also search for the fix.")
     ] = False,
-    limits: common.Limits = None,
-    seed: common.Seed = 0,
-    threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
+    from ge_emu.analysis.compare import Survey
     from ge_emu.analysis.report import MARK, render
+    from ge_emu.analysis.tuning.tune import Tuner
 
-    thresholds = common.thresholds(limits)
+    criteria = judging.criteria()
     page = Destination(output, common.beside(model, ".report.html"), MARK)
-    tested, samples = _study(model, options, inputs, seed, threads)
-    comparison = _compare(tested, samples, thresholds)
-    tuning = (
-        _tune(tested, samples, thresholds, comparison)
-        if with_fix and not comparison.accurate
-        else None
-    )
-    sized = tested.compiled.for_shapes(_first_shapes(samples))
+    tested, samples = study(model, options, data)
+    survey = Survey(tested, samples, criteria)
+    comparison = survey.studied()
+    is_tuned = with_fix and not comparison.accurate
+    tuning = Tuner(tested, samples, criteria).run(survey) if is_tuned else None
+    sized = tested.compiled.for_shapes(first_shapes(samples))
     if not as_json:
         say(comparison.verdict)
         common.say_findings(comparison.findings)
     path = page.write(render(model.name, sized, comparison, tuning))
     if as_json:
-        shown = ("verdict", "passed", "accurate", "findings")
-        say_json(
-            {k: v for k, v in comparison.to_dict().items() if k in shown} | {"output": str(path)}
-        )
+        summary = {
+            k: v
+            for k, v in comparison.to_dict().items()
+            if k not in ("rows", "overflows", "underflows")
+        }
+        say_json(summary | {"output": str(path)})
     else:
         say(f"Wrote {path}")
     common.finish(comparison.passed)

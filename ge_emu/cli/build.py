@@ -9,6 +9,7 @@ from typer import Option
 
 import ge_emu
 from ge_emu.base.errors import GeError, counted
+from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import (
     Destination,
     check_folder,
@@ -20,6 +21,7 @@ from ge_emu.base.outputs import (
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
+from ge_emu.cli.data_flags import Data
 from ge_emu.options import Options
 
 if TYPE_CHECKING:
@@ -103,7 +105,7 @@ def compile(
             "times": "estimates, not measurements",
             "memory": asdict(compiled.memory) | {"fits": compiled.memory.fits},
         }
-        say_json(facts | {name: list(map(asdict, items)) for name, items in lists.items()})
+        say_json(json_result(facts | {n: list(map(asdict, items)) for n, items in lists.items()}))
     else:
         describe(compiled, kernels)
         say(f"Saved {path}")
@@ -172,7 +174,7 @@ def _summary(result: Any) -> dict[str, Any]:
 def run(
     options: Options,
     model: common.Model,
-    inputs: common.Inputs = None,
+    data: Data,
     output: Annotated[
         str | None,
         Option(
@@ -185,16 +187,14 @@ def run(
     backend: Annotated[
         str, Option(help="onnxruntime, or reference for numpy alone.")
     ] = "onnxruntime",
-    seed: common.Seed = 0,
-    threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a compiled model, or compile a source model and run it."""
     compiled = compiled_model(model, options)
-    samples = common.samples(inputs, compiled, seed)
+    samples = data.samples(compiled)
     names = getattr(samples, "names", ["random"])
     files = [] if output is None else _result_files(output, compiled, names)
-    session, summaries = ge_emu.Session(compiled, backend, threads), {}
+    session, summaries = ge_emu.Session(compiled, backend, data.threads), {}
     for index, (feeds, name) in enumerate(zip(common.progress(samples, "Running"), names)):
         results = session.run(feeds)
         if files:

@@ -2,38 +2,31 @@
 
 import contextlib
 import json
+import logging
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from ge_emu.base.errors import GeError, each_once
+from ge_emu.base.errors import GeError
 from ge_emu.base.files import for_json
 from ge_emu.base.findings import Finding, report_lines
+from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import Destination
+from ge_emu.base.progress import LOGGER, Progress, of_total
 
-if TYPE_CHECKING:
-    from ge_emu.compiler.model import CompiledModel
-
-T = TypeVar("T")
 FAILED, BAD_INPUT, ATC_FAILED = 1, 2, 255
+_CLEAR_LINE = "\r\x1b[K"
+_has_said_json: list[bool] = []
+_status: list[str] = []  # the line of progress that a terminal shows now
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
-Inputs = Annotated[
-    list[str] | None,
-    Option(
-        "--input",
-        "-i",
-        metavar="[NAME=]PATH",
-        help="A .npy, .npz or raw .bin file, or a folder of them. Repeat for several inputs. "
-        "With none, the input is random.",
-    ),
-]
 Seed = Annotated[int, Option(min=0, help="The seed of random data.")]
 Threads = Annotated[int | None, Option(help="How many threads to use.  [default: every core]")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -41,19 +34,21 @@ Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="FILE", help="A Python file that defines ops or passes."),
 ]
-Limits = Annotated[
-    list[str] | None,
-    Option(
-        "--threshold",
-        metavar="NAME=VALUE",
-        help="Change a threshold: cosine, relative_distance, kl_divergence, "
-        "rmse, mean_relative_error.",
-    ),
-]
 
 
 class Command(TyperCommand):
     """Its parser would keep only the last value of a flag that is given twice."""
+
+    def make_context(
+        self, info_name: Any, args: list[str], parent: Any = None, **extra: Any
+    ) -> Any:
+        words = list(args)
+        try:
+            return super().make_context(info_name, args, parent, **extra)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # of the parser, which prints it and exits
+                say_json_error(error, words)
+            raise
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         order = self.make_parser(ctx).parse_args(list(args))[2]
@@ -88,42 +83,42 @@ def load_plugins(files: Iterable[Path] | None) -> None:
         plugins.load_file(file)
 
 
-def samples(inputs: Sequence[str] | None, model: "CompiledModel", seed: int) -> Any:
-    """The inputs to run, as a collection that can be read again."""
-    from ge_emu.runtime.feeds import FeedFiles, random_feeds
-
-    if inputs:
-        return FeedFiles(inputs, model)
-    feeds = random_feeds(model.example_inputs(), seed)
-    tell(
-        f"note: no --input, so the input is random (seed {seed}); real data can have another range"
-    )
-    return [feeds]
-
-
-def thresholds(limits: Iterable[str] | None) -> Any:
-    from ge_emu.analysis.metrics import Thresholds
-
-    changes = []
-    for limit in limits or ():
-        name, _, value = limit.partition("=")
-        try:
-            changes.append((name.strip().replace("-", "_"), float(value)))
-        except ValueError:
-            raise GeError(
-                f"--threshold takes NAME=VALUE, such as cosine=0.999, not {limit!r}"
-            ) from None
-    return Thresholds.of(each_once("--threshold", changes))
-
-
 def progress(items: Any, what: str) -> Iterator[Any]:
-    """Yields the items of a collection, with a bar on stderr if there are several."""
-    if len(items) < 2:
-        return iter(items)
-    from rich.console import Console
-    from rich.progress import track
+    report = Progress()
+    for count, item in enumerate(items, 1):
+        report(f"{what} {of_total(count, items)}")
+        yield item
 
-    return iter(track(items, what, console=Console(stderr=True)))
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[None]:
+    """On a terminal, a line that is rewritten. In a log, a line now and then."""
+    is_terminal, level = bool(sys.stderr and sys.stderr.isatty()), LOGGER.level
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if is_terminal:
+                width = shutil.get_terminal_size().columns - 1
+                _status[:] = [_printable(record.getMessage()).replace("\n", " ")[:width]]
+                print(f"{_CLEAR_LINE}{_status[0]}", end="", file=sys.stderr, flush=True)
+            else:
+                tell(record.getMessage())
+
+    _has_said_json.clear()
+    LOGGER.addHandler(handler := Handler())
+    LOGGER.setLevel(logging.DEBUG if is_terminal else logging.INFO)
+    try:
+        yield
+    finally:
+        _clear_status()
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(level)
+
+
+def _clear_status() -> None:
+    if _status:
+        _status.clear()
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
 def _printable(text: object) -> str:
@@ -132,10 +127,12 @@ def _printable(text: object) -> str:
 
 
 def say(text: object = "") -> None:
+    _clear_status()
     print(_printable(text))
 
 
 def tell(text: object) -> None:
+    _clear_status()
     print(_printable(text), file=sys.stderr)
 
 
@@ -145,7 +142,18 @@ def say_findings(findings: Iterable[Finding], verbose: bool = False) -> None:
 
 
 def say_json(result: Any) -> None:
+    _clear_status()
+    _has_said_json.append(True)
     print(json.dumps(for_json(result), indent=2, allow_nan=False))
+
+
+def say_json_error(error: BaseException, words: Sequence[str]) -> None:
+    """If the command was asked for JSON, and has printed none."""
+    if "--json" in words and words[:1] != ["atc"] and not _has_said_json:
+        own = {name: getattr(error, name, None) for name in ("code", "node")}
+        message = getattr(error, "format_message", error.__str__)() or "out of memory"
+        with contextlib.suppress(OSError):
+            say_json(json_result({"passed": False, "error": {"message": message, **own}}))
 
 
 def say_table(rows: Sequence[Sequence[object]]) -> None:

@@ -1,5 +1,6 @@
 """The table of options, as flags of every command that compiles."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -34,17 +35,33 @@ def _value(option: Option, given: Any) -> Any:
 
 
 def takes_compile_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets those that are given as its first argument."""
+    """The command gets those that are given as its first argument, but for any that it has itself.
+
+    A parameter whose type is a dataclass stands for a flag for each of its fields.
+    """
+    _, *own = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    table = {name: o for name, o in TABLE.items() if all(p.name != name for p in own)}
 
     def with_options(plugin: list[Path] | None, **flags: Any) -> None:
         load_plugins(plugin)
-        given = {name: flags.pop(name) for name in TABLE}
+        given = {name: flags.pop(name) for name in table}
         options = {n: _value(TABLE[n], v) for n, v in given.items() if v not in (None, False, [])}
+        for name, group in groups.items():
+            flags[name] = group(**{f.name: flags.pop(f.name) for f in dataclasses.fields(group)})  # type: ignore[operator]
         command(options, **flags)
 
+    def flags_of(parameter: inspect.Parameter) -> list[inspect.Parameter]:
+        if parameter.name not in groups:
+            return [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)]
+        return [
+            _parameter(f.name, f.type, f.default)
+            for f in dataclasses.fields(groups[parameter.name])
+        ]
+
     # A signature is the one way to declare flags that typer keeps from release to release.
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [*own, *map(_flag, TABLE.values()), _parameter("plugin", Plugins)]
+    parameters = [flag for parameter in own for flag in flags_of(parameter)]
+    parameters += [*map(_flag, table.values()), _parameter("plugin", Plugins)]
     with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {p.name: p.annotation for p in parameters}

@@ -19,10 +19,11 @@ def demo(
     ),
 ) -> None:
     """Watch a small model overflow, and get fixed. Needs no download."""
-    from ge_emu.analysis.compare import compare_model
+    from ge_emu.analysis.compare import Survey
     from ge_emu.analysis.report import MARK, render
-    from ge_emu.analysis.tune import Search
+    from ge_emu.analysis.tuning.tune import Tuner
     from ge_emu.analysis.under_test import ModelUnderTest
+    from ge_emu.analysis.verdict.criteria import Criteria
     from ge_emu.base.array_files import archive
     from ge_emu.models.demo import demo_feeds, demo_model
 
@@ -41,15 +42,16 @@ def demo(
     write("input.npz", archive(feeds))
 
     say("1. Compile a small conv net that ends in an RMS norm.\n")
-    tested, thresholds = ModelUnderTest(path, {}), common.thresholds(None)
+    tested = ModelUnderTest(path, {})
     build.describe(tested.compiled)
 
     say("\n2. Run it as the chip would, and compare it with fp32.\n")
-    comparison = compare_model(tested, feeds, thresholds)
+    survey = Survey(tested, [feeds], Criteria())
+    comparison = survey.studied()
     analyse.describe(comparison)
 
     say("\n3. Search for the fix.\n")
-    tuning = Search(tested, feeds, thresholds).run(comparison)
+    tuning = Tuner(tested, [feeds], Criteria()).run(survey)
     write("keep_dtype.cfg", tuning.file_content())
     say(f"{tuning.verdict}\nKeep: {', '.join(tuning.keep_dtype)}")
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import ge_emu
 from ge_emu.base.errors import GeError, counted, listing
+from ge_emu.base.junit import Case, junit_xml
 from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 
@@ -116,7 +117,6 @@ def conform(
 ) -> None:
     """Check ops' kernels and shape rules against their numpy references."""
     from ge_emu.conformance import check_files, check_op
-    from ge_emu.conformance.junit import junit_xml
     from ge_emu.dialect.op import REGISTRY
 
     common.load_plugins(plugin)
@@ -139,5 +139,5 @@ def conform(
         ops = counted(len({result.op for result in results}), "op")
         say(f"{len(results) - len(failed)} of {counted(len(results), 'case')} pass, over {ops}.")
     if report:
-        report.write(junit_xml(results))
+        report.write(junit_xml(Case(r.op, r.case, r.failure, r.seconds, r.saved) for r in results))
     common.finish(not failed)

@@ -1,7 +1,6 @@
 """The compiled model."""
 
 import functools
-import io
 import json
 import math
 from collections import Counter
@@ -23,8 +22,7 @@ from ge_emu.compiler.chip_view.memory import MemoryPlan, plan_memory
 from ge_emu.compiler.chip_view.steps import Schedule
 from ge_emu.compiler.saved import Build
 from ge_emu.dialect.op import is_stateful
-from ge_emu.frontend import weights
-from ge_emu.frontend.onnx_file import Source, write_model
+from ge_emu.frontend.onnx_file import Packed, Source, write_model
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import DType
 from ge_emu.graph.layouts import PLAIN, plain_format
@@ -87,9 +85,7 @@ class CompiledModel:
     def __reduce__(self) -> Any:
         """Through its saved form. The weights go beside that, so it has no limit on size."""
         self._refuse_live_tables()
-        model, data = self._as_model("ge"), io.BytesIO()
-        weights.move_weights(model, data, "held")
-        return _unpickled, (ir.serde.serialize_model(model).SerializeToString(), data.getvalue())
+        return _unpickled, (Packed(self._as_model("ge")),)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -148,7 +144,7 @@ class CompiledModel:
     @functools.cached_property
     def _host(self) -> tuple[ir.Graph, Counter[str]]:
         context = replace(self._context, fusions=Counter())
-        return pipeline.plan_host_kernels(self.graph, context), context.fusions
+        return pipeline.fuse_for_host(pipeline.plain_copy(self.graph), context), context.fusions
 
     @property
     def host_graph(self) -> ir.Graph:
@@ -269,10 +265,9 @@ class CompiledModel:
         return model
 
 
-def _unpickled(model: bytes, data: bytes) -> CompiledModel:
+def _unpickled(packed: Packed) -> CompiledModel:
     load_entry_points()
-    proto = onnx.ModelProto.FromString(model)
-    return CompiledModel(*saved.read_builds(proto, weights.HeldData(data)))
+    return CompiledModel(*saved.read_builds(*packed.parts()))
 
 
 def load(path: Source) -> CompiledModel:

@@ -53,7 +53,7 @@ def settle_rank(n: SourceNode) -> None:
         x.source.shape = dims.to_ir([None] * told.size, x.source.name)
 
 
-def _lengths(length: Any, near: float) -> list[int]:
+def _lengths(length: Any, near: Any) -> list[int]:
     """For an open one, also lengths around one that is `near` what the node is made for."""
     if dims.is_static(length):
         return [length]

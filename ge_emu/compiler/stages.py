@@ -30,6 +30,7 @@ from ge_emu.compiler.gears import WeightPool, each_gear
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.saved import FORMAT_KEY, Build
 from ge_emu.compiler.settings import resolve
+from ge_emu.compiler.verdict import Findings
 from ge_emu.frontend import importer
 from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
@@ -63,7 +64,7 @@ class Fused:
 
 @dataclass
 class Outcome:
-    findings: verdict.Findings
+    findings: Findings
     builds: list[Build]
     failure: GeError | None  # why there is nothing to run
     fused: Fused | None  # of the last gear
@@ -101,12 +102,12 @@ class Job:
         # atc parses every node before it cuts the model at out_nodes.
         found += verdict.source_findings(self.model, settings.chip, settings.shapes.sizes)
         self._name, self._types = graph.name or "", verdict.parser_types(self.model)
-        self.stated_findings = self._verdict(found)
+        self.stated_findings = self.verdict(found)
         settings.check_names({node.name or "" for node in graph.all_nodes()})
         settings.precision = replace(settings.precision, edge_dtypes=settings.boundary.apply(graph))
 
-    def _verdict(self, found: Iterable[Finding]) -> verdict.Findings:
-        return verdict.Findings(ordered(found), self._name, self._types)
+    def verdict(self, found: Iterable[Finding]) -> Findings:
+        return Findings(ordered(found), self._name, self._types)
 
     def run(self) -> Outcome:
         """Compile each gear. It uses up the model, unless there are gears."""
@@ -114,7 +115,7 @@ class Job:
         if not self.model.graph.outputs:
             failure = GeError("the model has no output", code="E16001")
             stated = self.stated_findings if not settings.chip.is_ideal else [self._fault(failure)]
-            return Outcome(self._verdict(stated), [], failure, None)
+            return Outcome(self.verdict(stated), [], failure, None)
         findings: list[Finding] = []
         builds, failures, fused = [], [], None
         for number, (gear, model) in enumerate(each_gear(self.model, settings.shapes)):
@@ -128,7 +129,7 @@ class Job:
             try:
                 with graphs.collecting_first(model.graph):
                     fused = self.fuse(model, reading, dump.dumper(number))
-                    builds.append(self._finish(fused, found, gear))
+                    builds.append(self.finish(fused, found, gear))
                 findings += builds[-1].context.findings
                 if gear:
                     pool.share(builds[-1].graph)
@@ -139,7 +140,7 @@ class Job:
                 if departed := departures(reading.findings):  # the model may be valid all the same
                     failures[-1] = failures[-1].adding(f", perhaps because {departing(departed)}")
                 findings += [*found, *reading.findings, self._fault(failures[-1], not departed)]
-        return Outcome(self._verdict(findings), builds, next(iter(failures), None), fused)
+        return Outcome(self.verdict(findings), builds, next(iter(failures), None), fused)
 
     def _fault(self, error: GeError, is_invalid: bool = True) -> Finding:
         node = error.node if error.node in self._types else None
@@ -193,7 +194,7 @@ class Job:
         match_entries(settings, context, imported, nodes, source_types)
         return Fused(graph, context, source_types, unfused)
 
-    def _finish(self, fused: Fused, earlier: list[Finding], gear: str) -> Build:
+    def finish(self, fused: Fused, earlier: list[Finding], gear: str) -> Build:
         graph, context = fused.typed()
         context.findings[:0] = earlier
         ranges = self.settings.shapes.ranges
@@ -213,7 +214,7 @@ def warn(findings: Iterable[Finding]) -> None:
         warnings.warn(line, GeWarning, stacklevel=3)
 
 
-def check(model: Source, **options: Unpack[Options]) -> verdict.Findings:
+def check(model: Source, **options: Unpack[Options]) -> Findings:
     """What would stop `atc`, and what could make a card's results differ."""
     return Job(model, options).run().findings
 

@@ -1,6 +1,7 @@
 """Reading and writing ONNX files."""
 
 import copy
+import io
 from pathlib import Path
 
 import onnx
@@ -141,3 +142,20 @@ def write_model(model: ir.Model, path: PathLike) -> None:
             with writing(sidecar) as data:
                 weights.move_weights(model, data, sidecar.name)
         file.write(ir.serde.serialize_model(model).SerializeToString())
+
+
+class Packed(InMemory):
+    """A model as bytes, to hand to another process. It has no limit on size."""
+
+    def __init__(self, model: ir.Model) -> None:
+        """It uses the model up."""
+        data = io.BytesIO()
+        weights.move_weights(model, data, "held")
+        self._proto = ir.serde.serialize_model(model).SerializeToString()
+        self._data = data.getvalue()
+
+    def parts(self) -> tuple[onnx.ModelProto, weights.ExternalData]:
+        return onnx.ModelProto.FromString(self._proto), weights.HeldData(self._data)
+
+    def as_model(self) -> ir.Model:
+        return read_model(*self.parts())

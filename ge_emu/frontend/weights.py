@@ -55,6 +55,9 @@ class ExternalData:
         return self._ranges[key]
 
     def loaded(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            # A part of a message keeps all of it in memory, and so every weight a second time.
+            return ir.serde.TensorProtoTensor(copy.deepcopy(tensor.raw))
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         data, shape = self._bytes(tensor), tensor.shape.numpy()
@@ -71,7 +74,8 @@ class ExternalData:
                 attribute_sets += [node.attributes for node in graph]
                 for value in graph.initializers.values():
                     assert value.const_value is not None
-                    value.const_value = self.loaded(value.const_value)
+                    if isinstance(value.const_value, ir.ExternalTensor):
+                        value.const_value = self.loaded(value.const_value)
         for attributes in attribute_sets:
             for name, attr in attributes.items():
                 if attr.value is not None and attr.type == ir.AttributeType.TENSOR:

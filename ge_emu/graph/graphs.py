@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -21,12 +21,13 @@ KERNEL = "ge_emu.kernel"  # equal on the nodes that the chip runs as one kernel
 OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an attribute
 CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
 OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
-COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node whose floats become sizes, and are not narrowed
+COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.
 STATED_NAME = "ge_emu.stated_name"  # on a source node that was given a name: the file's, if any
 STATED_FILE = "ge_emu.stated_file"  # on a model: what onnx-ir does not keep of its file
+CALLBACK = "ge_emu.callback"  # on a standard node: the Python function that runs in its place
 OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed or vanished
 
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
@@ -169,21 +170,6 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     for body in subgraphs(node):
         found += [v for inner in body for v in values_read(inner) if v.graph is not body]
     return found
-
-
-def downstream(graph: ir.Graph, nodes: Collection[ir.Node]) -> set[ir.Value]:
-    """What the nodes give, and all that depends on it."""
-    found: set[ir.Value] = set()
-    for node in graph:
-        if node in nodes or not found.isdisjoint(values_read(node)):
-            found.update(node.outputs)
-    return found
-
-
-def is_blamed(node: ir.Node, error: GeError) -> bool:
-    """Whether the error is about the node, or about one in its bodies."""
-    members = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
-    return any(error.node in (member.name, source_name(member)) for member in members)
 
 
 def is_used(value: ir.Value) -> bool:

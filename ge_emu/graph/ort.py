@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state
@@ -49,15 +50,23 @@ def _as_our_errors(prefix: str = "") -> Iterator[None]:
 class Session:
     """onnxruntime's rewrites may drop a rounding or merge nodes, so all of them are off."""
 
-    def __init__(self, model: ir.Model, threads: int = 1, library: str | None = None) -> None:
+    def __init__(
+        self,
+        model: ir.Model | onnx.ModelProto,
+        threads: int = 1,
+        library: str | None = None,
+        keeps_memory: bool = True,
+    ) -> None:
         options = onnxruntime.SessionOptions()
+        options.enable_cpu_mem_arena = keeps_memory
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         # Idle workers spin, and would take the cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if library:
             options.register_custom_ops_library(library)
-        data = ir.serde.serialize_model(model).SerializeToString()
+        proto = ir.serde.serialize_model(model) if isinstance(model, ir.Model) else model
+        data = proto.SerializeToString()
         with _as_our_errors("onnxruntime cannot load the model: "):
             self._session = onnxruntime.InferenceSession(
                 data, options, providers=["CPUExecutionProvider"], enable_fallback=False

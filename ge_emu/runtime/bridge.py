@@ -17,6 +17,7 @@ from ge_emu.dialect.node import OpNode
 from ge_emu.graph import dims, graphs
 from ge_emu.graph.dtypes import DType, carrier
 from ge_emu.graph.tensor import Tensor, holds
+from ge_emu.passes.host.lowering import Callback
 from ge_emu.runtime.library import library
 
 _Sizes = ctypes.POINTER(ctypes.c_int64)
@@ -38,17 +39,35 @@ _Callback = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int64, ctypes.POINTER(_View), ctypes.c_int64, _Allocate, ctypes.c_void_p
 )
 
-_nodes: "weakref.WeakValueDictionary[int, OpNode]" = weakref.WeakValueDictionary()
+_kernels: "weakref.WeakValueDictionary[int, Callback]" = weakref.WeakValueDictionary()
 _handles = itertools.count(1)
 _thread = threading.local()
 
 
-def register(node: OpNode) -> int:
-    """The handle lasts for as long as the caller keeps `node`."""
-    _install_callback()
-    handle = next(_handles)
-    _nodes[handle] = node
-    return handle
+class Kernels:
+    """The Python kernels of one model. Their handles last for as long as this does."""
+
+    def __init__(self) -> None:
+        self._held: list[Callback] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def add(self, kernel: OpNode | Callback) -> int:
+        _install_callback()
+        self._held.append(_reference_of(kernel) if isinstance(kernel, OpNode) else kernel)
+        _kernels[handle := next(_handles)] = self._held[-1]
+        return handle
+
+
+def _reference_of(node: OpNode) -> Callback:
+    def kernel(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        given = iter(arrays)
+        results = node.evaluate([next(given) if value else None for value in node.node.inputs])
+        check_shapes(node, results)
+        return results
+
+    return kernel
 
 
 def raise_pending() -> None:
@@ -82,13 +101,10 @@ def _array_at(address: int | None, shape: Sequence[int], dtype: DType) -> np.nda
 
 def _call(handle: int, views: Any, count: int, allocate: Any, context: int) -> int:
     try:
-        node = _nodes[handle]
-        given = (
+        given = [
             _array_at(v.data, v.shape[: v.rank], ir.DataType(v.type).numpy()) for v in views[:count]
-        )
-        results = node.evaluate([next(given) if value else None for value in node.node.inputs])
-        check_shapes(node, results)
-        for index, result in enumerate(results):
+        ]
+        for index, result in enumerate(_kernels[handle](given)):
             address = allocate(
                 context, index, (ctypes.c_int64 * result.ndim)(*result.shape), result.ndim
             )

@@ -1,5 +1,6 @@
 """A model's inputs: checked, read from files, or made up."""
 
+import copy
 import functools
 import math
 import re
@@ -19,10 +20,29 @@ from ge_emu.compiler.shapes import check_ranges
 from ge_emu.graph.dtypes import ALL_TYPES, BFLOAT16, BOOL, FLOATS, converted, is_among
 from ge_emu.graph.graphs import unknown_input
 from ge_emu.runtime import pairing
+from ge_emu.runtime.pictures import SUFFIXES as PICTURE_SUFFIXES
+from ge_emu.runtime.pictures import Pictures
 from ge_emu.runtime.raw_files import check_raw
 
 Feeds = Mapping[str, Any]
 _SUFFIXES = (".npy", ".npz", ".bin")
+
+
+class Sample(dict[str, Any]):
+    """One input of a model, and what is known of it besides its arrays."""
+
+    name = ""
+    is_made_up = False
+    # By input: what AIPP should make of it, if the user has said how the model wants it.
+    preprocessed: Mapping[str, np.ndarray] = {}
+
+    def having(self, arrays: Feeds) -> "Sample":
+        other = Sample(arrays)
+        vars(other).update(vars(self))
+        return other
+
+    def copied(self) -> "Sample":
+        return self.having(copy.deepcopy(dict(self)))
 
 
 def shape_text(shape: Sequence[Any] | None) -> str:
@@ -102,9 +122,10 @@ class InputChecker:
         raise GeError(f"no gear was compiled for {shown(shapes)}; the gears are:{choices}")
 
 
-def random_feeds(specs: Sequence[TensorSpec], seed: int) -> dict[str, np.ndarray]:
+def random_feeds(specs: Sequence[TensorSpec], seed: int) -> Sample:
     """Floats are standard normal. Integers are 0 or 1, which any index or mask allows."""
-    rng, feeds = np.random.default_rng(seed), {}
+    rng, feeds = np.random.default_rng(seed), Sample()
+    feeds.name, feeds.is_made_up = "random", True
     for spec in specs:
         # Only the batch has a size that is safe to guess.
         if (
@@ -155,7 +176,10 @@ class FeedFiles:
     A folder holds one file for each sample. A .npz names its own inputs.
     """
 
-    def __init__(self, arguments: Sequence[str], model: CompiledModel) -> None:
+    def __init__(
+        self, arguments: Sequence[str], model: CompiledModel, pictures: Pictures | None = None
+    ) -> None:
+        self._model, self._pictures = model, pictures or Pictures()
         self._specs, self._graph = {spec.name: spec for spec in model.inputs}, model.graph
         self._arguments: list[tuple[str | None, Path]] = []
         for argument in arguments:
@@ -164,7 +188,11 @@ class FeedFiles:
             if name is None and "=" in argument and not path.exists():
                 raise unknown_input(self._graph, "input", argument.partition("=")[0])
             self._arguments.append((name, path))
-        columns = [files_in(path) for _, path in self._arguments]
+        columns = [files_in(path, (*_SUFFIXES, *PICTURE_SUFFIXES)) for _, path in self._arguments]
+        # Pictures beside arrays are what those were made from.
+        columns = [[f for f in c if f.suffix.lower() in _SUFFIXES] or c for c in columns]
+        if pictures and not any(c[0].suffix.lower() in PICTURE_SUFFIXES for c in columns):
+            raise GeError("resize, mean and the like are for pictures, but no input is one")
         longest = max(columns, key=len)
         columns = [
             pairing.in_step(longest, column) if path.is_dir() and len(longest) > 1 else column
@@ -179,14 +207,19 @@ class FeedFiles:
         )
         self.deduced_shapes: dict[Path, tuple[int, ...]] = {}  # of .bin files, from their length
 
-    def _read(self, files: Sequence[Path]) -> Feeds:
-        feeds: dict[str, np.ndarray] = {}
+    def _read(self, files: Sequence[Path], sample_name: str) -> Sample:
+        feeds = Sample()
+        feeds.name = sample_name
 
         def feed(name: str, path: Path, array: np.ndarray | None) -> None:
             if name in feeds:
                 raise GeError(f"{path} gives the input {name!r} a second time")
             spec = self._specs.get(name)
-            if array is None:
+            if path.suffix.lower() in PICTURE_SUFFIXES:
+                array, expected = self._pictures.read(path, name, self._model)
+                if expected is not None:
+                    feeds.preprocessed = {**feeds.preprocessed, name: expected}
+            elif array is None:
                 array = _read_raw(path, self._specs[name])
                 if spec and spec.shape != array.shape:
                     self.deduced_shapes[path] = array.shape
@@ -196,7 +229,8 @@ class FeedFiles:
 
         unnamed = []
         for (name, argument), path in zip(self._arguments, files):
-            loaded = None if path.suffix.lower() == ".bin" else read_arrays(path)
+            needs_input = path.suffix.lower() in (".bin", *PICTURE_SUFFIXES)
+            loaded = None if needs_input else read_arrays(path)
             if isinstance(loaded, dict):
                 if name and len(loaded) != 1 and name not in loaded:
                     raise GeError(f"{path} has no array {name!r}, but {listing(list(loaded))}")
@@ -211,7 +245,7 @@ class FeedFiles:
         for name, (_, path, loaded) in zip(self._inputs_of(arguments, tuple(free)), unnamed):
             feed(name, path, loaded)
         try:
-            return checked(feeds, list(self._specs.values()), self._graph)
+            return feeds.having(checked(feeds, list(self._specs.values()), self._graph))
         except GeError as error:
             raise GeError(f"{listing(list(map(str, files)))}: {error}") from None
 
@@ -225,8 +259,8 @@ class FeedFiles:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __iter__(self) -> Iterator[Feeds]:
-        return map(self._read, self._samples)
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._read, self._samples, self.names)
 
 
 def files_in(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
@@ -237,7 +271,7 @@ def files_in(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
     with reading(path):
         files = [f for f in path.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
     if not files:
-        raise GeError(f"{path} holds no {' or '.join(suffixes)} file")
+        raise GeError(f"{path} holds no {' or '.join(suffixes[:5])} file")
     for file in files:
         note_input(file)
     return sorted(

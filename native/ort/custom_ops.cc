@@ -178,7 +178,8 @@ ort::Domain* make_domain() {
       {"HostConv"},         {"HostUpConv"},           {"HostConcat"},     {"HostResizeNearest"},
       {"HostMatMul"},       {"HostVector"},           {"HostPool"},       {"HostReduce"},
       {"HostSoftmax"},      {"HostLayerNorm"},        {"HostTransData"},  {"HostSequenceWindows"},
-      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true}, {"HostPython", true}};
+      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true}, {"HostPython", true},
+      {"HostMetrics"}};
   ort::Domain* domain;
   check(ort::CreateCustomOpDomain("ge_emu", &domain));
   for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));

@@ -56,22 +56,28 @@ def select_dtypes(graph: ir.Graph, context: Context) -> None:
     _Selection(graph, context).visit(graph)
 
 
+def note_foldable(node: ir.Node, foldable: set[ir.Value]) -> bool:
+    """Whether a compile with fixed shapes would fold the node. If so, its outputs join the set."""
+    reads = graphs.values_read(node)
+    is_folded = graphs.COUNTS_SIZES in node.metadata_props or (
+        bool(reads) and all(v.const_value is not None or v in foldable for v in reads)
+    )
+    if graphs.is_ge(node, "Shape", "Size") or (is_folded and not graphs.subgraphs(node)):
+        foldable.update(node.outputs)
+    return is_folded
+
+
 class _Selection:
     def __init__(self, graph: ir.Graph, context: Context) -> None:
         self.context, self.precision, self.chip = context, context.precision, context.chip
         self.convert = Conversions(graph, context)
         # Values that a compile with fixed shapes would fold, in the source dtypes.
         self.foldable = self.convert.foldable
+        self.foldable.update(v for v in graph.inputs if graphs.COUNTS_SIZES in v.metadata_props)
 
     def visit(self, graph: ir.Graph) -> None:
         for node in list(graph):
-            reads = graphs.values_read(node)
-            foldable = bool(reads) and all(
-                v.const_value is not None or v in self.foldable for v in reads
-            )
-            foldable |= graphs.COUNTS_SIZES in node.metadata_props
-            if graphs.is_ge(node, "Shape", "Size") or (foldable and not graphs.subgraphs(node)):
-                self.foldable.update(node.outputs)
+            foldable = note_foldable(node, self.foldable)
             if graphs.is_ge(node):
                 self._ge_node(OpNode(node), foldable)
             elif graphs.is_control_flow(node):

@@ -1,8 +1,9 @@
 """Turn a planned graph into the ONNX model that onnxruntime runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError, Unsupported, listing
@@ -27,8 +28,10 @@ from ge_emu.graph.tensor import Tensor, Unknown, dtype_of
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes.kernels.grouping import kernels_of
 
-# Registers a node with the Python bridge, and gives its handle.
-Bridge = Callable[[OpNode], int]
+# Computes a node's outputs in Python, from the arrays that carry its inputs.
+Callback = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+# Registers a node or a callback with the Python bridge, and gives its handle.
+Bridge = Callable[[OpNode | Callback], int]
 
 _runs_in_onnxruntime: dict[tuple[object, ...], bool] = {}
 
@@ -98,6 +101,8 @@ class _Lowering:
             )
             if graphs.is_ge(last):
                 results = self._kernel(g, [OpNode(member) for member in members])
+            elif graphs.CALLBACK in last.meta:
+                results = self._through_python(g, last, last.meta[graphs.CALLBACK])
             else:
                 results = self._standard(g, last)
             for value, result in zip(last.outputs, results):
@@ -129,7 +134,7 @@ class _Lowering:
                 if any(result is None for result in results):
                     raise GeError("its lower returned None")
             except Unknown:
-                return self._through_python(g, head)
+                return self._through_python(g, head.node, head)
         if head.op.role is not Role.ARITHMETIC:
             return results
         suffix = ".saturate" if head.op.attrs["overflow"] == SATURATE else ""
@@ -181,12 +186,12 @@ class _Lowering:
             )
         return _runs_in_onnxruntime[key]
 
-    def _through_python(self, g: Emitter, node: OpNode) -> list[Any]:
+    def _through_python(self, g: Emitter, node: ir.Node, kernel: OpNode | Callback) -> list[Any]:
         if self.bridge is None:
-            self.refused.append(f"{node.node.name} ({node.node.op_type})")
+            self.refused.append(f"{node.name} ({node.op_type})")
         # The custom op needs at least one input.
-        inputs: list[Any] = [tensor for tensor in node.flat_inputs if tensor] or [0]
-        handle = self.bridge(node) if self.bridge else 0
+        inputs: list[Any] = [*map(Tensor, graphs.present_inputs(node))] or [0]
+        handle = self.bridge(kernel) if self.bridge else 0
         count = len(node.outputs)
         results = g.node("HostPython", inputs, {"handle": handle}, count, DOMAIN)
         return [results] if count == 1 else results

@@ -1,14 +1,15 @@
 """A variant of the compiled graph that shows what happens at each node."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.analysis.layers.taps import Damage, tap_output
 from ge_emu.analysis.under_test import ModelUnderTest
-from ge_emu.base.errors import GeError
+from ge_emu.analysis.verdict.metrics import peak_of
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import Role
 from ge_emu.dialect.writer import Writer, set_attributes
@@ -26,7 +27,6 @@ from ge_emu.graph.dtypes import (
     store,
 )
 from ge_emu.graph.tensor import Tensor, dtype_of
-from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 
 # A port of a node in the fused graph: its name, "input" or "output", and the position.
 Port = tuple[str, str, int]
@@ -51,15 +51,19 @@ class Site:
     reads: list[ir.Value] = field(default_factory=list)
     narrow_inside: OpNode | None = None
 
+    @property
+    def key(self) -> object:
+        """Equal for the same site in another process, or in another gear."""
+        return self.role, *self.ports
 
-@dataclass(frozen=True)
+
+@dataclass
 class Reading:
-    """One site in one run."""
+    """One site in one run. In a loop's body it comes up again and again."""
 
-    got: Any
-    peak: float  # the largest magnitude before rounding
-    overflowed: np.ndarray | None  # where it overflowed here, not further up
-    underflowed: np.ndarray | None  # where rounding made it zero
+    peak: float = 0.0  # the largest magnitude before rounding
+    overflowed: Damage = field(default_factory=Damage)  # here, not further up
+    underflowed: Damage = field(default_factory=Damage)  # rounding made it zero
 
 
 def name_outputs(graph: ir.Graph) -> set[ir.Value]:
@@ -86,40 +90,41 @@ class Recorder:
     An op rounds once, at its end, so this gives the very bits that the fused kernels give.
     """
 
-    def __init__(self, tested: ModelUnderTest) -> None:
+    def __init__(self, tested: ModelUnderTest, shows_tensors: bool) -> None:
         graph, _ = tested.fused.typed()
-        self._fused_nodes = {node.name: node for node in tested.fused.graph}
-        self._outputs, self._known = name_outputs(graph), tested.source_tensors
+        self._fused_nodes = {node.name: node for node in graphs.all_nodes(tested.fused.graph)}
+        self._outputs = name_outputs(graph)
+        self._known = tested.source_tensors if shows_tensors else set()
+        self._graph = graph
         self._unrounded: dict[ir.Value, ir.Value] = {}
-        self.sites = [site for node in list(graph) for site in self._sites(node)]
-        computed = [site for site in self.sites if site.role != "constant"]
-        inner = [value for site in computed if site.narrow_inside for value in site.reads]
-        wanted = [*(v for site in computed for v in (site.value, site.unrounded)), *inner]
-        edits.expose(graph, (value for value in wanted if value.const_value is None))
-        edits.make_names_unique(graph)
-        self._names = {value: value.name or "" for value in (*graph.inputs, *graph.outputs)}
-        self._tested, self._graph = tested, graph
-        self._backends: dict[frozenset[ir.Node], OnnxruntimeBackend] = {}
-        self.failure: str | None = None
+        self.sites = [site for node in _in_order(graph) for site in self._sites(node)]
+        self.readings: dict[Site, Reading] = {}
+        for site in self.sites:
+            if site.role != "constant" and site.can_overflow:
+                self._tap(site)
+        shown = {site.tensor: site.value for site in self.sites if site.tensor}
+        self.tracer = tested.runnable(graph, shown).tracer(tested.threads)
 
-    def _results(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """If a node fails on what the chip gives it, all that does not depend on that node."""
-        failed: frozenset[ir.Node] = frozenset()
-        while True:
-            if failed not in self._backends:
-                lost = {value.name for value in graphs.downstream(self._graph, failed)}
-                graph = self._graph.clone()
-                graph.outputs[:] = [value for value in graph.outputs if value.name not in lost]
-                if not graph.outputs:
-                    return {}
-                self._backends[failed] = self._tested.runnable(graph)
-            try:
-                return self._backends[failed].run_carried(feeds)
-            except GeError as error:
-                culprits = {node for node in self._graph if graphs.is_blamed(node, error)}
-                if culprits <= failed:
-                    raise
-                self.failure, failed = self.failure or str(error), failed | culprits
+    def reset(self) -> None:
+        """Ahead of each run."""
+        self.readings.clear()
+        for site in self.sites:
+            if site.role == "constant":
+                reading = self.readings[site] = Reading()
+                _read(site, reading, Tensor(site.value).value, Tensor(site.unrounded).value, [])
+                reading.overflowed.repeats = reading.underflowed.repeats = True
+
+    def _tap(self, site: Site) -> None:
+        # Where it saturates, what it reads says nothing more.
+        reads = [v for v in site.reads if not site.saturates and is_among(dtype_of(v), CARRIED)]
+        readings = self.readings
+
+        def watch(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+            _read(site, readings.setdefault(site, Reading()), arrays[0], arrays[1], arrays[2:])
+            return arrays[:1]
+
+        others = [site.unrounded, *(site.reads if site.narrow_inside else reads)]
+        site.value = tap_output(site.value, watch, others)
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
         for node, index in value.uses():
@@ -161,10 +166,10 @@ class Recorder:
                 value,
                 reads=reads,
             )
-            site.tensor = tag if tag in self._known else None
+            site.tensor = tag if tag in self._known and value.graph is self._graph else None
             site.is_output = value in self._outputs
             site.can_overflow = is_among(dtype, CARRIED) and (
-                op_node is None or op_node.op.role is Role.ARITHMETIC
+                op_node is None or (op_node.op.role is Role.ARITHMETIC and node.op_type != "Relu")
             )
             if op_node and site.can_overflow:
                 self._split(op_node, site)
@@ -219,42 +224,35 @@ class Recorder:
             node.append(writer.written)
             edits.hand_over(site.unrounded, site.value)
 
-    def run(self, feeds: Mapping[str, Any]) -> Iterator[tuple[Site, Reading]]:
-        results = {**feeds, **self._results(feeds)}
 
-        def fetch(value: ir.Value) -> Any:
-            return results[self._names[value]] if value.const_value is None else Tensor(value).value
+def _in_order(graph: ir.Graph) -> list[ir.Node]:
+    """A node's bodies come ahead of it."""
+    bodies = {
+        node: graphs.subgraphs(node) if graphs.is_control_flow(node) else [] for node in graph
+    }
+    return [
+        n for node in graph for n in (*(i for body in bodies[node] for i in _in_order(body)), node)
+    ]
 
-        def is_finite(value: ir.Value) -> bool:
-            is_known = value in self._names or value.const_value is not None
-            return (
-                not (is_known and is_among(dtype_of(value), CARRIED))
-                or np.isfinite(fetch(value)).all()
-            )
 
-        for site in self.sites:
-            if site.value.const_value is None and self._names[site.value] not in results:
-                continue
-            got = fetch(site.value)
-            if site.dtype is None or site.dtype not in CARRIED:
-                yield site, Reading(got, np.nan, None, None)
-                continue
-            wide = np.asarray(fetch(site.unrounded), FLOAT32)
-            peak, overflowed = float(np.abs(wide).max(initial=0)), None
-            if site.can_overflow and not peak <= largest(site.dtype):
-                overflowed = np.isfinite(wide) & np.isinf(store(wide, site.dtype))
-                # An Inf or NaN that merely passes through is not this node's doing.
-                if site.saturates or all(map(is_finite, site.reads)):
-                    overflowed |= ~np.isfinite(wide)
-            if site.narrow_inside and (
-                inner := _inner_peak(site, list(map(fetch, site.reads)))
-            ) > largest(site.dtype):
-                peak, overflowed = inner, np.ones(got.shape, bool)
-            masks = overflowed, (got == 0) & (np.abs(wide) > 0)
-            yield (
-                site,
-                Reading(got, peak, *(m if m is not None and m.any() else None for m in masks)),
-            )
+def _read(
+    site: Site, reading: Reading, got: np.ndarray, wide: np.ndarray, reads: Sequence[np.ndarray]
+) -> None:
+    assert site.dtype is not None
+    wide = np.asarray(wide, FLOAT32)
+    peak, overflowed, underflowed = peak_of(wide), None, None
+    if not peak <= largest(site.dtype):
+        overflowed = np.isfinite(wide) & np.isinf(store(wide, site.dtype))
+        # An Inf or NaN that merely passes through is not this node's doing.
+        if site.saturates or all(np.isfinite(read).all() for read in reads):
+            overflowed |= ~np.isfinite(wide)
+    if site.narrow_inside and (inner := _inner_peak(site, list(reads))) > largest(site.dtype):
+        peak, overflowed = inner, np.ones(got.shape, bool)
+    if (count := np.count_nonzero(zeros := got == 0)) and count != np.count_nonzero(wide == 0):
+        underflowed = zeros & (np.abs(wide) > 0)
+    reading.peak = float(np.maximum(reading.peak, peak))
+    reading.overflowed.add(overflowed, got)
+    reading.underflowed.add(underflowed, got)
 
 
 def _inner_peak(site: Site, inputs: list[np.ndarray]) -> float:

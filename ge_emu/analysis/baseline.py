@@ -1,0 +1,101 @@
+"""What a gate saw before: each chip's errors and findings. And the findings that a user accepts."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ge_emu.analysis.result import Comparison
+from ge_emu.analysis.verdict.checks import TASK
+from ge_emu.base.errors import GeError, check_version, unknown_name
+from ge_emu.base.files import Lines, PathLike, for_json, read_json
+from ge_emu.base.findings import INFO, KINDS, Finding
+from ge_emu.chips.rules import RULES
+
+FORMAT_VERSION = 1
+_ROWS = {rule.name for rule in RULES if rule.on}
+_NOISE = 1e-6  # fp32's, which differs between machines
+_TASK_NOISE = 0.02  # of a bar's allowance
+
+
+def entry_of(finding: Finding) -> str:
+    """As a line of accepted findings names it."""
+    row = finding.cause.partition(" ")[0]
+    return f"{row if row in _ROWS else finding.kind} {finding.node or ''}".strip()
+
+
+class Accepted:
+    """Lines of a row's name, a kind or a code of atc's, and perhaps a node after it."""
+
+    def __init__(self, given: Iterable[str] | PathLike) -> None:
+        is_file = isinstance(given, str | os.PathLike)
+        lines = Lines.of_file(given) if is_file else Lines("accept", given)  # type: ignore[arg-type]
+        known = sorted(
+            {*_ROWS, *KINDS, *(r.kind for r in RULES if r.kind), *(r.code for r in RULES if r.code)}
+        )
+        self._entries = set()
+        for place, line in lines.numbered():
+            name, *node = line.split(maxsplit=1)
+            if not name.startswith("#") and name not in known:
+                raise unknown_name("finding", name, known).at(place)
+            self._entries.add((name, "".join(node).strip()))
+
+    def __contains__(self, finding: Finding) -> bool:
+        names = entry_of(finding).partition(" ")[0], finding.kind, finding.code
+        return any((name, node) in self._entries for name in names for node in ("", finding.node))
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Of one chip. An error that is not finite is None."""
+
+    errors: Mapping[str, float | None]  # by output
+    task: Mapping[str, float | None]  # by figure, its distance from the best that it can be
+    findings: list[str]
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> "Baseline":
+        return cls(
+            {row.tensor: row.error for row in comparison.outputs},
+            {c.figure: c.shortfall for c in comparison.checks if c.subject == TASK},
+            sorted({entry_of(f) for f in comparison.findings if f.severity != INFO}),
+        )
+
+    def grown(self, comparison: Comparison, growth: float) -> Iterator[str]:
+        for row in comparison.outputs:
+            before = self.errors.get(row.tensor, math.nan)
+            if before is not None and math.isnan(before):
+                yield f"the baseline has no output {row.tensor!r}"
+            elif before is not None and not row.error <= growth * before + _NOISE:
+                change = f"from {before:.3g} to {row.error:.3g}"
+                yield f"the relative error of {row.tensor!r} grew {change}"
+        for check in (check for check in comparison.checks if check.subject == TASK):
+            before, slack = self.task.get(check.figure), _TASK_NOISE * check.allowance
+            if before is not None and not check.shortfall <= growth * max(before, 0) + slack:
+                earlier = 1 - before if check.is_least else before
+                yield f"{check.figure} went from {earlier:.4g} to {check.value:.4g}"
+
+
+def read_baselines(path: PathLike) -> dict[str, Baseline]:
+    content = read_json(path)
+    try:
+        check_version(path, content["format_version"], FORMAT_VERSION)
+
+        def numbers(entries: Any) -> dict[str, float | None]:
+            return {name: None if n is None else float(n) for name, n in entries.items()}
+
+        return {
+            soc: Baseline(
+                numbers(own["errors"]), numbers(own["task"]), [*map(str, own["findings"])]
+            )
+            for soc, own in content["chips"].items()
+        }
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise GeError(f"{path} is not a baseline that ge-emu wrote, or it is damaged") from error
+
+
+def baselines_text(baselines: Mapping[str, Baseline]) -> str:
+    chips = {soc: vars(baselines[soc]) for soc in sorted(baselines)}
+    return json.dumps(for_json({"format_version": FORMAT_VERSION, "chips": chips}), indent=2) + "\n"

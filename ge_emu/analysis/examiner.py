@@ -1,0 +1,257 @@
+"""Runs one input on both sides, in this process or in a Ray worker, and says how it went."""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ge_emu.analysis.layers.probe import Reading, Site
+from ge_emu.analysis.layers.rows import Row
+from ge_emu.analysis.layers.study import Layers, Study
+from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.runnable import Run
+from ge_emu.analysis.tasks.base import Totals, Trial
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.analysis.verdict.checks import TASK, Check, usage_of
+from ge_emu.analysis.verdict.criteria import Criteria, TensorTotals
+from ge_emu.analysis.verdict.metrics import relative_distance
+from ge_emu.base import plugins, workers
+from ge_emu.base.errors import GeError, listing
+from ge_emu.dialect.node import OpNode
+from ge_emu.dialect.op import REGISTRY, is_builtin
+from ge_emu.frontend.onnx_file import Packed, read_model
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import HALVES, is_among
+from ge_emu.graph.tensor import dtype_of
+from ge_emu.passes.base import USER_PASSES
+from ge_emu.runtime.feeds import Feeds, Sample
+from ge_emu.runtime.onnxruntime_backend import every_core
+
+
+@dataclass
+class Exam:
+    """Of one input, or of many once they are merged in their order."""
+
+    reference: str = ""
+    failure: str | None = None  # of the chip's run
+    tensors: TensorTotals = field(default_factory=TensorTotals)
+    task: Totals = field(default_factory=Totals)
+    outputs: dict[str, Row] = field(default_factory=dict)  # each from its worst input
+    aipp_error: float | None = None
+    layers: Layers = field(default_factory=Layers)
+
+    def merge(self, other: "Exam") -> None:
+        self.reference, self.failure = other.reference, self.failure or other.failure
+        self.tensors.merge(other.tensors)
+        self.task.merge(other.task)
+        self.layers.merge(other.layers)
+        for name, row in other.outputs.items():
+            if name not in self.outputs or row.error > self.outputs[name].error:
+                self.outputs[name] = row
+        if other.aipp_error is not None:
+            self.aipp_error = max(self.aipp_error or 0, other.aipp_error)
+
+    def task_checks(self, criteria: Criteria) -> list[Check]:
+        if criteria.task is None:
+            return []
+        figures = criteria.task.figures(self.task)
+        return [
+            Check(
+                TASK,
+                name,
+                float(figures[name]),
+                criteria.bars.get(name, bar.limit),
+                bar.is_least,
+            )
+            for name, bar in criteria.task.bars_for(figures).items()
+            if figures.get(name) is not None
+        ]
+
+    def checks(self, criteria: Criteria) -> list[Check]:
+        """A task that has no bar leaves it to the default verdict."""
+        own = self.task_checks(criteria)
+        return own + self.tensors.checks(by_default=not own)
+
+    def rank(self, criteria: Criteria) -> tuple[float, float]:
+        """Higher for a worse input."""
+        return (
+            (math.inf,) * 2
+            if self.failure
+            else (usage_of(self.checks(criteria)), self.tensors.usage())
+        )
+
+
+class _Sides:
+    """The sessions of one gear."""
+
+    def __init__(self, tested: ModelUnderTest, reference: Reference) -> None:
+        self.tested, self.reference = tested, reference
+        self._chip: Run | None = None
+        self._halves = {
+            s.name: s.dtype for s in tested.compiled.outputs if is_among(s.dtype, HALVES)
+        }
+
+    def chip(self) -> Run:
+        self._chip = self._chip or self.tested.chip()
+        return self._chip
+
+    def as_the_user_gets(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        outputs = {one.tensor: results[one.tensor] for one in self.tested.judged if not one.is_part}
+        return outputs | {name: outputs[name].astype(dtype) for name, dtype in self._halves.items()}
+
+    def rest(self) -> None:
+        self._chip = None
+        self.reference.rest()
+
+
+class Examiner:
+    def __init__(
+        self, tested: ModelUnderTest, criteria: Criteria, every_layer: bool = False
+    ) -> None:
+        self.tested, self._criteria, self._every_layer = tested, criteria, every_layer
+        self._sides: dict[ModelUnderTest, _Sides] = {}
+        self._studies: dict[ModelUnderTest, Study] = {}
+        self._worst_errors: dict[str, float] = {}
+
+    def _sides_for(self, feeds: Feeds) -> _Sides:
+        gear = self.tested.gear_for(feeds)
+        if gear not in self._sides:
+            self._sides[gear] = _Sides(gear, gear.reference(getattr(feeds, "preprocessed", ())))
+        return self._sides[gear]
+
+    def expected(self, sample: Sample) -> dict[str, Any]:
+        return self._sides_for(sample).reference.run({**sample, **sample.preprocessed})
+
+    def examine(self, number: int, sample: Sample) -> Exam:
+        sides, want = self._sides_for(sample), self.expected(sample)
+        exam, chip = Exam(sides.reference.name), sides.chip()
+        try:
+            got = chip(sample)
+        except GeError as error:  # the reference runs, so rounding broke an index or a shape
+            exam.failure = str(error)
+        else:
+            self.judge(exam, number, sample, want, got)
+            exam.outputs = dict(self._output_rows(sides.tested, want, got))
+        if sample.preprocessed:
+            exam.aipp_error = max(_aipp_errors(sides.tested, sample))
+        if self._every_layer:
+            exam.layers = self.study(sample, exam)
+        return exam
+
+    def judge(self, exam: Exam, number: int, sample: Sample, want: Feeds, got: Feeds) -> None:
+        sides, criteria = self._sides_for(sample), self._criteria
+        exam.tensors = criteria.on_tensors(criteria.relevant(sides.tested.judged), got, want)
+        if criteria.task:
+            runs = (
+                lambda feeds: self._sides_for(feeds).reference.run(feeds),
+                lambda feeds: self._sides_for(feeds).chip()(feeds),
+            )
+            results = (
+                {name: want[name] for name in sides.as_the_user_gets(got)},
+                sides.as_the_user_gets(got),
+            )
+            exam.task = criteria.task.observe(Trial(sample, number, sample.name, *results, *runs))
+
+    def _output_rows(
+        self, tested: ModelUnderTest, want: Feeds, got: Feeds
+    ) -> Iterator[tuple[str, Row]]:
+        """msit's metrics are dear, so they are taken only for an output's worst so far."""
+        for value in tested.fused.graph.outputs:
+            name, maker = value.name or "", value.producer()
+            error = relative_distance(got[name], want[name])
+            if error > self._worst_errors.get(name, -1):
+                self._worst_errors[name] = error
+                node, origin = (
+                    (graphs.source_name(maker), graphs.origin(maker)) if maker else (name, [])
+                )
+                op_type = maker.op_type if maker else "Data"
+                site = Site(
+                    node,
+                    tuple(origin),
+                    op_type,
+                    "output",
+                    dtype_of(value),
+                    [],
+                    value,
+                    value,
+                    name,
+                    True,
+                )
+                yield (
+                    name,
+                    Row.of(site, got[name], want[name], Reading(), self._criteria.limits_for(name)),
+                )
+
+    def rest(self) -> None:
+        """Free the sessions' memory."""
+        self._studies.clear()
+        for sides in self._sides.values():
+            sides.rest()
+
+    def study(self, sample: Sample, exam: Exam, with_rows: bool = True) -> Layers:
+        sides = self._sides_for(sample)
+        if sides.tested not in self._studies:
+            self._studies[sides.tested] = Study(
+                sides.tested, sides.reference, self._criteria, with_rows
+            )
+        return self._studies[sides.tested].run(
+            sample, with_rows and max(exam.rank(self._criteria)) > 1
+        )
+
+
+def _aipp_errors(tested: ModelUnderTest, sample: Sample) -> Iterator[float]:
+    for image in (v for v in tested.fused.graph.inputs if v.name in sample.preprocessed):
+        (got,) = OpNode(image.consumers()[0]).evaluate([sample[image.name or ""]])
+        yield relative_distance(got.astype(np.float32), sample.preprocessed[image.name or ""])
+
+
+def _own_definitions() -> list[str]:
+    return sorted([*USER_PASSES, *(name for name, op in REGISTRY.items() if not is_builtin(op))])
+
+
+def _remote_examiner(
+    source: Packed,
+    options: Any,
+    threads: int,
+    criteria: Criteria,
+    every_layer: bool,
+    plugin_files: Mapping[str, bytes],
+    definitions: list[str],
+) -> Examiner:
+    plugins.load_entry_points()
+    with tempfile.TemporaryDirectory() as folder:
+        for path, content in plugin_files.items():
+            if not (file := Path(path)).is_file():  # on another machine
+                (file := Path(folder, file.name)).write_bytes(content)
+            plugins.load_file(file)
+    if missing := sorted(set(definitions) - set(_own_definitions())):
+        raise GeError(
+            f"Ray's workers lack {listing(missing)}: give those as a plugin's file, or install "
+            "their package on the cluster"
+        )
+    return Examiner(ModelUnderTest(source, options, threads), criteria, every_layer)
+
+
+def on_ray(
+    tested: ModelUnderTest,
+    criteria: Criteria,
+    every_layer: bool,
+    samples: Iterable[Sample],
+    where: bool | str,
+) -> Iterator[tuple[Sample, Exam]]:
+    """In order. Workers have this machine's threads, on which onnxruntime's sums depend."""
+    threads = tested.threads or every_core()
+    count = max(2, int(workers.connect(where).cluster_resources().get("CPU", 0)) // threads)
+    source = Packed(read_model(tested.source))
+    own = plugins.loaded_files, _own_definitions()
+    share = (source, tested.compiled.options, threads, criteria, every_layer, *own)
+    team = workers.Workers(_remote_examiner, [share] * count, where)
+    # A generator may use its arrays again.
+    numbered = enumerate(sample.copied() for sample in samples)
+    while batch := list(itertools.islice(numbered, count)):
+        yield from zip((sample for _, sample in batch), team.call("examine", batch))

@@ -1,0 +1,1 @@
+"""What happens at each layer, on one input."""

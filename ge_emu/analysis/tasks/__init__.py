@@ -1,0 +1,84 @@
+"""The user's task: the figures that its field uses, from both sides' outputs."""
+
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ge_emu.analysis.tasks.base import Bar, Outputs, Task, Totals, Trial
+from ge_emu.analysis.tasks.classes import Classify, Ctc, Segment
+from ge_emu.analysis.tasks.detect import Detect
+from ge_emu.analysis.tasks.embed import Embed
+from ge_emu.analysis.tasks.generate import Generate
+from ge_emu.base.errors import GeError, unknown_name
+
+TASKS = {task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate)}
+TaskSpec = str | Callable[[Outputs, Outputs], Any] | None
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Own(Task):
+    """A user's function. Its numbers are averaged, and each of its bools must always be true."""
+
+    name = "function"
+    bars = {}
+    function: Any = None
+
+    def observe(self, trial: Trial) -> Totals:
+        result = self.function(trial.want, trial.got)
+        if not isinstance(result, Mapping):
+            result = {"passed" if isinstance(result, bool | np.bool_) else "value": result}
+        totals = Totals({"count": 1})
+        for name, value in result.items():
+            value = (
+                value.item()
+                if isinstance(value, np.ndarray | np.generic) and value.size == 1
+                else value
+            )
+            if not isinstance(value, Real):
+                raise GeError(
+                    f"a task's function gives a bool, a number, or a dict of those, not {value!r}"
+                )
+            if isinstance(value, bool):
+                totals.lows[name] = value
+            else:
+                totals.sums |= {("sum", name): float(value), ("inputs", name): 1}
+        return totals
+
+    def figures(self, totals: Totals) -> dict[str, Any]:
+        names = [key[1] for key in totals.sums if key[0] == "sum"]
+        return {n: totals.mean(("sum", n), ("inputs", n)) for n in names} | totals.lows
+
+    def bars_for(self, figures: Mapping[str, Any]) -> Mapping[str, Bar]:
+        return {name: Bar(1, True) for name, value in figures.items() if isinstance(value, bool)}
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    """A flag gives text."""
+    kind = next(iter(typing.get_args(kind)), kind)
+    if kind is Any or isinstance(value, kind):
+        return value
+    try:
+        if kind is str or not (isinstance(value, str) or kind(value) == value):
+            raise ValueError
+        return _TRUTHS[str(value).lower()] if kind is bool else kind(value)
+    except (TypeError, ValueError, KeyError):
+        raise GeError(f"the task option {name} cannot be {value!r}") from None
+
+
+def resolve_task(given: TaskSpec, options: Mapping[str, Any]) -> Task | None:
+    options = {name: value for name, value in options.items() if value is not None}
+    if given is None or callable(given):
+        if options:
+            raise GeError(f"{next(iter(options))} is an option of a task such as classify")
+        return None if given is None else Own(function=given)
+    if not isinstance(given, str) or given not in TASKS:
+        raise unknown_name("task", given, TASKS)
+    kinds = {field.name: field.type for field in fields(TASKS[given])}
+    for name in options.keys() - kinds.keys():
+        raise unknown_name(f"option of {given}:", name, kinds)
+    return TASKS[given](**{name: _typed(name, v, kinds[name]) for name, v in options.items()})

@@ -1,0 +1,101 @@
+"""What a task is: figures that merge over inputs, and a bar for some of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.runtime.feeds import Feeds
+
+Outputs = Mapping[str, Any]
+Run = Callable[[Feeds], Outputs]
+_MOST_ROWS = 2000
+
+
+class Bar(NamedTuple):
+    limit: float
+    is_least: bool = False
+
+
+@dataclass
+class Totals:
+    """Over one input or over many."""
+
+    sums: dict[Any, float] = field(default_factory=dict)
+    highs: dict[str, float] = field(default_factory=dict)
+    lows: dict[str, float] = field(default_factory=dict)
+    rows: list[Any] = field(default_factory=list)  # the first so many
+    # If the task fed the model more than the input: the step at which the sides part, and its feeds.
+    parting: tuple[int, Feeds] | None = None
+
+    def merge(self, other: "Totals") -> None:
+        for key, value in other.sums.items():
+            self.sums[key] = self.sums.get(key, 0) + value
+        self.highs |= {
+            k: float(np.maximum(v, self.highs.get(k, v))) for k, v in other.highs.items()
+        }
+        self.lows |= {k: min(v, self.lows.get(k, v)) for k, v in other.lows.items()}
+        self.rows += other.rows[: _MOST_ROWS - len(self.rows)]
+
+    def mean(self, key: Any, over: Any = "count") -> float | None:
+        return self.sums.get(key, 0) / self.sums[over] if self.sums.get(over) else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One input, its results on both sides, and the means to run more."""
+
+    feeds: Feeds
+    number: int
+    name: str
+    want: Outputs
+    got: Outputs
+    reference: Run
+    chip: Run
+
+
+@dataclass(frozen=True)
+class Task:
+    """A subclass's fields are its options. `count`, in its sums, is how much was compared."""
+
+    name: ClassVar[str]
+    bars: ClassVar[Mapping[str, Bar]]
+    output: str = ""  # the first, unless it is named
+
+    def observe(self, trial: Trial) -> Totals:
+        raise NotImplementedError
+
+    def figures(self, totals: Totals) -> dict[str, Any]:
+        """None where there was nothing to tell it from."""
+        raise NotImplementedError
+
+    def bars_for(self, figures: Mapping[str, Any]) -> Mapping[str, Bar]:
+        return self.bars
+
+    def check_count(self, inputs: int) -> None:
+        """Called once all inputs have run."""
+
+    def own_output(self, outputs: Outputs) -> np.ndarray:
+        if self.output and self.output not in outputs:
+            raise unknown_name("output", self.output, outputs)
+        result = outputs[self.output or next(iter(outputs))]
+        if not isinstance(result, np.ndarray) or result.dtype == object:
+            raise GeError(f"the task {self.name} needs an output of numbers: name one as `output`")
+        return result if result.dtype.kind in "iub" else result.astype(np.float32, copy=False)
+
+    def both(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+        """The reference's and the chip's. One of another shape is all NaN."""
+        want, got = self.own_output(trial.want), self.own_output(trial.got)
+        return want, got if got.shape == want.shape else np.full(want.shape, np.nan, np.float32)
+
+
+def choices(scores: np.ndarray, axis: int, like: np.ndarray) -> np.ndarray:
+    """The best class, or -1 beside a NaN. One score is for yes or no, by the scale of `like`."""
+    if scores.shape[axis] == 1:
+        is_probability = like.min(initial=0) >= 0 and like.max(initial=0) <= 1
+        best = (scores > 0.5 * is_probability).squeeze(axis).astype(np.int64)
+    else:
+        best = scores.argmax(axis)
+    return np.where(np.isnan(scores).any(axis), -1, best)

@@ -1,0 +1,1 @@
+"""The search for nodes to keep in fp32."""

@@ -1,0 +1,1 @@
+"""Whether the outputs are good."""

@@ -1,0 +1,78 @@
+"""A figure beside its limit, and the limits that users can name."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ge_emu.analysis.verdict.metrics import FP16_SMALLEST_NORMAL, Metrics
+
+# msit's. They mark the table and the CSV, and decide only where a user names them.
+MSIT_THRESHOLDS = {
+    "cosine": 0.99,
+    "relative_distance": 0.05,
+    "kl_divergence": 0.005,
+    "rmse": 1.0,
+    "mean_relative_error": 1.0,
+}
+TASK = "the task"  # the subject of its checks
+THRESHOLDS = (*MSIT_THRESHOLDS, "max_absolute_error")
+
+
+@dataclass(frozen=True)
+class Check:
+    """With `is_least`, the figure is an agreement, which is 1 at best. Else it is an error."""
+
+    subject: str  # an output, a part of one, or the task
+    figure: str
+    value: float
+    limit: float
+    is_least: bool = False
+
+    @property
+    def shortfall(self) -> float:
+        return 1 - self.value if self.is_least else self.value
+
+    @property
+    def allowance(self) -> float:
+        return 1 - self.limit if self.is_least else self.limit
+
+    @property
+    def usage(self) -> float:
+        """The share of its allowance that the figure takes. Over 1 fails."""
+        used, allowed = self.shortfall, self.allowance
+        if math.isnan(used) or (used > 0 and not allowed):
+            return math.inf
+        # Rounded, so that 99 of 100 meet a limit of 0.99.
+        return round(used / allowed, 12) if used > 0 else 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.usage <= 1
+
+    @property
+    def outcome(self) -> str:
+        side = "at least" if self.is_least else "at most"
+        digits = 6 if self.is_least else 3
+        return (
+            f"{self.figure} is {self.value:.{digits}g}, and must be {side} {self.limit:.{digits}g}"
+        )
+
+    def __str__(self) -> str:
+        return f"for {self.subject}, {self.outcome}"
+
+
+def tightest(checks: Iterable[Check]) -> Check | None:
+    return max(checks, key=lambda check: check.usage, default=None)
+
+
+def usage_of(checks: Iterable[Check]) -> float:
+    return max((check.usage for check in checks), default=0.0)
+
+
+def threshold_checks(subject: str, metrics: Metrics, limits: Mapping[str, float]) -> list[Check]:
+    # msit calls any distance from an all-zero reference 0, which would pass a wrong scalar.
+    is_zero = metrics.reference_mean == metrics.reference_std == 0
+    is_off = is_zero and metrics.max_absolute_error >= FP16_SMALLEST_NORMAL
+    figures = vars(metrics) | {"mean_relative_error": metrics.mean_relative_error_in_range}
+    figures["relative_distance"] = math.inf if is_off else metrics.relative_distance
+    return [Check(subject, n, figures[n], limit, n == "cosine") for n, limit in limits.items()]

@@ -1,0 +1,128 @@
+"""The accuracy metrics of msit, Ascend's comparison tool."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from ge_emu.analysis.verdict.sums import Squares, errors_of, native_squares, wide_squares
+
+FP16_MAX, FP16_SMALLEST_NORMAL = 65504.0, 2.0**-14
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Of a tensor against its reference. All are NaN if the two cannot be compared."""
+
+    cosine: float
+    max_absolute_error: float
+    accumulated_relative_error: float
+    relative_distance: float
+    kl_divergence: float
+    mean_absolute_error: float
+    rmse: float
+    max_relative_error: float
+    mean_relative_error: float
+    # The same, counting only elements whose reference does not underflow fp16.
+    mean_relative_error_in_range: float
+    mean: float
+    std: float
+    reference_mean: float
+    reference_std: float
+
+
+INCOMPARABLE = Metrics(*[math.nan] * len(fields(Metrics)))
+
+
+def _numbers(result: Any) -> np.ndarray:
+    if isinstance(result, dict):
+        result = list(result.values())
+    if result is None or isinstance(result, list):  # an optional or a sequence
+        return np.concatenate([np.zeros(0), *(_numbers(part).ravel() for part in result or ())])
+    return np.asarray(result)
+
+
+def peak_of(values: np.ndarray) -> float:
+    """The largest magnitude, or NaN."""
+    return float(np.maximum(values.max(initial=0), -np.float64(values.min(initial=0))))
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two results as floats of one shape, in which squares do not overflow.
+
+    Where fp32 gives NaN, or an Inf that the chip matches, both are 0 and `left_out` counts it.
+    """
+
+    got: np.ndarray
+    want: np.ndarray
+    squares: Squares
+    left_out: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, got: Any, want: Any) -> "Pair | None":
+        """None if they cannot be compared."""
+        if isinstance(got, np.ndarray) and got.dtype == object and got.shape == want.shape:
+            got, want = got == want, np.ones(got.shape)
+        x, y, left_out = _numbers(got), _numbers(want), None
+        if x.shape != y.shape:
+            return None
+        if squares := native_squares(x, y):
+            return cls(x, y, squares)
+        x, y = x.astype(np.float64), y.astype(np.float64)
+        with np.errstate(all="ignore"):
+            if not np.isfinite(y).all():
+                left_out = np.isnan(y) | np.isinf(y) & (x * np.sign(y) >= FP16_MAX)
+                x, y = np.where(left_out, 0, x), np.where(left_out, 0, y)
+            return cls(x, y, wide_squares(x, y), left_out)
+
+    @property
+    def distance(self) -> float:
+        """Unlike msit's, it is not 0 just because the reference is; and NaN counts as infinite."""
+        with np.errstate(all="ignore"):
+            distance = (
+                np.sqrt(np.divide(self.squares.gap, self.squares.want)) if self.squares.gap else 0
+            )
+        return math.inf if math.isnan(distance) else float(distance)
+
+    def metrics(self) -> Metrics:
+        x, y, squares = self.got, self.want, self.squares
+        with np.errstate(all="ignore"):
+            if self.left_out is not None or not x.size:
+                x, y = (s[~self.left_out] if self.left_out is not None else s for s in (x, y))
+                x, y = (x, y) if x.size else np.zeros((2, 1))
+                squares = wide_squares(x, y)
+            errors, count = errors_of(x, y, squares), x.size
+            x_norm, y_norm, gap_norm = np.sqrt(squares[:3])
+            x_mean, y_mean = errors.got / count, errors.want / count
+            # From the gap, since a product of nearly equal tensors would lose it in float32.
+            apart = (gap_norm**2 - (x_norm - y_norm) ** 2) / (2 * x_norm * y_norm)
+            cosine = np.minimum(1 - apart, 1) if x_norm and y_norm else np.nan
+            values = (
+                1.0 if self.got.ndim == 0 or x_norm == y_norm == 0 else cosine,
+                errors.widest_gap,
+                errors.relative,
+                gap_norm / y_norm if y_norm else 0.0,
+                np.maximum(errors.p_log_ratio / errors.p + np.log(errors.q / errors.p), 0),
+                errors.gap / count,
+                gap_norm / math.sqrt(count),
+                errors.most_relative,
+                errors.relative / count,
+                errors.relative_in_range / count,
+                x_mean,
+                np.sqrt(np.maximum(x_norm**2 / count - x_mean**2, 0)),
+                y_mean,
+                np.sqrt(np.maximum(y_norm**2 / count - y_mean**2, 0)),
+            )
+        return Metrics(*map(float, values))
+
+
+def relative_distance(got: Any, reference: Any) -> float:
+    pair = Pair.of(got, reference)
+    return pair.distance if pair else math.inf
+
+
+def measure(got: Any, reference: Any) -> Metrics:
+    pair = Pair.of(got, reference)
+    return pair.metrics() if pair else INCOMPARABLE

@@ -1,0 +1,106 @@
+"""What the graph says of each output: whether it holds ids, and which parts it is made of."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ge_emu.dialect.op import REGISTRY, Role
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import ALL_TYPES, FLOATS, INTEGERS, is_among
+from ge_emu.graph.tensor import Tensor, dtype_of, holds
+
+NUMBERS, IDS = "numbers", "ids"
+ROUNDED = "rounded"  # integers that are made from floats, such as pixels
+_MOST_PARTS = 64
+_ON_INTEGERS = ("Add", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "ClipByValue")
+
+
+@dataclass(frozen=True)
+class Judged:
+    tensor: str
+    output: str
+    kind: str
+    node: str = ""  # that gives it, if it is a part
+
+    @property
+    def is_part(self) -> bool:
+        return bool(self.node)
+
+    @property
+    def subject(self) -> str:
+        return (
+            f"the part of {self.output!r} from {self.node!r}" if self.is_part else repr(self.output)
+        )
+
+
+def _made_of(value: ir.Value) -> tuple[list[ir.Value], bool]:
+    """What it is merely put together or scaled from, and whether that can hide an error."""
+    node = value.producer()
+    if node is None or not graphs.is_ge(node):
+        return [], False
+    inputs = graphs.present_inputs(node)
+    varying = [given for given in inputs if given.const_value is None]
+    is_integer = is_among(dtype_of(value), INTEGERS)
+    if node.op_type == "ConcatD" or (is_integer and node.op_type in _ON_INTEGERS):
+        return varying, True
+    if node.op_type == "ScatterNdUpdate":
+        return [given for given in inputs[::2] if given in varying], True
+    if node.op_type == "Muls":
+        return inputs, abs(node.attributes.get_float("value", 1.0)) < 1 / 16
+    if node.op_type in ("Mul", "RealDiv") and len(varying) == 1:
+        if node.op_type == "RealDiv" and varying[0] is not inputs[0]:
+            return [], False
+        (factor,) = (Tensor(given) for given in inputs if given not in varying)
+        power = 1 if node.op_type == "Mul" else -1
+        return varying, holds(
+            lambda: factor.size > 1 or 0 < abs(factor.value.item()) ** power < 1 / 16
+        ) if factor.value.all() else False
+    if node.op_type == "Cast":
+        is_mask = not is_among(dtype_of(value), (*FLOATS, *INTEGERS))
+        return [] if is_mask else inputs, is_integer and is_among(dtype_of(inputs[0]), FLOATS)
+    if REGISTRY[node.op_type].role is Role.VIEW or node.op_type == "Transpose":
+        return inputs[:1], False
+    return [], False
+
+
+def _leaves(value: ir.Value) -> tuple[list[ir.Value], bool]:
+    leaves, waiting, seen, can_hide = [], [value], {value}, False
+    while waiting:
+        sources, hides = _made_of(current := waiting.pop())
+        leaves += [current] * (not sources)
+        waiting += [source for source in dict.fromkeys(sources[::-1]) if source not in seen]
+        seen.update(sources)
+        can_hide |= hides
+    return leaves, can_hide
+
+
+def _kind(value: ir.Value) -> str:
+    dtype, (leaves, _) = dtype_of(value), _leaves(value)
+    if dtype is None or any(is_among(dtype_of(leaf), FLOATS) for leaf in leaves):
+        return ROUNDED if is_among(dtype, INTEGERS) else NUMBERS
+    return NUMBERS if is_among(dtype, FLOATS) and _is_arithmetic(value) else IDS
+
+
+def _is_arithmetic(value: ir.Value) -> bool:
+    """Whether floats are scaled on the way from its leaves, and so may be rounded."""
+    node = value.producer()
+    if node is None or not is_among(dtype_of(value), FLOATS):
+        return False
+    return node.op_type in ("Mul", "Muls", "RealDiv") or any(
+        map(_is_arithmetic, _made_of(value)[0])
+    )
+
+
+def judged_tensors(fused: ir.Graph, known: set[str]) -> list[Judged]:
+    """The outputs, and those of their parts that the source model has among its `known` tensors."""
+    outputs = {value.name or "": value for value in fused.outputs}
+    judged = [Judged(name, name, _kind(value)) for name, value in outputs.items()]
+    taken = set(outputs)
+    for name, value in outputs.items():
+        leaves, can_hide = _leaves(value)
+        for leaf in leaves[:_MOST_PARTS] if can_hide else ():
+            tag, maker = leaf.metadata_props.get(graphs.SOURCE_TENSOR, ""), leaf.producer()
+            if maker and tag in known - taken and is_among(dtype_of(leaf), ALL_TYPES):
+                judged.append(Judged(tag, name, _kind(leaf), graphs.source_name(maker)))
+                taken.add(tag)
+    return judged

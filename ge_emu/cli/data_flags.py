@@ -1,0 +1,142 @@
+"""The flags that say what a model is fed, and how its outputs are judged."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ge_emu.base.errors import GeError, each_once, punctuation_hint, unknown_name
+from ge_emu.cli.common import Seed, Threads, tell
+
+if TYPE_CHECKING:
+    from ge_emu.analysis.verdict.criteria import Criteria
+    from ge_emu.compiler.model import CompiledModel
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.strip("[]() ").split(",")]
+    except ValueError:
+        raise GeError(
+            f"{flag} takes numbers between commas, not {text!r}{punctuation_hint(text or '')}"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Data:
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="[NAME=]PATH",
+            help="A .npy, .npz or raw .bin file, a picture, or a folder of them. Repeat for "
+            "several inputs. With none, the input is random.",
+        ),
+    ] = None
+    resize: Annotated[
+        str | None,
+        Option(metavar="HOW", help="For pictures: stretch, letterbox or crop.  [default: stretch]"),
+    ] = None
+    mean: Annotated[
+        str | None, Option(metavar="NUMBERS", help="Subtracted from pixels: 0.485,0.456,0.406.")
+    ] = None
+    std: Annotated[str | None, Option(metavar="NUMBERS", help="Then they are divided by it.")] = (
+        None
+    )
+    channels: Annotated[
+        str | None, Option(metavar="ORDER", help="The model's: rgb or bgr.  [default: rgb]")
+    ] = None
+    pixel_max: Annotated[
+        float | None, Option(help="What a white pixel is, before the mean.  [default: 1]")
+    ] = None
+    seed: Seed = 0
+    threads: Threads = None
+
+    def samples(self, model: "CompiledModel") -> Any:
+        """The inputs to run, as a collection that can be read again."""
+        from ge_emu.runtime.feeds import FeedFiles, random_feeds
+        from ge_emu.runtime.pictures import Pictures
+
+        mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
+        order = self.channels and self.channels.lower()
+        pictures = Pictures("", self.resize or "stretch", mean, std, order, self.pixel_max)
+        is_stated = self.resize or pictures.says_preprocessing
+        if self.inputs:
+            return FeedFiles(self.inputs, model, pictures if is_stated else None)
+        if is_stated:
+            raise GeError("--resize, --mean and the like are for pictures: give some with --input")
+        feeds = random_feeds(model.example_inputs(), self.seed)
+        tell(f"note: no --input, so the input is random (seed {self.seed})")
+        return [feeds]
+
+
+def _settings(flag: str, entries: list[str] | None, example: str) -> dict[str, str]:
+    pairs = [entry.rpartition("=") for entry in entries or ()]
+    if wrong := [entry for entry, (name, *_) in zip(entries or (), pairs) if not name]:
+        raise GeError(f"{flag} takes NAME=VALUE, such as {example}, not {wrong[0]!r}")
+    return each_once(flag, ((name.strip(), value.strip()) for name, _, value in pairs))
+
+
+@dataclass(frozen=True)
+class Judging:
+    task: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Judge by classify, detect, segment, ctc, embed, generate or FILE.py:FUNCTION.",
+        ),
+    ] = None
+    task_options: Annotated[
+        list[str] | None,
+        Option("--task-option", metavar="NAME=VALUE", help="Such as confidence=0.5."),
+    ] = None
+    labels: Annotated[
+        Path | None, Option(metavar="FILE", help="For classify: lines of a file and its class.")
+    ] = None
+    limits: Annotated[
+        list[str] | None,
+        Option(
+            "--threshold",
+            metavar="[OUTPUT:]NAME=VALUE",
+            help="Judge by cosine, relative_distance, kl_divergence, rmse, mean_relative_error "
+            "or max_absolute_error; or change a bar of the task.",
+        ),
+    ] = None
+
+    def _task(self) -> Any:
+        from ge_emu.base.plugins import load_file
+
+        file, colon, name = (self.task or "").rpartition(":")
+        if not colon:
+            return self.task
+        functions = {k: v for k, v in load_file(file).items() if callable(v) and k[0] != "_"}
+        if name not in functions:
+            raise unknown_name(f"function in {file}:", name, functions)
+        return functions[name]
+
+    def criteria(self) -> "Criteria":
+        from ge_emu.analysis.verdict.criteria import Criteria
+
+        thresholds: dict[str, Any] = {}
+        for key, value in _settings("--threshold", self.limits, "cosine=0.999").items():
+            output, _, name = key.rpartition(":")
+            own = thresholds.setdefault(output, {})
+            try:
+                own[name.replace("-", "_")] = float(value)
+            except ValueError:
+                raise GeError(f"--threshold takes NAME=VALUE, and {value!r} is no number") from None
+        options = _settings("--task-option", self.task_options, "confidence=0.5")
+        options = {name.replace("-", "_"): value for name, value in options.items()}
+        return Criteria.of(thresholds, self._task(), options, self.labels)
+
+
+Ray = Annotated[
+    str | None,
+    Option(metavar="WHERE", help="Share out the inputs with Ray: `local`, or a cluster's address."),
+]
+
+
+def ray_choice(where: str | None) -> bool | str | None:
+    return True if where == "local" else where

@@ -1,0 +1,173 @@
+"""Runs an ONNX model a few nodes at a time, so that memory follows the tensors that are live."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import ALL_TYPES, is_among
+from ge_emu.graph.tensor import dtype_of
+from ge_emu.runtime.onnxruntime_backend import OrtModel, take_weights
+
+LOST: Any = object()  # stands for a tensor whose node failed, or that depends on one
+_SEGMENT_ELEMENTS = 2**21  # of the outputs that one segment gives
+# What these give may be no array of a type that numpy has, so no cut goes through it.
+_UNUSUAL = ("Sequence", "Optional", "Quantize", "ZipMap", "If", "Loop", "Scan")
+
+
+def _can_cross(value: ir.Value) -> bool:
+    maker = value.producer()
+    if maker is None or value.type is not None:
+        return maker is None or is_among(dtype_of(value), ALL_TYPES)
+    if maker.op_type == "Cast":
+        return ir.DataType(maker.attributes["to"].as_int()).numpy() in ALL_TYPES
+    return not any(word in maker.op_type for word in _UNUSUAL)
+
+
+class Segments:
+    """A model whose outputs are all the tensors that will be asked for. It uses the model up."""
+
+    def __init__(self, model: ir.Model, threads: int | None) -> None:
+        graph, self._threads = model.graph, threads
+        self.reads = [[v.name or "" for v in graphs.values_read(node)] for node in graph]
+        self.makes = [[v.name for v in node.outputs if v.name] for node in graph]
+        self.last_read = {name: place for place, names in enumerate(self.reads) for name in names}
+        self.inputs = {value.name or "": value.type for value in graph.inputs}
+        self._uncut = {
+            cut
+            for place, node in enumerate(graph)
+            for value in node.outputs
+            if not _can_cross(value)
+            for cut in range(place + 1, self.last_read.get(value.name or "", place) + 1)
+        }
+        self.weights = take_weights(graph)
+        self.weights |= {v.name: v.const_value.numpy() for v in graph.outputs if v.const_value}  # type: ignore[misc]
+        self._proto = ir.serde.serialize_model(model)
+        whole = self._proto.graph
+        self._small = {tensor.name: tensor for tensor in whole.initializer}
+        self._infos = {info.name: info for info in (*whole.value_info, *whole.input, *whole.output)}
+        self._outputs = {info.name for info in whole.output}
+
+    def span_from(self, start: int, sizes: Mapping[str, int], guess: int) -> range:
+        """An output that is not in `sizes` counts as the largest before it, or as `guess`."""
+        load = 0
+        for place in range(start, len(self.makes)):
+            if load >= _SEGMENT_ELEMENTS and place not in self._uncut:
+                return range(start, place)
+            for name in self._outputs.intersection(self.makes[place]):
+                load += sizes.get(name, guess)
+                guess = max(guess, sizes.get(name, 0))
+        return range(start, len(self.makes))
+
+    def halves(self, span: range) -> list[range]:
+        """Empty if it cannot be cut."""
+        cuts = [cut for cut in span[1:] if cut not in self._uncut]
+        middle = cuts[len(cuts) // 2] if cuts else None
+        return [range(span.start, middle), range(middle, span.stop)] if middle else []
+
+    def needs(self, span: range) -> list[str]:
+        made = {name for place in span for name in self.makes[place]}
+        names = dict.fromkeys(name for place in span for name in self.reads[place])
+        return [name for name in names if name not in made and name not in self._small]
+
+    def gives(self, span: range) -> list[str]:
+        names = (name for place in span for name in self.makes[place])
+        return [n for n in names if n in self._outputs or self.last_read.get(n, 0) >= span.stop]
+
+    def run(self, span: range, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if not (outputs := self.gives(span)):
+            return {}
+        model = onnx.ModelProto(ir_version=self._proto.ir_version)
+        model.opset_import.extend(self._proto.opset_import)
+        graph = model.graph
+        graph.name = "segment"
+        graph.node.extend(self._proto.graph.node[span.start : span.stop])
+        reads = dict.fromkeys(name for place in span for name in self.reads[place])
+        graph.initializer.extend(self._small[name] for name in reads if name in self._small)
+        graph.input.extend(self._input(name, array) for name, array in feeds.items())
+        graph.output.extend(self._infos.get(n) or onnx.ValueInfoProto(name=n) for n in outputs)
+        inner = (n for place in span for n in self.makes[place] if n not in outputs)
+        graph.value_info.extend(self._infos[name] for name in inner if name in self._infos)
+        return OrtModel(model, self._threads, keeps_memory=False).run(feeds)
+
+    def _input(self, name: str, given: Any) -> onnx.ValueInfoProto:
+        if not isinstance(given, np.ndarray):
+            return self._infos[name]
+        element = onnx.helper.np_dtype_to_tensor_dtype(given.dtype)
+        return onnx.helper.make_tensor_value_info(name, element, [None] * given.ndim)
+
+
+class Trace:
+    """One run, which goes only as far as it must to give the tensor that is asked for.
+
+    `wanted` has each name as often as it will be taken. `fetch` gives an input of the model, and
+    is called once for each, when it is first needed. `aliases` gives outputs other names.
+    """
+
+    def __init__(
+        self,
+        segments: Segments,
+        fetch: Callable[[str], Any],
+        wanted: Iterable[str],
+        sizes: Mapping[str, int],
+        aliases: Mapping[str, str],
+    ) -> None:
+        self._segments, self._fetch, self._aliases = segments, fetch, aliases
+        self._wanted = Counter(aliases.get(name, name) for name in wanted)
+        self._sizes = {aliases.get(name, name): size for name, size in sizes.items()}
+        self._guess = max((self._sizes.get(name, 0) for name in segments.inputs), default=0)
+        self._waiting: list[range] = []  # the halves of a segment that failed
+        self._held: dict[str, Any] = {}
+        self._done = 0  # nodes
+        self.failure: GeError | None = None  # the first
+
+    def take(self, name: str) -> Any:
+        name = self._aliases.get(name, name)
+        is_given = name in self._segments.inputs or name in self._segments.weights
+        while not is_given and name not in self._held and self._done < len(self._segments.makes):
+            self._advance()
+        result = self._get(name)
+        self._wanted[name] -= 1
+        self._release([name])
+        return result
+
+    def finish(self) -> None:
+        while self._done < len(self._segments.makes):
+            self._advance()
+
+    def _get(self, name: str) -> Any:
+        if name in self._segments.inputs and name not in self._held:
+            self._held[name] = self._fetch(name)
+        return self._segments.weights.get(name, self._held.get(name, LOST))
+
+    def _release(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self._wanted[name] <= 0 and self._segments.last_read.get(name, -1) < self._done:
+                self._held.pop(name, None)
+
+    def _advance(self) -> None:
+        """A segment that fails is cut in two, until the nodes at fault stand alone."""
+        waiting = self._waiting or [self._segments.span_from(self._done, self._sizes, self._guess)]
+        span, results, error = waiting.pop(), None, None
+        feeds = {name: self._get(name) for name in self._segments.needs(span)}
+        if not any(given is LOST for given in feeds.values()):
+            try:
+                results = self._segments.run(span, feeds)
+            except GeError as caught:
+                error = caught
+        if results is None and (halves := self._segments.halves(span)):
+            self._waiting += halves[::-1]
+            return
+        self.failure = self.failure or error
+        results = dict.fromkeys(self._segments.gives(span), LOST) | (results or {})
+        self._held |= results
+        self._done, self._guess = (
+            span.stop,
+            max((getattr(x, "size", 0) for x in results.values()), default=0),
+        )
+        self._release([*feeds, *results])

@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import normal, parse
+from PIL import Image
+
+import ge_emu
+
+
+def fed(cli, picture, *flags, shape="1,3,4,4", dtype="float", **saved):
+    onnx.save(parse(f"({dtype}[{shape}] x) => ({dtype}[] y) {{ y = Identity(x) }}"), "net.onnx")
+    picture.save("a.PNG", **saved)
+    code, _, err = cli("run", "net.onnx", "--soc=ideal", "-i", "a.PNG", "-o", "y.npy", *flags)
+    return err if code else np.load("y.npy")
+
+
+ORANGE = Image.new("RGB", (8, 4), (255, 102, 0))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", [1, 0.4, 0]),
+        ("--channels BGR", [0, 0.4, 1]),
+        ("--mean 0.5,0.4,0.25 --std 0.25", [2, 0, -1]),
+        ("--pixel-max 255 --mean 5,2,0 --channels bgr", [-5, 100, 255]),
+    ],
+)
+def test_the_preprocessing(cli, flags, expected):
+    np.testing.assert_allclose(fed(cli, ORANGE, *flags.split())[0, :, 1, 1], expected, atol=1e-5)
+
+
+def test_layouts_and_sizes(cli):
+    boxed = fed(cli, ORANGE, "--resize=letterbox", shape="1,4,4,3", dtype="uint8")
+    assert boxed[0, :, 0, 0].tolist() == [114, 255, 255, 114]
+    assert fed(cli, ORANGE, shape="N,1,2,W").shape == (1, 1, 2, 4)
+    turned = Image.Exif()
+    turned[0x0112] = 6  # as a phone saves a portrait
+    assert fed(cli, ORANGE, shape="1,3,H,W", exif=turned).shape == (1, 3, 8, 4)
+    framed = Image.new("L", (32, 16), 0)
+    framed.paste(255, (8, 0, 24, 16))
+    assert fed(cli, framed.convert("P"), "--resize=crop", shape="1,3,14,14").min() == 1
+
+
+@pytest.mark.parametrize(
+    ("picture", "flags", "shape", "words"),
+    [
+        (ORANGE, "--mean 123,116,103", "1,3,4,4", "pixel_max of 255"),
+        (ORANGE, "--std 1,1", "1,3,4,4", "one for each of three"),
+        (ORANGE, "--mean 0,5;0,5", "1,3,4,4", "numbers between commas"),
+        (ORANGE, "", "1,16", "is a picture, but"),
+        (ORANGE, "", "2,3,4,4", "a batch of 1"),
+        (Image.new("I;16", (4, 4)), "", "1,3,4,4", "more than 8 bits"),
+    ],
+)
+def test_what_is_unclear_is_refused(cli, picture, flags, shape, words):
+    assert words in fed(cli, picture, *flags.split(), shape=shape)
+
+
+def test_a_cut_file_is_named(cli):
+    fed(cli, ORANGE)
+    Path("a.PNG").write_bytes(Path("a.PNG").read_bytes()[:50])
+    assert "cannot read a.PNG" in cli("run", "net.onnx", "-i", "a.PNG")[2]
+
+
+RGB = "input_format: RGB888_U8 "
+YUV = """input_format: YUV420SP_U8 csc_switch: true matrix_r0c0: 256 matrix_r0c1: 0 matrix_r0c2: 359
+    matrix_r1c0: 256 matrix_r1c1: -88 matrix_r1c2: -183 matrix_r2c0: 256 matrix_r2c1: 454 matrix_r2c2: 0
+    input_bias_0: 0 input_bias_1: 128 input_bias_2: 128 """
+CROP = "src_image_size_w: 8 src_image_size_h: 6 crop: true load_start_pos_w: 2 crop_size_w: 4 crop_size_h: 4"
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_right"),
+    [
+        (RGB, True),
+        (YUV, True),
+        (RGB + CROP, True),
+        (RGB + "rbuv_swap_switch: true", False),
+        (RGB + "mean_chn_1: 128", False),
+    ],
+)
+def test_aipp_is_held_to_the_preprocessing_that_is_given(tmp_path, fields, is_right):
+    ORANGE.save(tmp_path / "a.png")
+    model = parse(
+        "(float[1,3,4,4] x) => (float[] y) { y = Conv<strides=[1,1]>(x, w) }", w=normal(8, 3, 1, 1)
+    )
+    factors = " ".join(f"var_reci_chn_{channel}: {1 / 255}" for channel in range(3))
+    aipp = {"insert_op_conf": [f"aipp_op {{ aipp_mode: static {fields} {factors} }}"]}
+    result = ge_emu.compare(model, ge_emu.Pictures(tmp_path, pixel_max=1), **aipp)
+    assert (result.passed, "AIPP does not do" in result.verdict) == (is_right, not is_right)
+    assert ge_emu.compare(model, ge_emu.Pictures(tmp_path), **aipp).passed
