@@ -249,7 +249,7 @@ def _read(
     if site.narrow_inside and (inner := _inner_peak(site, list(reads))) > largest(site.dtype):
         peak, overflowed = inner, np.ones(got.shape, bool)
     if (count := np.count_nonzero(zeros := got == 0)) and count != np.count_nonzero(wide == 0):
-        underflowed = zeros & (np.abs(wide) > 0)
+        underflowed = zeros & ((wide > 0) | (wide < 0))
     reading.peak = float(np.maximum(reading.peak, peak))
     reading.overflowed.add(overflowed, got)
     reading.underflowed.add(underflowed, got)

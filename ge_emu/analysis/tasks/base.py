@@ -27,7 +27,7 @@ class Totals:
     highs: dict[str, float] = field(default_factory=dict)
     lows: dict[str, float] = field(default_factory=dict)
     rows: list[Any] = field(default_factory=list)  # the first so many
-    # If the task fed the model more than the input: the step at which the sides part, and its feeds.
+    # If the task fed the model more than the input: the step where the sides part, and its feeds.
     parting: tuple[int, Feeds] | None = None
 
     def merge(self, other: "Totals") -> None:

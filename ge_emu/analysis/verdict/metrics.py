@@ -68,6 +68,8 @@ class Pair:
         x, y, left_out = _numbers(got), _numbers(want), None
         if x.shape != y.shape:
             return None
+        if x.dtype.itemsize == y.dtype.itemsize == 1:  # masks can be as large as attention's scores
+            x, y = x.astype(np.float32), y.astype(np.float32)
         if squares := native_squares(x, y):
             return cls(x, y, squares)
         x, y = x.astype(np.float64), y.astype(np.float64)

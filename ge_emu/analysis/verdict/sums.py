@@ -72,7 +72,8 @@ def native_squares(got: np.ndarray, want: np.ndarray) -> Squares | None:
     with np.errstate(all="ignore"):
         ranges = np.stack([rows[:, 3::2].min(0), rows[:, 4::2].max(0)], 1)
         sums = rows[:, :3].sum(0)
-    return Squares(*sums, ranges) if sums[1] > 1e-18 and sums.max() < 1e30 else None  # type: ignore[call-arg]
+    is_held = (sums[1] > 1e-18 or not ranges.any()) and sums.max() < 1e30
+    return Squares(sums[0], sums[1], sums[2], ranges) if is_held else None
 
 
 def squares_of(values: np.ndarray) -> float:
