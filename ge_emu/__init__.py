@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ge_emu.compiler.model import CompiledModel, TensorSpec, load
     from ge_emu.compiler.stages import check, compile
     from ge_emu.compiler.verdict import Findings
+    from ge_emu.fixes.mend import fix
+    from ge_emu.fixes.result import Change, Mended
     from ge_emu.options import Options
     from ge_emu.runtime.library import library_path
     from ge_emu.runtime.pictures import Pictures
@@ -47,6 +49,8 @@ _HOMES = {
     "compiler.model": ["CompiledModel", "TensorSpec", "load"],
     "compiler.stages": ["check", "compile"],
     "compiler.verdict": ["Findings"],
+    "fixes.mend": ["fix"],
+    "fixes.result": ["Change", "Mended"],
     "options": ["Options"],
     "runtime.library": ["library_path"],
     "runtime.pictures": ["Pictures"],

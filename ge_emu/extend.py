@@ -4,6 +4,7 @@ from ge_emu.ascend_files.declared_ops import check_definition, define_op
 from ge_emu.dialect.op import Op
 from ge_emu.dialect.signature import Attr, Input, Output
 from ge_emu.dialect.writer import Writer
+from ge_emu.fixes.fix import Fix
 from ge_emu.graph.dtypes import ALL_TYPES, FLOATS, INDEX_TYPES, INTEGERS, NUMBERS
 from ge_emu.passes.base import Pass, Rewrite
 from ge_emu.passes.fusion import Fusion
@@ -16,6 +17,7 @@ __all__ = [
     "INTEGERS",
     "NUMBERS",
     "Attr",
+    "Fix",
     "Fusion",
     "Input",
     "Op",

@@ -7,8 +7,11 @@ os.environ.setdefault("GE_EMU_VERIFY", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+import ge_emu.fixes.kinds  # noqa: F401
 from ge_emu import cli as command_line
+from ge_emu.base.findings import ANSWERS
 from ge_emu.dialect.op import REGISTRY, is_builtin
+from ge_emu.fixes.fix import FIXES
 from ge_emu.passes.base import USER_PASSES
 from ge_emu.runtime.library import instruction_sets
 
@@ -37,10 +40,16 @@ def instruction_set(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def forget_plugins():
     built_in = {name: op for name, op in REGISTRY.items() if is_builtin(op)}
+    fixes, answers = dict(FIXES), dict(ANSWERS)
     yield
-    USER_PASSES.clear()
-    REGISTRY.clear()
-    REGISTRY.update(built_in)
+    for table, entries in (
+        (USER_PASSES, {}),
+        (REGISTRY, built_in),
+        (FIXES, fixes),
+        (ANSWERS, answers),
+    ):
+        table.clear()
+        table.update(entries)
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ def test_it_does_not_depend_on_the_outputs_scale(scale):
         "y = Concat<axis=1>(boxes, scores)",
         "c = Concat<axis=1>(boxes, scores) t = Transpose<perm=[1,0]>(c) y = Flatten(t)",
         "unit = Div(boxes, side) c = Concat<axis=1>(unit, scores) y = Mul(c, units)",
+        "b = Mul(boxes, twice) c = Concat<axis=1>(b, scores) y = Gather(c, best)",
         "c = Concat<axis=1>(boxes, scores) y = Relu(c)",  # the graph no longer tells the parts
     ],
 )
@@ -42,6 +43,8 @@ def test_ruined_scores_beside_boxes_in_pixels(tail):
     weights = {
         "k": 1000.0,
         "side": 640.0,
+        "twice": 4.0,
+        "best": np.arange(50),
         "units": F([640] * 4 + [1]),
         "sizes": F(rng.random((1, 4))),
     }
@@ -205,3 +208,49 @@ def test_made_up_input_is_said_everywhere(cli, command):
     result = json.loads(cli(command, "net.onnx", "--json")[1])
     assert result["schema_version"] == 1 and "Ascend310P3" in result["soc"]
     assert cli("--version")[1] == f"ge-emu {result['ge_emu_version']}\n"
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "d = Sub(r, level) g = Greater(d, zero) c = Cast<to=1>(g) y = Mul(c, level)",
+        "g = Greater(r, level) y = Where(g, level, zero)",
+        "d = Sub(r, level) p = Sigmoid(d) y = Round(p)",
+    ],
+)
+def test_two_values_are_a_mask_however_they_are_made(tail):
+    x, weights = np.linspace(0, 250, 4000, dtype=F), {"level": 100.0, "zero": 0.0}
+    x[1600] = 100.01  # fp16 makes it 100
+    result = compare(f"{CAPPED} {tail}", x, weights=weights)
+    assert result.passed and result.outputs[0].metrics.max_absolute_error >= 1
+    assert not compare(f"{CAPPED} {tail}", 2 * x, weights=weights | {"level": 480.0}).passed
+
+
+def test_scores_beside_masked_ones_and_a_wide_softmax():
+    x, nodes = np.linspace(100, 250, 16, dtype=F), f"{CAPPED} y = Where(shown, r, hidden)"
+    weights = {"shown": np.arange(16) % 2 == 0, "hidden": -60000.0}
+    assert compare(nodes, x, weights=weights).passed
+    assert not compare(nodes, 2 * x, weights=weights).passed
+    x, nodes = np.linspace(130, 250, 50000, dtype=F), f"{CAPPED} d = Mul(r, k) y = Softmax(d)"
+    assert compare(nodes, x, weights={"k": 0.005}).passed
+    assert not compare(nodes, 2 * x, weights={"k": 0.005}).passed
+
+
+def test_each_tensor_of_a_sequence_and_of_strings():
+    x = F(np.random.default_rng(0).uniform(300, 500, (64, 4)))
+    ids = f"{CAPPED} i = ArgMax<axis=1, keepdims=0>(r)"
+    for kind, nodes in (
+        ("float", f"{CAPPED} a = Div(r, k) b = Mul(x, two) y = SequenceConstruct(a, b)"),
+        ("int64", f"{ids} j = Add(i, far) y = SequenceConstruct(j)"),
+        ("string", f"{ids} j = Gather(words, i) y = SequenceConstruct(j)"),
+    ):
+        weights = {"k": 400.0, "two": 2.0, "far": 1000, "words": np.array([*"abcd"], object)}
+        model = parse(f"(float[64,4] x) => (seq({kind}[]) y) {{ {nodes} }}", **weights)
+        assert ge_emu.compare(model, {"x": x / 2}).accurate
+        assert not ge_emu.compare(model, {"x": x}).accurate
+
+
+def test_output_type_may_round_and_a_shape_is_not_enough():
+    assert compare("y = Relu(x)", np.linspace(0, 9, 50, dtype=F), output_type="UINT8").passed
+    model = parse("(float[2] x) => (float[2] y, int64[1] k) { y = Sqrt(x) k = Shape(x) }")
+    assert "nothing was compared in 'y'" in ge_emu.compare(model, {"x": F([-1, -2])}).verdict

@@ -129,6 +129,8 @@ def test_a_box_at_the_threshold_is_not_lost_and_no_box_is_no_pass():
         lambda classes: np.eye(2)[classes],
         lambda classes: classes[:, None] * 0.8 + 0.1,
         lambda classes: classes,
+        lambda classes: classes[:, None] + 3,
+        lambda classes: np.eye(2)[classes[0]].transpose(2, 0, 1) + 0.5,
     ],
 )
 def test_segment(stored):
@@ -228,9 +230,28 @@ def test_a_function_of_the_users(cli):
         ({"labels": [1]}, "option of a task"),
         ({"task": "embed", "task_options": {"output": "z"}}, "unknown output 'z'"),
         ({"task": "generate"}, "input_ids"),
+        ({"task": "classify", "thresholds": {"accuracy_drop": 0}}, "needs labels"),
+        (
+            {"task": lambda want, got: want["z"]},
+            r"raised KeyError.'z'. on input 0, at .*test_tasks",
+        ),
         ({"layers": "some"}, "worst, all, none"),
     ],
 )
 def test_a_bad_task_names_the_cause(options, words):
     with pytest.raises(ge_emu.GeError, match=words):
         ge_emu.compare(parse(SQUARE_ROOT), {"x": normal(4)}, **options)
+
+
+def test_one_score_is_read_alike_on_every_input():
+    logits = [([[value]], [[value]]) for value in (0.2, 0.4, -3.5)]
+    assert judged("classify", *logits, labels=[1, 1, 0]).task["accuracy"] == 1
+    assert judged("classify", *logits[:2], labels=[0, 0]).task["accuracy"] == 1
+    assert not judged("classify", ([[0.2]], [[-2.9]])).passed
+    assert judged("classify", ([[2], [3]], [[2], [1]])).task["top1_agreement"] == 0.5
+
+
+def test_a_head_that_is_none_of_ours_is_refused():
+    rows = head("rows", [KEPT, LOST])["y"][..., [5, 4, 0, 1, 2, 3]] + F(0.5)
+    with pytest.raises(ge_emu.GeError, match="scores outside 0 to 1"):
+        judged("detect", (rows, rows))

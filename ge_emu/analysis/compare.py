@@ -119,12 +119,15 @@ class Survey:
         checks = total.checks(self.criteria)
         if not failure and task and not total.task.sums.get("count"):
             failure = f"{NOTHING_COMPARED}: the task {task.name} finds nothing on either side"
-        elif (
-            not failure
-            and all(c.passed for c in checks)
-            and not any(own.compared for own in closeness.values())
-        ):
-            failure = f"{NOTHING_COMPARED}: the source model's outputs are empty, or not finite"
+        elif not failure and all(check.passed for check in checks):
+            figures = task.figures(total.task) if task else {}
+            blank = [n for n in outputs if closeness[n].not_finite and not closeness[n].compared]
+            if not any(own.compared for own in closeness.values()):
+                failure = f"{NOTHING_COMPARED}: the source model's outputs are empty, or not finite"
+            elif blank and not task:
+                failure = f"{NOTHING_COMPARED} in {blank[0]!r}: the source gives no finite number"
+            for name in (name for name in self.criteria.bars if figures[name] is None):
+                failure = f"{NOTHING_COMPARED} for {name}: these inputs give no such figure"
         return Comparison(
             tested.compiled.soc,
             tested.compiled.precision_mode,

@@ -204,10 +204,20 @@ class Examiner:
         )
 
 
+def _after_aipp(tested: ModelUnderTest, sample: Sample) -> Iterator[tuple[str, np.ndarray]]:
+    for image in tested.gear_for(sample).fused.graph.inputs:
+        for aipp in (node for node in image.consumers() if graphs.is_ge(node, "Aipp")):
+            yield image.name or "", OpNode(aipp).evaluate([sample[image.name or ""]])[0]
+
+
+def as_the_source_takes(tested: ModelUnderTest, sample: Sample) -> Feeds:
+    return {**sample, **dict(_after_aipp(tested, sample)), **sample.preprocessed}
+
+
 def _aipp_errors(tested: ModelUnderTest, sample: Sample) -> Iterator[float]:
-    for image in (v for v in tested.fused.graph.inputs if v.name in sample.preprocessed):
-        (got,) = OpNode(image.consumers()[0]).evaluate([sample[image.name or ""]])
-        yield relative_distance(got.astype(np.float32), sample.preprocessed[image.name or ""])
+    for name, got in _after_aipp(tested, sample):
+        if name in sample.preprocessed:
+            yield relative_distance(got.astype(np.float32), sample.preprocessed[name])
 
 
 def _own_definitions() -> list[str]:

@@ -16,7 +16,7 @@ from ge_emu.analysis.under_test import AnyFeeds, ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import PathLike, allow_update
-from ge_emu.base.findings import ERROR, INFO, Finding, blockers, grouped
+from ge_emu.base.findings import INFO, Finding, blockers, grouped
 from ge_emu.base.json_results import json_result
 from ge_emu.base.junit import Case, junit_xml
 from ge_emu.base.outputs import write_text
@@ -130,10 +130,9 @@ def run_gate(
         )
         found = Findings(f for f in comparison.findings if f not in accepted)
         result.verdicts[soc] = replace(comparison, findings=found).verdict
-        on_numbers = replace(comparison, findings=Findings(f for f in found if f.severity != ERROR))
         faults = {
             "atc compiles it": _listed(blockers(found)),
-            "its outputs are good": None if comparison.accurate else on_numbers.verdict,
+            "its outputs are good": None if comparison.accurate else comparison.on_numbers,
         }
         if baselines is not None and soc not in baselines:
             faults["it has a baseline"] = f"{baseline} has no entry for this chip"

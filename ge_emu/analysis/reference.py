@@ -113,12 +113,14 @@ class Reference:
         self._imported = _without_aipp(imported, past_aipp) if past_aipp else imported
         self._is_stock, self._tensors = not _misleads_onnxruntime(self._imported), tensors
         self._run: Run | None = None
+        self.refusal: str | None = None if self._is_stock else "onnxruntime misreads it"
+        self.original: Reference | None = None  # gives the outputs, if this is of a mended model
         try:
             self._start()
-        except GeError:  # as for a user's op, or a newer opset
+        except GeError as error:  # as for a user's op, or a newer opset
             if not self._is_stock:
                 raise
-            self._is_stock = False
+            self._is_stock, self.refusal = False, str(error)
             self._start()
         self.name = f"the source model {'in onnxruntime' if self._is_stock else 'on ideal'}"
         if self._is_stock and any(map(is_huawei_op, source.graph.all_nodes())):
@@ -129,11 +131,17 @@ class Reference:
         return self._run
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        return self._start()(feeds)
+        if self.original and not self._tensors:
+            return self.original.run(feeds)
+        results = self._start()(feeds)
+        originals = self.original.run(feeds) if self.original else {}
+        return results | {name: x for name, x in originals.items() if name not in self._tensors}
 
     def rest(self) -> None:
         """Free the session's memory, until the next run."""
         self._run = None
+        if self.original:
+            self.original.rest()
 
     def tracer(self, tensors: Collection[str]) -> Tracer:
         return self._runnable(tensors).tracer(self._threads)

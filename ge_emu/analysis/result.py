@@ -1,7 +1,7 @@
 """What `compare` finds, and the sentence that sums it up."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ge_emu.analysis.layers.rows import SOURCE, TUNE, RangeEvent, Row
@@ -9,7 +9,7 @@ from ge_emu.analysis.verdict.checks import Check, tightest
 from ge_emu.analysis.verdict.metrics import FP16_MAX
 from ge_emu.base.errors import counted
 from ge_emu.base.files import csv_text
-from ge_emu.base.findings import Finding, departing, departures, refusal
+from ge_emu.base.findings import ERROR, Finding, departing, departures, refusal
 from ge_emu.base.json_results import json_result
 from ge_emu.compiler.verdict import Findings
 
@@ -96,6 +96,13 @@ class Comparison:
             name = self.not_finite[0]
             sentences.append(f"The source model is at fault for Inf or NaN of its own in {name!r}.")
         return " ".join(filter(None, [*sentences, MADE_UP * self.made_up]))
+
+    @property
+    def on_numbers(self) -> str:
+        """The verdict, were there no blocker."""
+        return replace(
+            self, findings=Findings(f for f in self.findings if f.severity != ERROR)
+        ).verdict
 
     def _passing(self) -> str:
         opening = f"The model passes on {self.soc}"

@@ -63,6 +63,7 @@ class ModelUnderTest:
         self.compiled, self.findings = outcome.model(), outcome.findings
         assert outcome.fused is not None
         self.fused, self._checker = outcome.fused, InputChecker(self.compiled)
+        self.original: ModelUnderTest | None = None  # that this is a mended form of
         self._kept: frozenset[str] = frozenset()
         self._gears: dict[int, ModelUnderTest] = {}
 
@@ -177,9 +178,26 @@ class ModelUnderTest:
     def reference(self, past_aipp: Collection[str] = ()) -> Reference:
         assert self.fused.imported is not None
         with graphs.collecting_first(self.fused.graph):
-            return Reference(
+            own = Reference(
                 self._source_model, self.fused.imported, self.parts, past_aipp, self.threads
             )
+        if first := self.original:
+            own.original = Reference(
+                first._source_model, first.open_import, (), past_aipp, self.threads
+            )
+        return own
+
+    @property
+    def open_import(self) -> ir.Graph:
+        """Its graph in GE's ops, as ONNX specifies it, for every gear."""
+        job = self._job
+        fused = (
+            job.fuse(self._source_model.clone(), Reading(job.settings.chip))
+            if self.compiled.gears
+            else self.fused
+        )
+        assert fused.imported is not None
+        return fused.imported
 
 
 def _keeping(fused: Fused, names: Collection[str]) -> Fused:

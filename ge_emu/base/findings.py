@@ -1,7 +1,7 @@
 """What the compiler has to tell about a model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ge_emu.base.errors import listing
 
@@ -11,6 +11,7 @@ DEPARTURE = "departure"  # the kind where atc computes something else than ONNX 
 _GRAVEST = ("unrunnable", DEPARTURE, "fragile", "constant-overflow", "constant-underflow", "hazard")
 # With those that no row gives.
 KINDS = (*_GRAVEST, "invalid", "option", "standard-op")
+ANSWERS: dict[str, str] = {}  # the fixes' names, by the keys of findings
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Finding:
     standing: str = ""  # "measured", "documented" or "inferred", for a rule of the chip
     code: str | None = None  # ATC's, which the message has too
     cause: str = ""  # equal on findings that say the same of different nodes
+    fix: str | None = field(default=None, compare=False)  # the one of `ge-emu fix` that answers it
+
+    @property
+    def keys(self) -> list[str]:
+        """What a fix can answer: its row and its op type, its row, or its kind."""
+        return [self.cause, self.cause.partition(" ")[0], self.kind]
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,16 @@ class NearMiss:
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
-    """The worst first."""
+    """The worst first, each with its fix."""
 
     def rank(finding: Finding) -> tuple[int, int]:
         kinds = (*_GRAVEST, finding.kind)
         return (ERROR, WARNING, INFO).index(finding.severity), kinds.index(finding.kind)
 
-    return sorted(dict.fromkeys(findings), key=rank)
+    def with_fix(finding: Finding) -> Finding:
+        return replace(finding, fix=next(filter(None, map(ANSWERS.get, finding.keys)), None))
+
+    return sorted(map(with_fix, dict.fromkeys(findings)), key=rank)
 
 
 def blockers(findings: Iterable[Finding]) -> list[Finding]:
@@ -96,7 +106,8 @@ def report_lines(findings: Iterable[Finding], verbose: bool = False) -> Iterator
     for group in grouped(findings):
         example = group.example
         for shown in (Alike([finding]) for finding in group.findings) if verbose else [group]:
-            yield f"{example.severity}: {shown}"
+            is_named = example.fix and example.severity != INFO
+            yield f"{example.severity}: {shown}" + f" (ge-emu fix: {example.fix})" * bool(is_named)
         if verbose and example.source:
             yield f"  source: {example.source}" + f" ({example.standing})" * bool(example.standing)
 

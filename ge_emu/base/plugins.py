@@ -1,6 +1,7 @@
 """Loading the Python code that defines users' ops and passes. A model file never causes this."""
 
 import functools
+import importlib
 import runpy
 import sys
 from importlib import metadata
@@ -14,6 +15,8 @@ loaded_files: dict[str, bytes] = {}  # by their whole paths, for workers in othe
 
 @functools.cache
 def load_entry_points() -> None:
+    """The built-in fixes come in as users' do, so that findings can name them."""
+    importlib.import_module("ge_emu.fixes.kinds")
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
             entry.load()

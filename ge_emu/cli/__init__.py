@@ -12,7 +12,7 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import protecting_inputs
 from ge_emu.base.interruption import ending_runs_on_ctrl_c
 from ge_emu.base.json_results import tool_version
-from ge_emu.cli import analyse, atc, bench, build, common, demo, export, gate, ops, sdca
+from ge_emu.cli import analyse, atc, bench, build, common, demo, export, fix, gate, ops, sdca
 from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, say, tell
 from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
 
@@ -36,6 +36,7 @@ for command in (
     analyse.tune,
     analyse.check,
     analyse.report,
+    fix.fix,
     gate.gate,
     export.export,
     ops.conform,

@@ -43,7 +43,7 @@ def first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
     return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
 
 
-def _describe_outputs(comparison: "Comparison") -> None:
+def describe_outputs(comparison: "Comparison") -> None:
     if comparison.task:
         say(f"Task: {comparison.task_figures}")
     outputs = sorted(comparison.outputs, key=lambda row: -row.error)
@@ -61,7 +61,7 @@ def _describe_outputs(comparison: "Comparison") -> None:
 
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
-    _describe_outputs(comparison)
+    describe_outputs(comparison)
     overflows = sorted(comparison.overflows, key=lambda overflow: not overflow.harmful)
     if overflows:
         say("Overflows:")
@@ -178,7 +178,7 @@ def tune(
         else:
             say(tuning.verdict)
             common.say_findings(tuning.findings)
-            _describe_outputs(tuning.comparison)
+            describe_outputs(tuning.comparison)
             if written:
                 say(f"Wrote {written}. Compile for the card with:\n  {command}")
             elif (tuning.accurate or tuning.stopped) and tuning.keep_dtype:

@@ -24,8 +24,9 @@ _MOST_BOXES = 700  # of one class, that atc's manual promises
 class Reading:
     """One model as atc's parser reads it for a chip. The importer calls it with each node."""
 
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, departs: bool = True) -> None:
+        """Unless it `departs`, it only gathers the findings."""
+        self.chip, self._departs = chip, departs
         self.findings: list[Finding] = []
         self.has_departed = False
         self.output_dtypes: dict[str, DType] = {}  # of the outputs that get another than ONNX's
@@ -43,7 +44,7 @@ class Reading:
             held, found = apply(rules, node.name, facts | {"stated_earlier": stated_earlier})
         self.findings += found
         stated_earlier.update(node.attributes)
-        departing = [rule for rule in held if rule.effect == "depart"]
+        departing = [rule for rule in held if rule.effect == "depart" and self._departs]
         self.has_departed |= bool(departing)
         for rule in departing:
             for name, expression in rule.reads.items():

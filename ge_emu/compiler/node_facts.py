@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from ge_emu.chips.catalogue import Chip
@@ -58,6 +59,55 @@ def is_index_below(tensor: Tensor, count: int) -> bool:
         return all(-count <= index < count for index in tensor.value.flat)
     x, axis = OpNode(maker).inputs
     return dims.is_static(length := x.shape[axis.ints[0]]) and length <= count
+
+
+def magnitude(tensor: Tensor, depth: int = 12) -> float:
+    """A bound on a tensor of integers, from the constants and the axes that it is made of."""
+    if holds(lambda: tensor.value is not None):
+        return float(np.abs(tensor.value.astype(float)).max(initial=0))
+    maker = tensor.source.producer()
+    if maker is None or not graphs.is_ge(maker) or not depth or tensor.dtype.kind not in "iub":
+        return 1 if holds(lambda: tensor.dtype.kind == "b") else math.inf
+    inputs = list(map(Tensor, graphs.present_inputs(maker)))
+    if maker.op_type in ("ArgMaxV2", "ArgMin", "TopK", "NonZero", "Shape", "Size"):
+        is_index = maker.op_type != "TopK" or tensor.source.index() == 1
+        sizes = [size for size in inputs[0].shape if dims.is_static(size)]
+        longest = max(sizes, default=1) if len(sizes) == inputs[0].rank else math.inf
+        return math.inf if not is_index or maker.op_type == "Size" else longest
+    bounds = (magnitude(x, depth - 1) for x in inputs)
+    if maker.op_type in ("Add", "Sub", "Mul"):
+        return math.prod(bounds) if maker.op_type == "Mul" else sum(bounds)
+    if maker.op_type in ("Range", "Maximum", "Minimum", "ConcatD", "Mod"):
+        return min(bounds) if maker.op_type == "Mod" else max(bounds)
+    moves = (
+        *_GE_RESHAPING,
+        "RealDiv",
+        "Neg",
+        "Abs",
+        "GatherV2",
+        "GatherElements",
+        "StridedSliceV2",
+        "Expand",
+    )
+    return next(bounds) if maker.op_type in moves else 1 if tensor.dtype.kind == "b" else math.inf
+
+
+def fits_float32(tensor: Tensor) -> bool:
+    return holds(lambda: magnitude(tensor) < 2**24)
+
+
+def drops_padding(node: ir.Node) -> bool:
+    """Whether a NonMaxSuppression's rows are read only to drop those of -1."""
+    rows = node.outputs[0]
+    gathers = [reader for reader in rows.consumers() if reader.graph is not None]
+    tests = (test for reader in gathers for test in reader.outputs[0].consumers())
+    is_tested = any(
+        t.op_type == "Greater" and any(u.op_type == "NonZero" for u in t.successors())
+        for t in tests
+    )
+    return (
+        is_tested and not rows.is_graph_output() and [g.op_type for g in gathers] == ["Gather"] * 2
+    )
 
 
 def repeats_a_label(equation: str) -> bool:
@@ -157,6 +207,7 @@ _FOR_TYPED = {
         outputs_reached,
         is_never_negative,
         is_index_below,
+        drops_padding,
     )
 } | {"differ": dims.differ, "is_static": dims.is_static, "without": dims.with_dim}
 
@@ -220,6 +271,7 @@ def compiled(node: OpNode, ranges: Ranges, source_types: Mapping[str, str]) -> F
         "source_types": [source_types.get(name) for name in origin],
         "is_static": dims.is_static,
         "at_most": at_most,
+        "fits_float32": fits_float32,
         "leads_to": functools.partial(_leads_to, node.node),
         "comes_from": comes_from,
         "comes_from_integers": lambda depth: any(

@@ -36,22 +36,11 @@ _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_stri
 def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
     """Inline functions, name every node, and leave only the shapes that can be trusted."""
     graph = model.graph
-    if model.functions:
-        _align_function_opsets(model)
-        try:
-            InlinePass()(model)
-        except (ir.passes.PassError, ValueError) as error:
-            raise GeError(f"cannot inline the model's functions: {error}") from error
+    inline_functions(model)
     model.opset_imports.setdefault("", standard.BASE_OPSET)
     nodes = list(graph.all_nodes())
     stated = [node.name for node in nodes]
-    for scope in model.graphs():
-        for index, node in enumerate(scope):
-            node.name = node.name or f"{node.op_type}_{index}"
-    sort(graph)
-    edits.rename_duplicates(
-        [node for _, node in sorted(zip(stated, nodes), key=lambda pair: not pair[0])]
-    )
+    name_nodes(model)
     for node, name in zip(nodes, stated):
         if name != node.name:
             node.meta[graphs.STATED_NAME] = name
@@ -69,6 +58,25 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
         raise graphs.unknown_input(graph, "input in input_shape", name, code="E10016")
     for name, value in inputs.items():
         _set_input_shape(value, input_shapes.get(name))
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        _align_function_opsets(model)
+        try:
+            InlinePass()(model)
+        except (ir.passes.PassError, ValueError) as error:
+            raise GeError(f"cannot inline the model's functions: {error}") from error
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Give each a name of its own, and put them in order."""
+    nodes = sorted(model.graph.all_nodes(), key=lambda node: not node.name)
+    for scope in model.graphs():
+        for index, node in enumerate(scope):
+            node.name = node.name or f"{node.op_type}_{index}"
+    sort(model.graph)
+    edits.rename_duplicates(nodes)
 
 
 def _align_function_opsets(model: ir.Model) -> None:

@@ -76,6 +76,7 @@ def read_model(source: Source, data: weights.ExternalData | None = None) -> ir.M
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
     model.meta[graphs.STATED_FILE] = {
         "has_empty_domain": any(not n.domain and n.op_type != "Constant" for n in proto.graph.node),
+        "is_external": data.is_used,
         "lacks": "output" if not proto.graph.output else "" if proto.graph.input else "input",
     }
     if "ai.onnx" in model.opset_imports:
@@ -134,9 +135,9 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in values if value.const_value)
 
 
-def write_model(model: ir.Model, path: PathLike) -> None:
+def write_model(model: ir.Model, path: PathLike, is_external: bool = False) -> None:
     """Atomically. Weights too large for one file go in a sidecar, and `model` is then changed."""
-    is_large = weight_bytes(model) > MAX_INLINE_BYTES
+    is_large = is_external or weight_bytes(model) > MAX_INLINE_BYTES
     with weights.replacing_sidecar(Path(path), is_large) as sidecar, writing(path) as file:
         if sidecar:
             with writing(sidecar) as data:

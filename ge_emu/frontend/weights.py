@@ -20,6 +20,7 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import reading
 from ge_emu.base.limits import MAX_FOLDED_GROWTH
 from ge_emu.base.outputs import write_errors
+from ge_emu.graph.graphs import FIXES
 
 
 class ExternalData:
@@ -30,6 +31,10 @@ class ExternalData:
         folders = [model_path.parent, model_path.resolve().parent] if model_path else [Path()]
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
         self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._ranges)
 
     def _path(self, tensor: ir.ExternalTensor) -> Path:
         location = tensor.location
@@ -141,7 +146,7 @@ def _sidecars_of(target: Path) -> set[str]:
         if has_any and target.is_file():
             model = onnx.ModelProto.FromString(target.read_bytes())
             tensors = [t for scope in _scopes([model.graph]) for t in scope.initializer]
-            if model.producer_name == "ge-emu":
+            if model.producer_name == "ge-emu" or FIXES in (e.key for e in model.metadata_props):
                 return {e.value for t in tensors for e in t.external_data if e.key == "location"}
     return set()
 
@@ -192,7 +197,7 @@ class HeldData(ExternalData):
     """What `move_weights` wrote to memory."""
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self._data, self._ranges = data, {}
 
     def _bytes(self, tensor: ir.ExternalTensor) -> np.ndarray:
         return np.frombuffer(self._data, np.uint8, tensor.nbytes, tensor.offset or 0)

@@ -22,6 +22,7 @@ OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an a
 CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
 OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
 COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
+FIXES = "ge_emu.fixes"  # on a mended model: the fixes that changed it
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.

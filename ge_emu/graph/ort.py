@@ -87,6 +87,8 @@ class Session:
                 return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options)))
         finally:
             interruption.running.discard(options)
+            if options.terminate:  # Python's own is lost if it falls at the start of a callback
+                raise KeyboardInterrupt
 
 
 def loads(model: ir.Model, *excuses: type[GeError]) -> bool:

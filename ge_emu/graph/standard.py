@@ -13,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from ge_emu.base.errors import GeError
 from ge_emu.graph import dims, ort
 from ge_emu.graph.dtypes import HALVES, is_among
+from ge_emu.graph.edits import constant_value
 from ge_emu.graph.graphs import DOMAIN, blaming, subgraphs, values_read
 from ge_emu.graph.tensor import KNOWN, Tensor, dtype_of, holds
 
@@ -84,7 +85,7 @@ def alone(
         if widen and is_among(dtype_of(value), HALVES):
             stand_in.type = ir.TensorType(ir.DataType.FLOAT)
         if constants and holds(lambda: tensor.value.size <= 1024):
-            stand_in.const_value = ir.tensor(tensor.value, name=name)
+            stand_in.const_value = constant_value(tensor.value, name).const_value
             initializers.append(stand_in)
         else:
             inputs.append(stand_in)

@@ -19,8 +19,8 @@ from ge_emu.analysis.verdict.metrics import (
 from ge_emu.graph.dtypes import FLOATS
 
 SOURCE = "the source model overflows there in fp32 too, so the model is at fault"
-TUNE = "run `ge-emu tune` to find the nodes to keep in fp32"
-RESCALE = "this chip cannot run that op in fp32, so rescale its values or use another chip"
+TUNE = "run `ge-emu fix` to mend it, or `ge-emu tune` to find the nodes to keep in fp32"
+RESCALE = "this chip cannot run that op in fp32, so run `ge-emu fix` to rescale its values"
 WIDEN = (
     "the source model is that narrow there, which keep_dtype cannot change, so export it in fp32, "
     "or use force_fp32 or customize_dtypes"

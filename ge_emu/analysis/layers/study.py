@@ -46,7 +46,7 @@ class Layers:
         self.fails_in_fp32 |= other.fails_in_fp32
 
 
-def _elements(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, int]:
+def elements_by_tensor(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, int]:
     """Of each source tensor whose size follows from these inputs' shapes."""
     sizes = {
         dim: size
@@ -115,7 +115,7 @@ class Study:
         if not self._tensors:
             self._recorder.tracer.start(sample.__getitem__, (), {}).finish()
             return {}, set()
-        isolator, sizes = self._isolator, _elements(self._tested.fused.graph, sample)
+        isolator, sizes = self._isolator, elements_by_tensor(self._tested.fused.graph, sample)
         judged, given = (
             [one.tensor for one in self._tested.judged],
             {**sample, **sample.preprocessed},

@@ -1,5 +1,6 @@
 """The user's task: the figures that its field uses, from both sides' outputs."""
 
+import traceback
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -29,7 +30,12 @@ class Own(Task):
     function: Any = None
 
     def observe(self, trial: Trial) -> Totals:
-        result = self.function(trial.want, trial.got)
+        try:
+            result = self.function(trial.want, trial.got)
+        except Exception as error:  # else a command would exit as if the model had failed
+            line = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"on {trial.name}, at {line.filename}:{line.lineno}"
+            raise GeError(f"the task's function raised {error!r} {where}") from error
         if not isinstance(result, Mapping):
             result = {"passed" if isinstance(result, bool | np.bool_) else "value": result}
         totals = Totals({"count": 1})

@@ -91,11 +91,6 @@ class Task:
         return want, got if got.shape == want.shape else np.full(want.shape, np.nan, np.float32)
 
 
-def choices(scores: np.ndarray, axis: int, like: np.ndarray) -> np.ndarray:
-    """The best class, or -1 beside a NaN. One score is for yes or no, by the scale of `like`."""
-    if scores.shape[axis] == 1:
-        is_probability = like.min(initial=0) >= 0 and like.max(initial=0) <= 1
-        best = (scores > 0.5 * is_probability).squeeze(axis).astype(np.int64)
-    else:
-        best = scores.argmax(axis)
-    return np.where(np.isnan(scores).any(axis), -1, best)
+def choices(scores: np.ndarray, axis: int) -> np.ndarray:
+    """The best class, or -1 beside a NaN."""
+    return np.where(np.isnan(scores).any(axis), -1, scores.argmax(axis))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,33 @@ from ge_emu.analysis.tasks.base import Bar, Task, Totals, Trial, choices
 from ge_emu.analysis.tasks.labels import Labels
 from ge_emu.base.errors import GeError
 
+Tally = Callable[[np.ndarray, np.ndarray], dict[Any, float]]  # of both sides' classes
 _LEAST_AREA = 1e-4  # of all pixels. A class of a few would decide the mean IoU by chance
 
 
 def _holds_ids(result: np.ndarray) -> bool:
     return result.dtype.kind in "iub"
+
+
+def _read_singly(want: np.ndarray, got: np.ndarray, tally: Tally) -> Totals:
+    """One number is a class, a probability or a logit. Only all inputs together show which."""
+    known = want[~np.isnan(want)]
+    is_whole = bool((np.round(known) == known).all() and known.min(initial=0) >= 0)
+    is_unit = not any((np.abs(side - 0.5) > 0.51).any() for side in (want, got))
+    readings: dict[str, Any] = {"logit": lambda x: x > 0}
+    readings |= {"probability": lambda x: x > 0.5} if is_unit else {}
+    readings |= {"class": lambda x: np.round(x).clip(-1, 2**31)} if is_whole else {}
+    sums: dict[Any, float] = {"count": known.size}
+    for name, read in readings.items():
+        sides = (np.where(np.isnan(x), -1, read(x)).astype(np.int64) for x in (want, got))
+        sums |= {(name, key): count for key, count in tally(*sides).items()}
+    return Totals(sums, lows={"class": is_whole, "probability": is_unit, "logit": True})
+
+
+def _as_read(totals: Totals) -> Totals:
+    reading = next((name for name, is_possible in totals.lows.items() if is_possible), None)
+    own = {key[1]: count for key, count in totals.sums.items() if key[0] == reading}
+    return Totals(own) if reading else totals
 
 
 @dataclass(frozen=True)
@@ -39,26 +62,28 @@ class Classify(Task):
     def observe(self, trial: Trial) -> Totals:
         want, got = self.both(trial)
         if _holds_ids(want):
-            best, picked, classes = want.ravel(), got.ravel(), None
-            is_near = best == picked
-        else:
-            classes = next(
-                (size for size in want.shape[:0:-1] if size > 1),
-                len(want) if want.ndim == 1 else 1,
-            )
-            want, got = (side.reshape(-1, classes) for side in (want, got))
-            best, picked = choices(want, 1, want), choices(got, 1, want)
-            leaders = np.argsort(-got, 1, kind="stable")[:, :5]
-            is_near = (
-                (picked >= 0) & (leaders == best[:, None]).any(1) if classes > 1 else best == picked
-            )
-        known = best >= 0 if classes else np.ones(len(best), bool)
+            return Totals(self._tally(trial, want.ravel(), got.ravel()))
+        widths = (size for size in want.shape[:0:-1] if size > 1)
+        classes = next(widths, max(len(want), 1) if want.ndim == 1 else 1)
+        if classes == 1:
+            return _read_singly(want.ravel(), got.ravel(), functools.partial(self._tally, trial))
+        want, got = (side.reshape(-1, classes) for side in (want, got))
+        return Totals(self._tally(trial, choices(want, 1), choices(got, 1), got))
+
+    def _tally(
+        self, trial: Trial, best: np.ndarray, picked: np.ndarray, scores: np.ndarray | None = None
+    ) -> dict[Any, float]:
+        known, is_near = best >= 0, best == picked
+        if scores is not None:
+            leaders = np.argsort(-scores, 1, kind="stable")[:, :5]
+            is_near = (picked >= 0) & (leaders == best[:, None]).any(1)
         counts = {"count": known, "top1": known & (best == picked), "top5": known & is_near}
         if self._labels:
             truth = self._labels.of(trial.number, trial.name)
-            if len(truth) != len(best) or (classes and truth.max() >= max(classes, 2)):
+            if len(truth) != len(best) or (scores is not None and truth.max() >= scores.shape[1]):
+                among = "" if scores is None else f" among {scores.shape[1]} classes"
                 raise GeError(
-                    f"{trial.name} gives {len(best)} answers among {classes} classes, "
+                    f"{trial.name} gives {len(best)} answers{among}, "
                     f"but its labels are {truth.tolist()[:8]}"
                 )
             counts |= {
@@ -66,9 +91,10 @@ class Classify(Task):
                 "right": picked == truth,
                 "reference_right": best == truth,
             }
-        return Totals({key: int(np.sum(value)) for key, value in counts.items()})
+        return {key: int(np.sum(value)) for key, value in counts.items()}
 
     def figures(self, totals: Totals) -> dict[str, Any]:
+        totals = _as_read(totals)
         figures = {"top1_agreement": totals.mean("top1"), "top5_agreement": totals.mean("top5")}
         if self._labels:
             before, after = (
@@ -88,30 +114,40 @@ class Segment(Task):
     bars = {"mean_iou": Bar(0.95, True)}
     axis: int | None = None  # of the classes
 
-    def _classes(self, scores: np.ndarray, like: np.ndarray) -> np.ndarray:
-        if _holds_ids(like) or ((np.round(like) == like).all() and like.ndim < 4):
-            return np.nan_to_num(scores, nan=-1).astype(np.int64)
-        if self.axis is None and like.ndim < 4:
-            return choices(scores[None], 0, like)
-        # NCHW, unless the last axis is the odd one out or the shortest by far.
-        first, middle, last = like.shape[1], like.shape[-2], like.shape[-1]
-        is_last = (first == middle != last) or 4 * last <= min(first, middle)
-        axis = (-1 if is_last else 1) if self.axis is None else self.axis
-        if not -like.ndim <= axis < like.ndim:
-            raise GeError(f"the output has {like.ndim} axes, so its classes are not on {axis}")
-        return choices(scores, axis, like)
+    def _class_axis(self, trial: Trial, shape: tuple[int, ...]) -> int | None:
+        if self.axis is not None:
+            if not -len(shape) <= self.axis < len(shape):
+                raise GeError(f"the output is {list(shape)}, so its classes are not on {self.axis}")
+            return self.axis
+        batches = {len(x) for x in trial.feeds.values() if getattr(x, "ndim", 0) > 3}
+        if len(shape) < 3 or (len(shape) == 3 and shape[0] in {1, *batches}):
+            return None
+        # Ahead of the rows, unless the last axis is the odd one out or the shortest by far.
+        axis = int(len(shape) > 3)
+        first, middle, last = shape[axis], shape[-2], shape[-1]
+        return -1 if (first == middle != last) or 4 * last <= min(first, middle) else axis
 
     def observe(self, trial: Trial) -> Totals:
-        like, got = self.both(trial)
-        want, got = self._classes(like, like), self._classes(got, like)
+        want, got = self.both(trial)
+        if _holds_ids(want):
+            sides = (np.nan_to_num(side, nan=-1).astype(np.int64) for side in (want, got))
+            return Totals(self._tally(*sides))
+        axis = self._class_axis(trial, want.shape)
+        if axis is None or want.shape[axis] < 2:
+            return _read_singly(want.ravel(), got.ravel(), self._tally)
+        return Totals(self._tally(choices(want, axis), choices(got, axis)))
+
+    @staticmethod
+    def _tally(want: np.ndarray, got: np.ndarray) -> dict[Any, float]:
         want, got = want[want >= 0], got[want >= 0]
         sums: dict[Any, float] = {"count": want.size, "same": int((want == got).sum())}
         for key, classes in (("want", want), ("got", got), ("both", want[want == got])):
             names, counts = np.unique(classes, return_counts=True)
             sums |= {(key, name): count for name, count in zip(names.tolist(), counts.tolist())}
-        return Totals(sums)
+        return sums
 
     def figures(self, totals: Totals) -> dict[str, Any]:
+        totals = _as_read(totals)
         sums, ious = totals.sums, []
         for name in sorted({key[1] for key in sums if isinstance(key, tuple)}):
             want, got, both = (sums.get((key, name), 0) for key in ("want", "got", "both"))
@@ -129,7 +165,7 @@ class Ctc(Task):
     time_first: bool = False
 
     def _texts(self, scores: np.ndarray, like: np.ndarray) -> list[list[int]]:
-        steps = scores if _holds_ids(like) else choices(scores, -1, like)
+        steps = scores if _holds_ids(like) else choices(scores, -1)
         blank = self.blank if _holds_ids(like) else self.blank % like.shape[-1]
         # [T, 1, C] is one text of T steps, not T texts of one.
         is_turned = self.time_first or (steps.ndim == 2 and steps.shape[1] == 1)

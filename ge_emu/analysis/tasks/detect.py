@@ -63,6 +63,11 @@ class Detect(Task):
             self.own_output(trial.want)
         head, totals = Head.of(trial.want, self.head, self.output, self.classes), Totals()
         for sides in zip(head.read(trial.want), head.read(trial.got)):
+            if (np.abs(sides[0].scores - 0.5) > 0.51).any():
+                raise GeError(
+                    f"read as the head {head.kind}, {head.main!r} has scores outside 0 to 1: "
+                    "name the `head`, or give a function as the task"
+                )
             totals.merge(self._matched(*map(self._after_nms, sides)))
         return totals
 

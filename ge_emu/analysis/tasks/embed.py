@@ -25,6 +25,8 @@ class Embed(Task):
             return np.nan_to_num(rows / np.sqrt(np.square(rows).sum(1, keepdims=True)))
 
     def observe(self, trial: Trial) -> Totals:
+        if not self.own_output(trial.want).size:
+            return Totals()
         mask = trial.feeds.get("attention_mask")
         want, got = (self._vectors(side, mask) for side in self.both(trial))
         want, got = want[want.any(1)], got[want.any(1)]

@@ -65,9 +65,10 @@ class Generate(Task):
             raise GeError(f"generate needs an input named input_ids, not {listing([*trial.feeds])}")
         feeds, results, totals = [trial.feeds] * 2, [trial.want, trial.got], Totals()
         is_going = np.ones(len(trial.feeds[ids]), bool)
+        widest = self.bars["token_kl"].limit  # of the steps so far, or what is worth a look
         for step in range(self.tokens):
             want, got = map(self._logits, results)
-            tokens, picked = choices(want, 1, want), choices(got, 1, want)
+            tokens, picked = choices(want, 1), choices(got, 1)
             is_going &= tokens >= 0
             with np.errstate(all="ignore"):
                 p, q = (scipy.special.log_softmax(side[is_going], 1) for side in (want, got))
@@ -75,8 +76,9 @@ class Generate(Task):
             same, count = int((tokens == picked)[is_going].sum()), int(is_going.sum())
             sums = {"count": count, "same": same, "kl": float(divergence)}
             totals.merge(Totals(sums))
-            if same < count and not totals.lows:
-                totals.lows["step"], totals.parting = step, (step, feeds[0]) if step else None
+            if not totals.lows and (same < count or divergence > widest):
+                widest, totals.parting = divergence, (step, feeds[0]) if step else None
+                totals.lows = {"step": step} if same < count else {}
             is_going &= tokens != self.end_token
             if step + 1 == self.tokens or not is_going.any():
                 break

@@ -59,6 +59,7 @@ class Tuning:
     held_out: int  # inputs on which it was checked, and that the search did not use
     stopped: str | None  # "time" or "interrupt", if the search did not end by itself
     comparison: Comparison = field(repr=False)
+    tested: ModelUnderTest = field(repr=False)
 
     @property
     def passed(self) -> bool:
@@ -66,23 +67,26 @@ class Tuning:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no Inf or NaN: those are None."""
-        own = asdict(replace(self, comparison=None))  # type: ignore[arg-type]
-        return json_result(
-            {"passed": self.passed} | {k: v for k, v in own.items() if k != "comparison"}
-        )
+        own = asdict(replace(self, comparison=None, tested=None))  # type: ignore[arg-type]
+        del own["comparison"], own["tested"]
+        return json_result({"passed": self.passed} | own)
 
     def save(self, path: PathLike) -> None:
         """Write the file for `atc --keep_dtype`."""
         write_result(path, self.file_content())
 
     def file_content(self, before: bytes = b"") -> bytes:
-        """`before` is a list to extend, whose order and comments stay."""
-        if broken := [name for name in self.keep_dtype if not _ONE_LINE.fullmatch(name)]:
-            raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
-        lines = before.decode("utf-8-sig", "replace").split("\n")
-        known = {normal_key(line.strip()) for line in lines}
-        added = "".join(f"{name}\n" for name in self.keep_dtype if name not in known)
-        return before + b"\n" * bool(lines[-1]) + added.encode()
+        return keep_dtype_content(self.keep_dtype, before)
+
+
+def keep_dtype_content(names: list[str], before: bytes = b"") -> bytes:
+    """`before` is a list to extend, whose order and comments stay."""
+    if broken := [name for name in names if not _ONE_LINE.fullmatch(name)]:
+        raise GeError(f"a keep_dtype file cannot hold the name {broken[0]!r}: rename that node")
+    lines = before.decode("utf-8-sig", "replace").split("\n")
+    known = {normal_key(line.strip()) for line in lines}
+    added = "".join(f"{name}\n" for name in names if name not in known)
+    return before + b"\n" * bool(lines[-1]) + added.encode()
 
 
 def tune(
@@ -140,7 +144,7 @@ class Tuner:
             self._first = survey = survey or Survey(self._tested, self._inputs, self._criteria)
             first = survey.studied()
             if first.accurate or first.incurable:
-                return self._result([], first)
+                return self._result([], first, survey.tested)
             margin = MARGIN
             for rounds_left in reversed(range(_MOST_ROUNDS)):
                 if not self._use(survey):  # it passed the search's test there, yet not the task's
@@ -158,7 +162,9 @@ class Tuner:
                 if survey.comparison().accurate or found is None or self._stopped:
                     break
             is_good = survey.comparison().accurate
-            return self._result(names, survey.studied(with_rows=not (is_good or self._stopped)))
+            return self._result(
+                names, survey.studied(with_rows=not (is_good or self._stopped)), survey.tested
+            )
 
     def _use(self, survey: Survey) -> bool:
         """Whether its worst input is a new one."""
@@ -221,7 +227,7 @@ class Tuner:
             *(n for n in order if n in names or n in given),
         ]
 
-    def _result(self, names: list[str], last: Comparison) -> Tuning:
+    def _result(self, names: list[str], last: Comparison, tested: ModelUnderTest) -> Tuning:
         keep = self._with_kept(set(names) if last.accurate or self._stopped else ())
         held_out = last.samples - len({number for number, _ in self._used}) if names else 0
         obstacles: list[str] = []
@@ -255,6 +261,7 @@ class Tuner:
             held_out,
             self._stopped,
             last,
+            tested,
         )
 
     def _success(

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ge_emu.analysis.verdict.checks import Check
-from ge_emu.analysis.verdict.metrics import FP16_SMALLEST_NORMAL, Pair, peak_of
+from ge_emu.analysis.verdict.metrics import FP16_SMALLEST_NORMAL, Pair, peak_of, relative_distance
 from ge_emu.analysis.verdict.parts import IDS, ROUNDED, Judged
 from ge_emu.analysis.verdict.sums import squares_of
 
@@ -16,6 +16,7 @@ _DISTANCE, _PART_DISTANCE, _RUIN = 0.05, 0.1, 0.25
 _IDS, _FOREGROUND = 0.01, 0.05
 _FEW = 8  # elements, below which one that is near zero by chance would decide
 _LEAST_LEAD = 0.02
+_MASK = 5000
 _ERROR = "the relative error"
 
 
@@ -75,6 +76,13 @@ class Closeness:
 
 def closeness(judged: Judged, got: Any, want: Any) -> Closeness:
     result = Closeness(judged.subject)
+    if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
+        for own, wanted in zip(got, want):  # a sequence's tensors need not share a scale
+            is_ids = isinstance(wanted, np.ndarray) and wanted.dtype.kind in "iubO"
+            result.merge(closeness(replace(judged, kind=IDS) if is_ids else judged, own, wanted))
+        return result
+    if isinstance(got, np.ndarray) and got.dtype.kind in "iu" and want.dtype.kind == "f":
+        judged = replace(judged, kind=ROUNDED)  # by output_type
     pair = Pair.of(got, want)
     if pair is None:
         result.note("the difference in shape", math.inf, 0)
@@ -86,10 +94,45 @@ def closeness(judged: Judged, got: Any, want: Any) -> Closeness:
     if judged.kind == IDS and result.compared:
         is_plain = isinstance(want, np.ndarray) and want.dtype.kind in "iub"  # float64 would round
         _judge_ids(result, *((got, want) if is_plain else (pair.got, pair.want)))
+    elif result.compared and _is_mask(pair):
+        _judge_ids(result, np.where(_is_near(pair), pair.want, pair.got), pair.want)
     elif result.compared:
         with np.errstate(all="ignore"):
             _judge_numbers(result, pair, judged)
+            _judge_unmasked(result, pair)
     return result
+
+
+def _is_mask(pair: Pair) -> bool:
+    """Whether each side holds just two values, however the graph came by them."""
+    sides = list(zip((pair.got.ravel(), pair.want.ravel()), pair.squares.ranges))
+    return (
+        pair.want.size >= 8 * _FEW
+        and any(low < high for _, (low, high) in sides)
+        and all(
+            ((x[:count] == low) | (x[:count] == high)).all()
+            for count in (8 * _FEW, None)
+            for x, (low, high) in sides
+        )
+    )
+
+
+def _is_near(pair: Pair) -> np.ndarray:
+    allowed = np.maximum(_DISTANCE * np.abs(pair.want), FP16_SMALLEST_NORMAL)
+    return np.abs(pair.got - pair.want) <= allowed
+
+
+def _judge_unmasked(result: Closeness, pair: Pair) -> None:
+    """Large negative numbers that hide some scores would drown the error of the others."""
+    low, high = pair.squares.ranges[1]
+    if low > -_MASK or high > -low / 16:
+        return
+    is_shown = pair.want > low / 16
+    if np.count_nonzero(is_shown) >= _FEW and (is_shown | (pair.want < low / 2)).all():
+        got, want = pair.got[is_shown], pair.want[is_shown]
+        if peak_of(want) >= FP16_SMALLEST_NORMAL:
+            error = relative_distance(got, want)
+            result.note("the relative error of what is not masked", error, _PART_DISTANCE)
 
 
 def _judge_ids(result: Closeness, got: np.ndarray, want: np.ndarray) -> None:
@@ -108,10 +151,13 @@ def _judge_ids(result: Closeness, got: np.ndarray, want: np.ndarray) -> None:
 def _judge_numbers(result: Closeness, pair: Pair, judged: Judged) -> None:
     got, want = np.atleast_1d(pair.got.squeeze(), pair.want.squeeze())
     gap, size = np.abs(got - want), np.abs(want)
-    gap *= np.maximum(np.abs(got), size) >= FP16_SMALLEST_NORMAL  # else as good as zero
+    peak = peak_of(pair.squares.ranges[1])
+    # What is below it is as good as zero, unless a wide distribution is made of nothing else.
+    is_spread = peak < 16 * FP16_SMALLEST_NORMAL and np.allclose(want.sum(-1), 1, atol=0.01)
+    gap *= np.maximum(np.abs(got), size) >= (peak / 16 if is_spread else FP16_SMALLEST_NORMAL)
     if judged.kind == ROUNDED:
         gap *= gap > 1
-    widest, peak, gap_squares = float(gap.max()), peak_of(pair.squares.ranges[1]), squares_of(gap)
+    widest, gap_squares = float(gap.max()), squares_of(gap)
     limit = _PART_DISTANCE if judged.is_part else _DISTANCE
     if not math.isfinite(widest):
         result.widest_gap = math.inf

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from ge_emu.analysis.tasks import Task, TaskSpec, resolve_task
+from ge_emu.analysis.tasks.base import Totals
 from ge_emu.analysis.verdict.checks import THRESHOLDS, Check, threshold_checks, usage_of
 from ge_emu.analysis.verdict.closeness import Closeness, closeness
 from ge_emu.analysis.verdict.metrics import measure
@@ -47,6 +48,8 @@ class Criteria:
                 ):
                     raise GeError(f"no result can meet the threshold {name}={limit!r}")
                 (bars if name in figures else limits.setdefault(output, {}))[name] = float(limit)
+        for name in bars.keys() - resolved.figures(Totals()).keys() if resolved else ():
+            raise GeError(f"the threshold {name} needs labels")
         return cls(limits, resolved, bars)
 
     def check_names(self, outputs: Collection[str]) -> None:

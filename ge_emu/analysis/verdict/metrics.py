@@ -63,11 +63,11 @@ class Pair:
     @classmethod
     def of(cls, got: Any, want: Any) -> "Pair | None":
         """None if they cannot be compared."""
-        if isinstance(got, np.ndarray) and got.dtype == object and got.shape == want.shape:
-            got, want = got == want, np.ones(got.shape)
         x, y, left_out = _numbers(got), _numbers(want), None
         if x.shape != y.shape:
             return None
+        if x.dtype == object:
+            x, y = x == y, np.ones(x.shape)
         if x.dtype.itemsize == y.dtype.itemsize == 1:  # masks can be as large as attention's scores
             x, y = x.astype(np.float32), y.astype(np.float32)
         if squares := native_squares(x, y):

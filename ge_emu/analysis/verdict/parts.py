@@ -12,6 +12,7 @@ from ge_emu.graph.tensor import Tensor, dtype_of, holds
 NUMBERS, IDS = "numbers", "ids"
 ROUNDED = "rounded"  # integers that are made from floats, such as pixels
 _MOST_PARTS = 64
+_PICKING = ("Transpose", "GatherV2", "GatherElements", "GatherNd", "StridedSliceV2", "PadV3")
 _ON_INTEGERS = ("Add", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "ClipByValue")
 
 
@@ -58,7 +59,9 @@ def _made_of(value: ir.Value) -> tuple[list[ir.Value], bool]:
     if node.op_type == "Cast":
         is_mask = not is_among(dtype_of(value), (*FLOATS, *INTEGERS))
         return [] if is_mask else inputs, is_integer and is_among(dtype_of(inputs[0]), FLOATS)
-    if REGISTRY[node.op_type].role is Role.VIEW or node.op_type == "Transpose":
+    if REGISTRY[node.op_type].role is Role.VIEW or (
+        node.op_type in _PICKING and inputs[0] in varying
+    ):
         return inputs[:1], False
     return [], False
 

@@ -26,7 +26,11 @@ def _flag_value(name: str, value: object) -> object:
 
 
 def atc_command(
-    model: Path, keep_file: Path, options: Options, soc: str, shapes: Mapping[str, Sequence[int]]
+    model: Path,
+    keep_file: Path | None,
+    options: Options,
+    soc: str,
+    shapes: Mapping[str, Sequence[int]],
 ) -> str:
     switches = (options.get("fusion_switch") or {}).items()
     flags: dict[str, Any] = {

@@ -1,0 +1,106 @@
+"""The command `fix`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.findings import INFO
+from ge_emu.base.outputs import Destination
+from ge_emu.cli import analyse, common
+from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.cli.compile_flags import takes_compile_options
+from ge_emu.cli.data_flags import Data, Judging
+from ge_emu.options import Options
+
+if TYPE_CHECKING:
+    from ge_emu.fixes.result import Mended
+
+Names = list[str] | None
+
+
+def _names(given: Names) -> Names:
+    return [name.strip() for names in given for name in names.split(",")] if given else None
+
+
+def _list_fixes(as_json: bool) -> None:
+    from ge_emu.fixes.mend import catalogue
+
+    entries = catalogue()
+    if as_json:
+        say_json(entries)
+    else:
+        say_table(
+            [(e["name"], "exact" if e["exact"] else "approximate", e["reason"]) for e in entries]
+        )
+
+
+def _describe(mended: "Mended") -> None:
+    say(mended.verdict)
+    for change in mended.changes:
+        say(f"Changed by {change}")
+    for name, why in mended.dropped.items():
+        say(f"Tried {name}, and took it back: {why}")
+    if mended.comparison:
+        analyse.describe_outputs(mended.comparison)
+    before, after = mended.microseconds
+    if before and after and mended.changes:
+        say(
+            f"Estimated time on the chip: {before / 1000:.3g} ms before, and {after / 1000:.3g} ms after."
+        )
+    common.say_findings(finding for finding in mended.findings if finding.severity != INFO)
+
+
+@takes_compile_options
+def fix(
+    options: Options,
+    data: Data,
+    judging: Judging,
+    model: Annotated[Path | None, Argument(metavar="MODEL", help="An ONNX file.")] = None,
+    output: Annotated[
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The model to write.  [default: MODEL.fixed.onnx]",
+        ),
+    ] = None,
+    only: Annotated[Names, Option(metavar="FIXES", help="Apply no others than these.")] = None,
+    skip: Annotated[Names, Option(metavar="FIXES", help="Do not apply these.")] = None,
+    is_listed: Annotated[bool, Option("--list", help="List the fixes, and do no more.")] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Write a model that works on the chip, prove it, and print its atc line."""
+    if is_listed:
+        _list_fixes(as_json)
+        return
+    if model is None:
+        raise GeError("give the model to mend, or --list")
+    from ge_emu.analysis.tuning.tune import keep_dtype_content
+    from ge_emu.base.files import note_input
+    from ge_emu.compat.atc.command import atc_command
+    from ge_emu.fixes.mend import Mender, chosen_fixes
+    from ge_emu.graph import graphs
+
+    note_input(model)
+    destination = Destination(output, common.beside(model, ".fixed.onnx"), graphs.FIXES.encode())
+    chosen = chosen_fixes(_names(only), _names(skip) or ())
+    mender = Mender(model, options, judging.criteria(), chosen, data.threads)
+    mended = mender.run(data.samples(mender.first.compiled) if data.inputs else None)
+    mended.save(path := destination.settled())
+    keep_file = None
+    if mended.keep_dtype:
+        default = common.beside(path, ".keep_dtype.cfg")
+        keep_file = Destination(None, default).write(keep_dtype_content(mended.keep_dtype))
+    command = atc_command(path, keep_file, options, mended.soc, analyse.first_shapes(mender.inputs))
+    if as_json:
+        files = {"output": str(path), "file": keep_file and str(keep_file), "command": command}
+        say_json(mended.to_dict() | files)
+    else:
+        _describe(mended)
+        say(
+            f"Wrote {path}{f' and {keep_file}' * bool(keep_file)}. Compile for the card with:\n  {command}"
+        )
+    common.finish(mended.passed)

@@ -1,0 +1,1 @@
+"""Mends the user's own ONNX, and proves the result."""

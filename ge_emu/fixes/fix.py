@@ -1,0 +1,79 @@
+"""What a fix is. docs/fix.md shows how to write one."""
+
+import inspect
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.findings import ANSWERS, Finding
+from ge_emu.dialect.source import SourceNode
+from ge_emu.fixes.draft import Draft
+from ge_emu.fixes.pen import Pen
+from ge_emu.graph import standard
+from ge_emu.graph.tensor import Unknown
+
+FIXES: dict[str, type["Fix"]] = {}  # in the order in which they run
+
+
+class Fix:
+    """A subclass with a `name` is registered. Its docstring's first line is the reason for it."""
+
+    name: ClassVar[str] = ""
+    # The findings that it answers: rows' names or kinds, each perhaps with an op type after it.
+    answers: ClassVar[tuple[str, ...]] = ()
+    exact: ClassVar[bool] = True  # with no rounding, the same result on every input
+    ops: ClassVar[tuple[str, ...]] = ()  # that `applies` is asked about; none means all
+    # With data, it is applied only if values leave fp16's range and that does harm.
+    is_for_range: ClassVar[bool] = False
+    needs_data: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            return
+        if isinstance(cls.answers, str) or isinstance(cls.ops, str):
+            raise GeError(f"the fix {cls.name}: `answers` and `ops` are tuples")
+        FIXES[cls.name] = cls
+        ANSWERS.update(dict.fromkeys(cls.answers, cls.name))
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+
+    @classmethod
+    def reason(cls) -> str:
+        return (inspect.getdoc(cls) if cls.__doc__ else cls.name or "").splitlines()[0]  # type: ignore[union-attr]
+
+    def answered(self, node: ir.Node | None) -> list[Finding]:
+        return [f for f in self.draft.findings_at(node) if not set(f.keys).isdisjoint(self.answers)]
+
+    def applies(self, n: SourceNode) -> bool:
+        """By default, where there is a finding that it answers."""
+        return bool(self.answered(n.node))
+
+    def apply(self, n: SourceNode, g: Pen) -> Any:
+        """Write what takes the node's place, and give its outputs. None leaves the node alone."""
+        raise NotImplementedError("it has no apply")
+
+    def run(self) -> list[str]:
+        """The names of the nodes that it changed. A change to the whole model has the name ""."""
+        changed, by_findings = [], type(self).applies is Fix.applies
+        for node in list(self.draft.graph.all_nodes()):
+            if node.graph is None or (self.ops and node.op_type not in self.ops):
+                continue
+            if by_findings and not self.answered(node):
+                continue
+            name, g = node.name or "", Pen(self.draft, node)
+            n = SourceNode(node, standard.onnx_schema(node, self.draft.model.opset_imports))
+            try:
+                if not self.applies(n) or (results := self.apply(n, g)) is None:
+                    raise Unknown
+                g.finish(results)
+                changed.append(name)
+            except Unknown:
+                g.undo()
+        return changed
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    maker = value.producer() if value else None
+    return maker if maker and maker.domain == "" and maker.op_type in op_types else None

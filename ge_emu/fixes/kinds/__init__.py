@@ -1,0 +1,9 @@
+"""The built-in fixes, a file for each kind. They run in the order of these files."""
+
+import importlib
+
+for _kind in (
+    *("whole_model", "new_ops", "contrib", "contrib_attention", "respellings", "indexing"),
+    *("windows", "resizes", "recurrent", "opset", "ai_cpu", "stable_forms", "rescale"),
+):
+    importlib.import_module(f"{__name__}.{_kind}")

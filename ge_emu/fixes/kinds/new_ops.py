@@ -1,0 +1,147 @@
+"""Standard ops that atc has no parser for."""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ge_emu.dialect import SourceNode, Tensor, dims
+from ge_emu.fixes import spellings
+from ge_emu.fixes.fix import Fix
+from ge_emu.fixes.pen import Pen
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import BOOL
+from ge_emu.graph.tensor import Unknown
+
+
+def fixed(size: Any) -> int:
+    if not dims.is_static(size):
+        raise Unknown
+    return int(size)
+
+
+def rotary(n: SourceNode, g: Pen, x: Tensor, cos: Tensor, sin: Tensor, positions: Any) -> Any:
+    heads = n.attrs.get("num_heads") or fixed(x.shape[-1]) // (2 * fixed(cos.shape[-1]))
+    size = fixed(x.shape[-1]) // (heads if x.rank == 3 else 1)
+    turned = n.attrs.get("rotary_embedding_dim") or size
+    tables = (table if positions is None else g.Gather(table, positions) for table in (cos, sin))
+    cos, sin = (
+        g.slice(table, 0, turned // 2, 2) if dims.differ(cos.shape[-1], turned // 2) else table
+        for table in tables
+    )
+    split = spellings.split_heads(g, x, heads) if x.rank == 3 else x
+    y = spellings.rotate(g, split, size, cos, sin, turned, n.attrs.get("interleaved"))
+    return spellings.join_heads(g, y) if x.rank == 3 else y
+
+
+def _attention(n: SourceNode, g: Pen) -> Any:
+    q, k, v, mask, past_key, past_value, lengths = n.first(7)
+    has_window = max(n.attrs.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
+    if lengths or has_window or n.needs_output(3):
+        return _by_definition(n, g)
+    is_flat = q.rank == 3
+    heads = (
+        (n.attrs["q_num_heads"], n.attrs["kv_num_heads"])
+        if is_flat
+        else (fixed(q.shape[1]), fixed(k.shape[1]))
+    )
+    scale = n.attrs.get("scale") or (fixed(q.shape[-1]) // (heads[0] if is_flat else 1)) ** -0.5
+    if is_flat:
+        q, k, v = (
+            spellings.split_heads(g, x, count) for x, count in zip((q, k, v), (*heads, heads[1]))
+        )
+    if past_key:
+        k, v = g.join(past_key, k, axis=2), g.join(past_value, v, axis=2)
+    is_flags = mask and mask.dtype == BOOL
+    hidden = [g.Not(mask)] if is_flags else []
+    hidden += [spellings.ahead(g, q, k, past_key)] if n.attrs["is_causal"] else []
+    is_hidden = g.Or(*hidden) if hidden[1:] else next(iter(hidden), None)
+    biases = [None if is_flags else mask, is_hidden and spellings.hiding(g, is_hidden)]
+    weights, values = spellings.attend(g, q, k, v, scale, biases, heads, n.attrs["softcap"])
+    y = g.MatMul(weights, values)
+    if is_flags:  # a query that sees no key gives zeros
+        y = g.Mul(y, g.reduce("ReduceMax", g.cast(g.Not(is_hidden), g.dtype), [-1]))
+    return [spellings.join_heads(g, y) if is_flat else y, k, v]
+
+
+def _group_norm(n: SourceNode, g: Pen) -> Any:
+    (x, scale, bias), groups = n.inputs, n.attrs["num_groups"]
+    if n.version < 21:  # they then had a number for each group
+        owners = [c * groups // x.shape[1] for c in range(fixed(x.shape[1]))]
+        scale, bias = (g.Gather(own, owners) for own in (scale, bias))
+    return spellings.group_norm(g, x, x.rank, groups, scale, bias, n.attrs["epsilon"])
+
+
+def rms_norm(n: SourceNode, g: Pen) -> Any:
+    (x, scale), axis = n.inputs, n.attrs.get("axis", -1)
+    axes = range(axis if axis < 0 else axis - x.rank, 0)
+    n.require(x.dtype == scale.dtype)
+    return spellings.rms_norm(g, x, scale, axes, n.attrs.get("epsilon", 1e-5))
+
+
+def _norm(n: SourceNode, g: Pen) -> Any:
+    x, axes = n.inputs[0], n.first(2)[1]
+    axes, keepdims = (axes.ints or None) if axes else None, n.attrs["keepdims"]
+    if axes is None and n.attrs.get("noop_with_empty_axes"):
+        return g.Abs(x)
+    if n.node.op_type == "ReduceL1":
+        return g.reduce("ReduceSum", g.Abs(x), axes, keepdims)
+    n.require(x.dtype == g.dtype)
+    total, unit = spellings.stable_root(g, x, "ReduceSum", axes, keepdims, 0.0)
+    return g.Mul(g.Sqrt(total), unit)
+
+
+def _by_definition(n: SourceNode, g: Pen) -> Any:
+    """As ONNX's own function for the op has it. Other fixes then mend what that needs."""
+    node, schema = n.node, onnx.defs.get_schema(n.node.op_type, g.opset)
+    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        n.require(all(value.type for value in graphs.present_inputs(node)))
+        types = (ir.serde.serialize_value(v).type if v else onnx.TypeProto() for v in node.inputs)
+        text = schema.get_context_dependent_function(  # type: ignore[attr-defined]
+            ir.serde.serialize_node(node).SerializeToString(),
+            [t.SerializeToString() for t in types],
+        )
+        proto = onnx.FunctionProto.FromString(text)
+    else:
+        n.require(schema.has_function)
+        proto = schema.function_body
+    body = ir.serde.deserialize_function(proto)
+    given = dict(zip(body.inputs, node.inputs))
+    n.require(len(body) and not any(map(graphs.subgraphs, body)))
+    for inner in body:
+        attrs = {
+            name: n.attrs.get(attr.ref_attr_name) if attr.is_ref() else attr
+            for name, attr in inner.attributes.items()
+        }
+        inputs = [given.get(value) if value else None for value in inner.inputs]
+        given |= dict(zip(inner.outputs, g.nodes(inner.op_type, inputs, attrs, len(inner.outputs))))
+    return [given.get(value) for value in body.outputs]
+
+
+_SPELLINGS = {
+    "Gelu": lambda n, g: spellings.gelu(g, *n.inputs, n.attrs["approximate"] == "tanh"),
+    "GroupNormalization": _group_norm,
+    "RMSNormalization": rms_norm,
+    "Attention": _attention,
+    "RotaryEmbedding": lambda n, g: rotary(n, g, *n.first(4)),
+    "ReduceL1": _norm,
+    "ReduceL2": _norm,
+    "Swish": lambda n, g: g.Mul(*n.inputs, g.Sigmoid(g.Mul(*n.inputs, n.attrs["alpha"]))),
+    **dict.fromkeys(
+        (
+            *("AffineGrid", "BlackmanWindow", "HammingWindow", "HannWindow", "CenterCropPad"),
+            *("NegativeLogLikelihoodLoss", "SwiGLU", "GeGLU", "CausalConvWithState"),
+        ),
+        _by_definition,
+    ),
+}
+
+
+class NewOps(Fix):
+    """atc has no parser for these ops, so they are spelt out in ops that it has."""
+
+    name, ops = "new-ops", tuple(_SPELLINGS)
+    answers = tuple(f"{row} {op}" for row in ("no-parser", "parser-opset") for op in _SPELLINGS)
+
+    def apply(self, n: SourceNode, g: Pen) -> Any:
+        return _SPELLINGS[n.node.op_type](n, g)

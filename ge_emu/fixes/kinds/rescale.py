@@ -1,0 +1,199 @@
+"""Moves powers of two through the graph, so that every tensor lies well within fp16's range.
+
+Each tensor gets an exponent, and so does each input of a node. Where the two differ, a constant is
+scaled, which is free, or a Mul is added. The ops' rules are linear in the exponents, so the choice
+is an integer program.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.fixes import masks
+from ge_emu.fixes.draft import Range
+from ge_emu.fixes.exponents import NORMS, OUT, rule_of
+from ge_emu.fixes.fix import Fix
+from ge_emu.fixes.integer_program import Program
+from ge_emu.fixes.pen import Pen
+from ge_emu.fixes.ranges import range_of
+from ge_emu.frontend.onnx_file import set_constant
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import FLOATS, is_among
+from ge_emu.graph.tensor import KNOWN, Tensor, dtype_of, holds
+
+# As powers of two. A tensor is moved if its peak is past the first two, and then ends up under the third.
+_HOT, _COLD, _CEILING = 14, -12, 12
+_FLOOR, _WEIGHT_CEILING = -9, 15  # for a tensor's fainter rows; and for constants, which never vary
+_LARGEST_FACTOR = 14
+_SMALL = 2**16  # elements, up to which a shared constant is simply copied
+# What each unit of exponent costs.
+_OVERFLOW, _UNDERFLOW, _NEW_NODE, _MOVED, _NEW_CONSTANT = 100.0, 4.0, 1.0, 0.004, 0.001
+_SATURATED = 16.0  # from which Tanh, Sigmoid and Erf give the same
+
+Edge = tuple[ir.Node | None, int]  # an input of a node, or with None, an output of the graph
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    return value is not None and is_among(dtype_of(value), FLOATS)
+
+
+def _constant(value: ir.Value) -> np.ndarray | None:
+    return Tensor(value).value if holds(lambda: Tensor(value).value is not None) else None
+
+
+def _telling_peaks(graph: ir.Graph) -> dict[ir.Value, float]:
+    """For what only a saturating function reads: the magnitude past which all is the same."""
+    peaks: dict[ir.Value, float] = {}
+
+    def needed_by(node: ir.Node, index: int) -> float:
+        after = peaks.get(node.outputs[0], math.inf)
+        if node.op_type == "Mul" and (factor := _constant(node.inputs[1 - index])) is not None:  # type: ignore[arg-type]
+            return after / max(float(np.abs(factor).min()) if factor.size else 1, 1e-30)
+        return (
+            _SATURATED
+            if node.op_type in ("Tanh", "Sigmoid", "Erf")
+            else 8 * after
+            if node.op_type == "Add"
+            else math.inf
+        )
+
+    for value in (value for node in reversed(graph) for value in node.outputs):
+        if not value.is_graph_output():
+            peaks[value] = max((needed_by(*use) for use in value.uses()), default=0.0)
+    return peaks
+
+
+class Rescale(Fix):
+    """Values leave fp16's range here, so a power of two is taken out ahead and undone later."""
+
+    name, is_for_range, needs_data = "rescale", True, True
+
+    def run(self) -> list[str]:
+        graph = self.draft.graph
+        self._edges: dict[Edge, ir.Value] = {
+            (None, i): v for i, v in enumerate(graph.outputs) if _is_float(v) and v.producer()
+        }
+        self._program, self._pinned = Program(), set[Hashable](self._edges)
+        for node in graph:
+            self._add_rule(node)
+        ranges = self._ranges()
+        if not any(seen.peak > 2.0**_HOT or 0 < seen.peak < 2.0**_COLD for seen in ranges.values()):
+            return []
+        self._add_costs(ranges)
+        exponents = self._program.solve(self._pinned)
+        return self._moved(exponents) if exponents else []
+
+    def _add_rule(self, node: ir.Node) -> None:
+        floats = [place for place, value in enumerate(node.inputs) if _is_float(value)]
+        results = list(filter(_is_float, node.outputs))
+        self._edges |= {(node, place): node.inputs[place] for place in floats}  # type: ignore[misc]
+        is_constant = all(_constant(value) is not None for value in node.outputs)
+        equations, free = ([], set()) if is_constant else rule_of(node, floats, bool(results))
+        for equation in equations:
+            for result in (results or [None]) if OUT in equation else [None]:
+                terms = {
+                    result if place == OUT else (node, place): k for place, k in equation.items()
+                }
+                self._program.equal_zero(terms if result or OUT not in equation else {})
+        ruled = {place for equation in equations for place in equation}
+        self._pinned |= {(node, place) for place in floats if place not in ruled | free}
+        self._pinned |= set(results) if OUT not in ruled else set()
+        self._pinned |= set(
+            graphs.values_read(node)[len(graphs.present_inputs(node)) :]
+        )  # in bodies
+
+    def _ranges(self) -> dict[ir.Value, Range]:
+        """Of the tensors that can be helped. One that something needs as it is cannot."""
+        graph, ranges = self.draft.graph, {}
+        masked = {value for _, _, way in masks.masks(graph) for value in way}
+        telling = _telling_peaks(graph)
+        stuck = {value for edge, value in self._edges.items() if edge in self._pinned}
+        for value in (value for node in graph for value in node.outputs):
+            seen = self.draft.ranges.get(value.name or "")
+            if seen and value not in stuck | masked and value not in self._pinned:
+                is_saturated = telling.get(value, math.inf) < 2.0**_HOT
+                ranges[value] = replace(seen, low=-1.0, high=1.0) if is_saturated else seen
+        return ranges
+
+    def _add_costs(self, ranges: Mapping[ir.Value, Range]) -> None:
+        program = self._program
+
+        def keep_within(key: Hashable, seen: Range, is_constant: bool) -> None:
+            if not 0 < seen.peak < math.inf:
+                return
+            top = math.log2(seen.peak)
+            least = math.ceil(top - (_WEIGHT_CEILING if is_constant else _CEILING))
+            program.prefer_at_least(
+                key,
+                min(least, 0) if top <= _HOT or (is_constant and top < 16) else least,
+                _OVERFLOW,
+            )
+            most = math.floor(math.log2(seen.faint) - _FLOOR) if 0 < seen.faint < math.inf else 64
+            is_lost = top < _COLD and not is_constant
+            program.prefer_at_most(key, most if is_lost else max(most, 0), _UNDERFLOW)
+
+        for value, seen in ranges.items():
+            keep_within(value, seen, False)
+            program.prefer_zero({value: 1}, _MOVED)
+        for edge, value in self._edges.items():
+            self._pinned |= {value} if value.producer() is None else set()
+            array = _constant(value)
+            is_free = array is not None and (array.size <= _SMALL or len(value.uses()) == 1)
+            program.prefer_zero(
+                {edge: 1, value: -1},
+                _NEW_CONSTANT if is_free else _NEW_NODE,
+                None if is_free else _LARGEST_FACTOR,
+            )
+            if array is not None and edge not in self._pinned and array.min(initial=0) > -3e4:
+                keep_within(
+                    edge, range_of(array.ravel()[:: max(array.size // _SMALL, 1)], array), True
+                )
+            elif value in ranges:
+                keep_within(edge, ranges[value], False)
+
+    def _moved(self, exponents: Mapping[Hashable, int]) -> list[str]:
+        changed: dict[str, None] = {}
+        products: dict[tuple[ir.Value, int], ir.Value] = {}
+        for (node, place), value in self._edges.items():
+            own = exponents.get((node, place), 0)
+            if node and node.op_type in NORMS and place == 0 and own:
+                epsilon = node.attributes.get_float("epsilon", 1e-5)
+                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon * 4.0**-own)
+                changed[node.name or ""] = None
+            if not (power := exponents.get(value, 0) - own):
+                continue
+            reader = node or value.producer()
+            assert reader is not None
+            changed[reader.name or ""] = None
+            g, array = Pen(self.draft, reader), _constant(value)
+            g.dtype = Tensor(value).dtype
+            if node is None:  # its other readers go on reading the scaled one
+                readers, restored = list(value.uses()), g.Mul(value, 2.0**power)
+                reader.append(g.written)
+                self.draft.substitute(value, restored)
+                for other, index in readers:
+                    other.replace_input_with(index, value)
+            elif (
+                array is not None
+                and value.is_initializer()
+                and len(value.uses()) == 1
+                and not value.is_graph_output()
+            ):
+                set_constant(value, ir.tensor(array * g.floats(2.0**power)))
+                value.meta.pop(KNOWN, None)
+            else:
+                if (value, power) not in products:
+                    is_copied = array is not None and (
+                        array.size <= _SMALL or len(value.uses()) == 1
+                    )
+                    products[value, power] = (
+                        g.value(array * g.floats(2.0**power))
+                        if is_copied
+                        else g.Mul(value, 2.0**power)
+                    )
+                node.replace_input_with(place, products[value, power])
+                self.draft.discard([value])
+        return list(changed)

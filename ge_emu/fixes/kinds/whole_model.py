@@ -1,0 +1,67 @@
+"""Fixes of the model as a whole."""
+
+import onnx_ir as ir
+
+from ge_emu.compiler.shapes import OPEN, resolve_shapes
+from ge_emu.fixes.fix import Fix
+from ge_emu.frontend.importer import inline_functions
+from ge_emu.graph import graphs
+
+
+class Functions(Fix):
+    """atc does not read a model's own functions, so they are written out."""
+
+    name, answers = "inline-functions", ("local-functions",)
+
+    def run(self) -> list[str]:
+        model = self.draft.model
+        calls = [
+            n.name or "" for n in model.graph.all_nodes() if n.op_identifier() in model.functions
+        ]
+        if calls:
+            inline_functions(model)
+            self.draft.name_nodes()
+        return calls
+
+
+class Names(Fix):
+    """atc refuses two nodes of one name, so the later one gets a number."""
+
+    name, answers = "unique-names", ("repeated-name",)
+
+    def run(self) -> list[str]:
+        nodes = self.draft.graph.all_nodes()
+        return [node.name or "" for node in nodes if node.meta.pop(graphs.STATED_NAME, None)]
+
+
+class Imports(Fix):
+    """atc refuses a second opset import, so those that no node uses are dropped."""
+
+    name, answers = "unused-imports", ("several-opset-imports",)
+
+    def run(self) -> list[str]:
+        model = self.draft.model
+        unused = model.opset_imports.keys() - {"", *(n.domain for n in model.graph.all_nodes())}
+        if not unused or model.functions or not self.answered(None):
+            return []
+        for domain in unused:
+            del model.opset_imports[domain]
+        return [""]
+
+
+class FixedShapes(Fix):
+    """Another fix needs fixed sizes, so the inputs get those of input_shape."""
+
+    name = "fixed-shapes"
+
+    def run(self) -> list[str]:
+        """It is asked for only when others could not do without."""
+        sizes, is_changed = resolve_shapes(self.draft.options).sizes, False
+        for value in (value for value in self.draft.graph.inputs if value.name in sizes):
+            given = sizes[value.name or ""]
+            own = value.shape or [None] * len(given)
+            if any(new != OPEN and not isinstance(old, int) for old, new in zip(own, given)):
+                shape = [old if new == OPEN else new for old, new in zip(own, given)]
+                self.draft.state(value, value.type, ir.Shape(shape))
+                is_changed = True
+        return [""] * is_changed

@@ -1,0 +1,100 @@
+"""Holds a draft to the source: in fp32, in stock onnxruntime, and before onnx's checker."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ge_emu.analysis.layers.study import elements_by_tensor
+from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.verdict.checks import tightest
+from ge_emu.analysis.verdict.criteria import Criteria
+from ge_emu.analysis.verdict.parts import judged_tensors
+from ge_emu.base.errors import GeError
+from ge_emu.dialect.source import is_huawei_op
+from ge_emu.fixes.draft import Draft, Range
+from ge_emu.fixes.ranges import range_of, widest
+from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
+from ge_emu.graph.tensor import dtype_of
+from ge_emu.runtime.feeds import Feeds
+from ge_emu.runtime.onnxruntime_backend import take_weights
+
+# Shares of the default verdict's allowance: a relative error of 0.0001, and of 0.01 in fp16.
+_ROUNDING, _NARROW_ROUNDING = 0.002, 0.2
+
+
+def _checkers_complaint(draft: Draft) -> str | None:
+    model = draft.as_model()
+    take_weights(model.graph)
+    model.graph.inputs[:] = list(dict.fromkeys(model.graph.inputs))
+    # It wants a shape for each, which onnxruntime and atc do not.
+    model.graph.outputs[:] = [value for value in model.graph.outputs if value.shape is not None]
+    if any(map(is_huawei_op, model.graph.all_nodes())):
+        return None
+    try:
+        onnx.checker.check_model(ir.serde.serialize_model(model), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())[:300]
+    return None
+
+
+class Proof:
+    def __init__(self, source: Draft, threads: int | None) -> None:
+        self._threads = threads
+        self._load(source)
+        self.source, self._judged = self._reference, judged_tensors(self._imported, set())
+        self._was_valid = _checkers_complaint(source) is None
+        values = (
+            value for node in self._imported for value in (*node.inputs, *node.outputs) if value
+        )
+        is_narrow = any(is_among(dtype_of(value), HALVES) for value in values)
+        self._allowed = _NARROW_ROUNDING if is_narrow else _ROUNDING
+        self._cases: list[tuple[Feeds, dict[str, Any]]] = []
+
+    def _load(self, draft: Draft) -> None:
+        source, self._imported = draft.study()
+        self._reference = Reference(source, self._imported, (), (), self._threads)
+
+    def expect(self, samples: Sequence[Feeds]) -> None:
+        """They are what the source model takes."""
+        self._cases = [(feeds, self.source.run(feeds)) for feeds in samples]
+        self.source.rest()
+
+    def fault(self, draft: Draft) -> str | None:
+        """Why the draft is not the source. It is studied on the way."""
+        try:
+            self._load(draft)
+            if self.source.refusal is None and self._reference.refusal:
+                return self._reference.refusal
+            for feeds, want in self._cases:
+                check = tightest(
+                    Criteria().on_tensors(self._judged, self._reference.run(feeds), want).checks()
+                )
+                if check and check.usage > self._allowed:
+                    return f"in fp32, for {check.subject}, {check.figure} is {check.value:.3g}"
+        except GeError as error:
+            return str(error)
+        finally:
+            self._reference.rest()
+        complaint = _checkers_complaint(draft) if self._was_valid else None
+        return complaint and f"onnx.checker says: {complaint}"
+
+    def ranges(self, draft: Draft, samples: Iterable[Feeds]) -> dict[str, Range]:
+        """Of the draft that was last proved."""
+        names = [
+            v.name or ""
+            for node in draft.graph
+            for v in node.outputs
+            if v.name and is_among(dtype_of(v), FLOATS)
+        ]
+        tracer, found = self._reference.tracer(set(names)), dict[str, Range]()
+        for feeds in samples:
+            trace = tracer.start(
+                feeds.__getitem__, names, elements_by_tensor(self._imported, feeds)
+            )
+            for name in names:
+                if isinstance(tensor := trace.take(name), np.ndarray):
+                    found[name] = widest([found.get(name, Range()), range_of(tensor)])
+        return found

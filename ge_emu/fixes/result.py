@@ -1,0 +1,109 @@
+"""What `fix` gives back."""
+
+import functools
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ge_emu.analysis.result import Comparison
+from ge_emu.base.errors import GeError, counted, listing
+from ge_emu.base.files import PathLike, is_same_file
+from ge_emu.base.findings import Finding
+from ge_emu.base.json_results import json_result
+from ge_emu.base.outputs import writing
+from ge_emu.frontend.onnx_file import Source, read_proto, write_model
+
+
+@dataclass
+class Change:
+    name: str  # the fix's
+    nodes: list[str]  # by their names before it; none for the model as a whole
+    reason: str
+    exact: bool
+    gain: str = ""
+
+    def __str__(self) -> str:
+        where = (
+            f"{counted(len(self.nodes), 'node')} ({listing(self.nodes, 3)})"
+            if self.nodes
+            else "the whole model"
+        )
+        claim = "exact" if self.exact else "approximate"
+        return f"{self.name}, {claim}, at {where}: {self.reason} {self.gain}".strip()
+
+
+@dataclass
+class Mended:
+    changes: list[Change]
+    dropped: dict[str, str]  # by fix, why it was taken back
+    keep_dtype: list[str]  # with any that were given
+    comparison: Comparison | None  # of the result against the source, unless it cannot run
+    findings: list[Finding]
+    unmended: list[str]  # why it does not pass
+    microseconds: tuple[float | None, float | None]  # the estimate for the chip, before and after
+    soc: str
+    _model: ir.Model = field(repr=False)
+    _source: Source = field(repr=False)
+    _is_external: bool = field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return not self.unmended
+
+    @property
+    def is_changed(self) -> bool:
+        return any(change.name not in ("keep-dtype", "wide-boxes") for change in self.changes)
+
+    @property
+    def verdict(self) -> str:
+        if self.passed and self.comparison:
+            opening = (
+                f"After {counted(len(self.changes), 'change')}:"
+                if self.changes
+                else "Nothing needs mending."
+            )
+            return f"{opening} {self.comparison.verdict}"
+        return f"ge-emu could not mend it all for {self.soc}. {' '.join(self.unmended)}"
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """With its weights, so it cannot be past 2 GB. `save` has no such limit."""
+        if self._is_source_file or (
+            isinstance(self._source, onnx.ModelProto) and self._is_as_it_was
+        ):
+            proto = onnx.ModelProto()
+            proto.CopyFrom(read_proto(self._source))  # type: ignore[arg-type]
+            return proto
+        return ir.serde.serialize_model(self._model)
+
+    @property
+    def _is_as_it_was(self) -> bool:
+        return not (self.is_changed or self.keep_dtype or self._is_external)
+
+    @property
+    def _is_source_file(self) -> bool:
+        return self._is_as_it_was and isinstance(self._source, str | Path)
+
+    def save(self, path: PathLike) -> None:
+        """Weights that were in a file of their own go into one beside it."""
+        if isinstance(self._source, str | Path) and is_same_file(path, self._source):
+            raise GeError(f"{path} is the source model, which fix never writes over")
+        if self._is_as_it_was and not hasattr(self._source, "as_model"):
+            with writing(path) as file:
+                file.write(self.model.SerializeToString())
+        else:
+            write_model(self._model.clone(), path, self._is_external)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("passed", "verdict", "soc", "keep_dtype", "dropped", "unmended", "microseconds")
+        lists = {
+            "changes": list(map(asdict, self.changes)),
+            "findings": list(map(asdict, self.findings)),
+        }
+        comparison = self.comparison and self.comparison.to_dict()
+        return json_result(
+            {name: getattr(self, name) for name in names} | lists | {"comparison": comparison}
+        )
