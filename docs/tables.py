@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ge_emu.chips.rules import RULES
 from ge_emu.conformance import catalogue
+from ge_emu.fixes import mend
 from ge_emu.options import TABLE
 from ge_emu.passes import pipeline
 
@@ -43,6 +44,14 @@ def rules():
         for r in RULES
     ]
     return table(["Row", "Chips", "Effect", "What it says", "Standing", "Source"], rows)
+
+
+def fixes():
+    rows = [
+        (f"`{fix['name']}`", "Exact" if fix["exact"] else "Approximate", fix["reason"])
+        for fix in mend.catalogue()
+    ]
+    return table(["Fix", "Claim", "Why"], rows)
 
 
 def ops():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from helpers import parse, run
 
+import ge_emu
 from ge_emu.passes import pipeline
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +28,13 @@ def test_the_fusion_of_the_manual():
     assert run(model, {"x": [-300]})["y"] == 300
 
 
+def test_the_fix_of_the_manual():
+    (code,) = re.findall(r"python\n(.*?)```", (ROOT / "docs/fix.md").read_text(), re.S)
+    exec(code, {"__name__": "plugin"})
+    mended = ge_emu.fix(parse("(float[9] x) => (float[9] y) { y = Sinh(x) }"))
+    assert mended.passed and [change.name for change in mended.changes] == ["no-sinh"]
+
+
 def test_every_pass_is_in_the_manual():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert [name for name in pipeline.switch_names() if f"`{name}`" not in manual] == []
@@ -47,4 +55,4 @@ def test_links_lead_somewhere():
 def test_the_first_model(cli):
     assert cli("demo", "-o", ".")[0] == 0
     lines = re.findall(r"^ge-emu (.*)", (ROOT / "docs/first-model.md").read_text(), re.M)
-    assert [cli(*shlex.split(line))[0] for line in lines] == [0, 0, 1, 0, 0, 0, 0]
+    assert [cli(*shlex.split(line))[0] for line in lines] == [0, 0, 1, 0, 0, 0, 0, 0]

@@ -45,10 +45,9 @@ def _describe(mended: "Mended") -> None:
     if mended.comparison:
         analyse.describe_outputs(mended.comparison)
     before, after = mended.microseconds
-    if before and after and mended.changes:
-        say(
-            f"Estimated time on the chip: {before / 1000:.3g} ms before, and {after / 1000:.3g} ms after."
-        )
+    if after and mended.changes:
+        was = f"was {before / 1000:.3g} ms, and " if before else ""
+        say(f"The estimated time on the chip {was}is now {after / 1000:.3g} ms.")
     common.say_findings(finding for finding in mended.findings if finding.severity != INFO)
 
 
@@ -100,7 +99,6 @@ def fix(
         say_json(mended.to_dict() | files)
     else:
         _describe(mended)
-        say(
-            f"Wrote {path}{f' and {keep_file}' * bool(keep_file)}. Compile for the card with:\n  {command}"
-        )
+        written = f"{path} and {keep_file}" if keep_file else path
+        say(f"Wrote {written}. Compile for the card with:\n  {command}")
     common.finish(mended.passed)

@@ -41,7 +41,7 @@ def _values(graph: ir.Graph) -> list[ir.Value]:
 
 
 class Draft(InMemory):
-    """After `study`, a `Tensor` of one of its values knows its dtype, its shape and any contents."""
+    """After `study`, a `Tensor` of one of its values knows its dtype, shape and any contents."""
 
     def __init__(self, model: ir.Model, chip: Chip, options: Mapping[str, Any]) -> None:
         self.model, self.chip, self.options = model, chip, options
@@ -73,7 +73,8 @@ class Draft(InMemory):
                 node.meta[graphs.STATED_NAME] = name
         scopes = [self.graph, *self.graph.subgraphs()]
         weights = (name for scope in scopes for name in scope.initializers)
-        self._names |= {*weights, *(item.name or "" for item in (*nodes, *_values(self.graph)))}
+        self._names |= {*weights, *(value.name or "" for value in _values(self.graph))}
+        self._names |= {node.name or "" for node in nodes}
 
     def fresh_name(self, stem: str) -> str:
         numbered = (
@@ -114,24 +115,25 @@ class Draft(InMemory):
         """
         sort(self.graph)
         model = self.as_model()
-        # Nothing runs this node. It only sees what each of its inputs is replaced by.
-        watcher = ir.Node("", "Watcher", _values(model.graph), num_outputs=0)
+        # Nothing runs these nodes. Each only sees what its input is replaced by.
+        watchers = [ir.Node("", "Watcher", [v], num_outputs=0) for v in _values(model.graph)]
         found = verdict.model_findings(model, self.chip)
         importer.normalize(model, {})
         found += verdict.source_findings(model, self.chip, ())
         source, reading = model.clone(), Reading(self.chip, departs=False)
         importer.import_model(model, reading)
-        for place, (value, imported) in enumerate(zip(_values(self.graph), watcher.inputs)):
+        for value, watcher in zip(_values(self.graph), watchers):
+            (imported,) = watcher.inputs
             assert imported is not None
             value.type, value.shape, value.meta[IMPORTED] = imported.type, imported.shape, imported
             constant = imported.const_value
             value.meta[KNOWN] = imported.meta.get(KNOWN) if constant is None else constant.numpy()
-            watcher.replace_input_with(place, None)
+            watcher.replace_input_with(0, None)
         self.learn([*found, *reading.findings])
         return source, model.graph
 
     def learn(self, findings: Iterable[Finding]) -> None:
-        by_node = defaultdict(list)
+        by_node = defaultdict[str | None, list[Finding]](list)
         for finding in findings:
             by_node[finding.node] += [finding] * (finding.severity != INFO)
         self._findings |= {

@@ -81,7 +81,8 @@ def rule_of(node: ir.Node, floats: list[int], gives_floats: bool) -> tuple[Equat
     if op_type == "Div" and floats:
         return [{OUT: -1, 0: 1, 1: -1}], set()
     if op_type in ("Conv", "ConvTranspose", "Gemm") and floats:
-        return [{OUT: -1, 0: 1, 1: 1}, *({OUT: -1, place: 1} for place in floats[2:])], set()
+        biases: Equations = [{OUT: -1, place: 1} for place in floats[2:]]
+        return [{OUT: -1, 0: 1, 1: 1}, *biases], set()
     if op_type and (power := _power(node)) and 0 in floats:
         return [{OUT: -1, 0: power}], set()
     if op_type in NORMS and not any(map(graphs.is_used, node.outputs[1:])):

@@ -47,7 +47,9 @@ class Program:
             for column, k in row.items()
         ]
         factors, *places = zip(*cells)
-        matrix = sparse.csr_array((factors, tuple(np.int32(places))), (len(self._rows), count))
+        matrix = sparse.csr_array(
+            (factors, tuple(np.array(places, np.int32))), (len(self._rows), count)
+        )
         costs = np.array([self._costs.get(column, 0) for column in range(count)])
         low, high = np.where(costs, 0, -_WIDEST), np.where(costs, np.inf, _WIDEST)
         pinned = [self._columns[key] for key in zeros if key in self._columns]

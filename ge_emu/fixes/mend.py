@@ -58,7 +58,10 @@ def fix(
 
 def chosen_fixes(only: Collection[str] | None, skip: Collection[str]) -> set[str]:
     load_entry_points()
-    only, skip = ([names] if isinstance(names, str) else names for names in (only, skip))
+    only, skip = (
+        [only] if isinstance(only, str) else only,
+        [skip] if isinstance(skip, str) else skip,
+    )
     known = [*FIXES, TUNE]
     for name in (*(only or ()), *(skip or ())):
         if name not in known:
@@ -101,7 +104,7 @@ class Mender:
         self._dropped: dict[str, str] = {}
         self._compiled()
         # If it fails as atc reads it, it still tells what it takes and what it should give.
-        ideal = self._options | {"soc": "ideal", "precision_mode": None, "overflow_mode": None}
+        ideal: Any = self._options | {"soc": "ideal", "precision_mode": None, "overflow_mode": None}
         self.first = self._tested or ModelUnderTest(self._draft, ideal, threads)
         self._first_findings = self._findings
 
@@ -145,12 +148,12 @@ class Mender:
         with using_threads(self._threads):
             self._proof = Proof(self._draft, self._threads)
             self._proof.expect(list(itertools.islice(self._source_feeds(), _PROOF_INPUTS)))
-            before = self._tested and _estimate(self._tested, self.inputs)
+            before = self._estimate()
             self._mend_findings(lambda fix: not (fix.needs_data or (has_data and fix.is_for_range)))
             survey = self._survey()
             if has_data and survey and self._is_harmed(survey):
                 survey = self._mend_ranges(survey)
-            comparison = survey and self._tuned(survey, has_data)
+            comparison = self._tuned(survey, has_data) if survey else None
         return self._result(comparison, before)
 
     def _source_feeds(self) -> Iterator[Feeds]:
@@ -219,7 +222,7 @@ class Mender:
         return False
 
     def _survey(self) -> Survey | None:
-        return self._tested and Survey(self._tested, self.inputs, self._criteria)
+        return Survey(self._tested, self.inputs, self._criteria) if self._tested else None
 
     @staticmethod
     def _is_harmed(survey: Survey) -> bool:
@@ -306,8 +309,7 @@ class Mender:
             )
         if self._changes:
             model.metadata_props[graphs.FIXES] = ",".join(self._changes)
-        after = self._tested and _estimate(self._tested, self.inputs)
-        is_external = bool(self._draft.model.meta.get(graphs.STATED_FILE, {}).get("is_external"))
+        data_files = self._draft.model.meta.get(graphs.STATED_FILE, {}).get("data_files", ())
         return Mended(
             list(self._changes.values()),
             self._dropped,
@@ -315,19 +317,18 @@ class Mender:
             comparison,
             self._findings,
             unmended,
-            (before, after),
+            (before, self._estimate() if self._changes else before),
             self._draft.chip.name,
             model,
             self._source,
-            is_external,
+            data_files,
         )
 
-
-def _estimate(tested: ModelUnderTest, inputs: Iterable[Feeds]) -> float | None:
-    """In microseconds, for the first input."""
-    sample = next(tested.samples(inputs))
-    shapes = {name: getattr(array, "shape", ()) for name, array in sample.items()}
-    return (
-        sum(kernel.microseconds or 0 for kernel in tested.compiled.for_shapes(shapes).kernels)
-        or None
-    )
+    def _estimate(self) -> float | None:
+        """In microseconds, for the first input. A model that atc refuses has no time."""
+        if self._tested is None or blockers(self._findings):
+            return None
+        sample = next(self._tested.samples(self.inputs))
+        shapes = {name: getattr(array, "shape", ()) for name, array in sample.items()}
+        kernels = self._tested.compiled.for_shapes(shapes).kernels
+        return sum(kernel.microseconds or 0 for kernel in kernels) or None

@@ -1,6 +1,7 @@
 """What `fix` gives back."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ class Mended:
     soc: str
     _model: ir.Model = field(repr=False)
     _source: Source = field(repr=False)
-    _is_external: bool = field(repr=False)
+    _data_files: Collection[Path] = field(repr=False)  # the source's weights
 
     @property
     def passed(self) -> bool:
@@ -81,7 +82,7 @@ class Mended:
 
     @property
     def _is_as_it_was(self) -> bool:
-        return not (self.is_changed or self.keep_dtype or self._is_external)
+        return not (self.is_changed or self.keep_dtype or self._data_files)
 
     @property
     def _is_source_file(self) -> bool:
@@ -89,13 +90,14 @@ class Mended:
 
     def save(self, path: PathLike) -> None:
         """Weights that were in a file of their own go into one beside it."""
-        if isinstance(self._source, str | Path) and is_same_file(path, self._source):
-            raise GeError(f"{path} is the source model, which fix never writes over")
+        own = [self._source] if isinstance(self._source, str | Path) else []
+        if any(is_same_file(path, file) for file in (*own, *self._data_files)):
+            raise GeError(f"{path} holds the source model, which fix never writes over")
         if self._is_as_it_was and not hasattr(self._source, "as_model"):
             with writing(path) as file:
                 file.write(self.model.SerializeToString())
         else:
-            write_model(self._model.clone(), path, self._is_external)
+            write_model(self._model.clone(), path, bool(self._data_files))
 
     def to_dict(self) -> dict[str, Any]:
         names = ("passed", "verdict", "soc", "keep_dtype", "dropped", "unmended", "microseconds")

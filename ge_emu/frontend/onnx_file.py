@@ -76,7 +76,7 @@ def read_model(source: Source, data: weights.ExternalData | None = None) -> ir.M
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
     model.meta[graphs.STATED_FILE] = {
         "has_empty_domain": any(not n.domain and n.op_type != "Constant" for n in proto.graph.node),
-        "is_external": data.is_used,
+        "data_files": data.files,
         "lacks": "output" if not proto.graph.output else "" if proto.graph.input else "input",
     }
     if "ai.onnx" in model.opset_imports:

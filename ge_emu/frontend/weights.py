@@ -33,8 +33,8 @@ class ExternalData:
         self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
 
     @property
-    def is_used(self) -> bool:
-        return bool(self._ranges)
+    def files(self) -> set[Path]:
+        return {path for path, _, _ in self._ranges}
 
     def _path(self, tensor: ir.ExternalTensor) -> Path:
         location = tensor.location

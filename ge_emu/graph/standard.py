@@ -85,7 +85,7 @@ def alone(
         if widen and is_among(dtype_of(value), HALVES):
             stand_in.type = ir.TensorType(ir.DataType.FLOAT)
         if constants and holds(lambda: tensor.value.size <= 1024):
-            stand_in.const_value = constant_value(tensor.value, name).const_value
+            stand_in.const_value = constant_value(tensor.value, name or "").const_value
             initializers.append(stand_in)
         else:
             inputs.append(stand_in)

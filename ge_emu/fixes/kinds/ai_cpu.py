@@ -19,7 +19,7 @@ from ge_emu.graph.tensor import dtype_of
 
 
 class NanGuards(Fix):
-    """Softmax gives NaN only where a mask hides a whole row, so the guard looks for that instead."""
+    """Softmax gives NaN only where a mask hides a whole row, so the guard looks for that."""
 
     name, exact, ops, answers = "nan-guards", False, ("Where",), ("ai-cpu IsNan",)
 

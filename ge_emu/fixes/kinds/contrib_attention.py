@@ -106,11 +106,9 @@ class GroupQueryAttention(Fix):
             if not positions:
                 own = g.count_to(g.length(q, 2))
                 positions = g.unsqueeze(g.Add(own, g.length(past_key, 2)) if past_key else own, 0)
-            tables, turned = [g.Gather(t, positions) for t in (cos, sin)], 2 * fixed(cos.shape[1])
-            q, k = (
-                spellings.rotate(g, x, size, *tables, turned, n.attrs.get("rotary_interleaved"))
-                for x in (q, k)
-            )  # type: ignore[call-arg]
+            turned, is_interleaved = 2 * fixed(cos.shape[1]), n.attrs.get("rotary_interleaved")
+            cos, sin = (g.Gather(table, positions) for table in (cos, sin))
+            q, k = (spellings.rotate(g, x, size, cos, sin, turned, is_interleaved) for x in (q, k))
         if past_key:
             k, v = g.join(past_key, k, axis=2), g.join(past_value, v, axis=2)
         causal = spellings.ahead(g, q, k, past_key, n.attrs.get("local_window_size", -1))

@@ -93,11 +93,12 @@ def _norm(n: SourceNode, g: Pen) -> Any:
 
 def _by_definition(n: SourceNode, g: Pen) -> Any:
     """As ONNX's own function for the op has it. Other fixes then mend what that needs."""
-    node, schema = n.node, onnx.defs.get_schema(n.node.op_type, g.opset)
-    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+    node = n.node
+    schema: Any = onnx.defs.get_schema(node.op_type, g.opset)
+    if schema.has_context_dependent_function:
         n.require(all(value.type for value in graphs.present_inputs(node)))
         types = (ir.serde.serialize_value(v).type if v else onnx.TypeProto() for v in node.inputs)
-        text = schema.get_context_dependent_function(  # type: ignore[attr-defined]
+        text = schema.get_context_dependent_function(
             ir.serde.serialize_node(node).SerializeToString(),
             [t.SerializeToString() for t in types],
         )
@@ -110,7 +111,7 @@ def _by_definition(n: SourceNode, g: Pen) -> Any:
     n.require(len(body) and not any(map(graphs.subgraphs, body)))
     for inner in body:
         attrs = {
-            name: n.attrs.get(attr.ref_attr_name) if attr.is_ref() else attr
+            name: n.attrs.get(attr.ref_attr_name or "") if attr.is_ref() else attr
             for name, attr in inner.attributes.items()
         }
         inputs = [given.get(value) if value else None for value in inner.inputs]
@@ -119,7 +120,7 @@ def _by_definition(n: SourceNode, g: Pen) -> Any:
 
 
 _SPELLINGS = {
-    "Gelu": lambda n, g: spellings.gelu(g, *n.inputs, n.attrs["approximate"] == "tanh"),
+    "Gelu": lambda n, g: spellings.gelu(g, n.inputs[0], n.attrs["approximate"] == "tanh"),
     "GroupNormalization": _group_norm,
     "RMSNormalization": rms_norm,
     "Attention": _attention,

@@ -24,7 +24,7 @@ from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import FLOATS, is_among
 from ge_emu.graph.tensor import KNOWN, Tensor, dtype_of, holds
 
-# As powers of two. A tensor is moved if its peak is past the first two, and then ends up under the third.
+# As powers of two. A peak that is past one of the first two is moved, to under the third.
 _HOT, _COLD, _CEILING = 14, -12, 12
 _FLOOR, _WEIGHT_CEILING = -9, 15  # for a tensor's fainter rows; and for constants, which never vary
 _LARGEST_FACTOR = 14
@@ -52,18 +52,32 @@ def _telling_peaks(graph: ir.Graph) -> dict[ir.Value, float]:
         after = peaks.get(node.outputs[0], math.inf)
         if node.op_type == "Mul" and (factor := _constant(node.inputs[1 - index])) is not None:  # type: ignore[arg-type]
             return after / max(float(np.abs(factor).min()) if factor.size else 1, 1e-30)
-        return (
-            _SATURATED
-            if node.op_type in ("Tanh", "Sigmoid", "Erf")
-            else 8 * after
-            if node.op_type == "Add"
-            else math.inf
-        )
+        if node.op_type in ("Tanh", "Sigmoid", "Erf"):
+            return _SATURATED
+        return 8 * after if node.op_type == "Add" else math.inf
 
     for value in (value for node in reversed(graph) for value in node.outputs):
         if not value.is_graph_output():
             peaks[value] = max((needed_by(*use) for use in value.uses()), default=0.0)
     return peaks
+
+
+def _negligible(graph: ir.Graph, ranges: Mapping[str, Range]) -> set[ir.Value]:
+    """Tiny tensors that only ever meet much larger ones, as an epsilon does."""
+    found: set[ir.Value] = set()
+
+    def peak(value: ir.Value) -> float:
+        return ranges.get(value.name or "", Range()).peak
+
+    for value in (value for node in reversed(graph) for value in node.outputs):
+        if 0 < peak(value) < 2.0**_COLD and not value.is_graph_output():
+            results = ((node.op_type, node.outputs[0]) for node in value.consumers())
+            if all(
+                y in found or (op_type in ("Add", "Sub") and peak(y) > 2**11 * peak(value))
+                for op_type, y in results
+            ):
+                found.add(value)
+    return found
 
 
 class Rescale(Fix):
@@ -93,11 +107,11 @@ class Rescale(Fix):
         is_constant = all(_constant(value) is not None for value in node.outputs)
         equations, free = ([], set()) if is_constant else rule_of(node, floats, bool(results))
         for equation in equations:
-            for result in (results or [None]) if OUT in equation else [None]:
-                terms = {
-                    result if place == OUT else (node, place): k for place, k in equation.items()
-                }
-                self._program.equal_zero(terms if result or OUT not in equation else {})
+            terms: dict[Hashable, float] = {(node, i): k for i, k in equation.items() if i != OUT}
+            if OUT not in equation:
+                self._program.equal_zero(terms)
+            for result in results if OUT in equation else ():
+                self._program.equal_zero({**terms, result: equation[OUT]})
         ruled = {place for equation in equations for place in equation}
         self._pinned |= {(node, place) for place in floats if place not in ruled | free}
         self._pinned |= set(results) if OUT not in ruled else set()
@@ -108,12 +122,13 @@ class Rescale(Fix):
     def _ranges(self) -> dict[ir.Value, Range]:
         """Of the tensors that can be helped. One that something needs as it is cannot."""
         graph, ranges = self.draft.graph, {}
-        masked = {value for _, _, way in masks.masks(graph) for value in way}
+        idle = {value for _, _, way in masks.masks(graph) for value in way}
+        idle |= _negligible(graph, self.draft.ranges)
         telling = _telling_peaks(graph)
         stuck = {value for edge, value in self._edges.items() if edge in self._pinned}
         for value in (value for node in graph for value in node.outputs):
             seen = self.draft.ranges.get(value.name or "")
-            if seen and value not in stuck | masked and value not in self._pinned:
+            if seen and not any(value in values for values in (stuck, idle, self._pinned)):
                 is_saturated = telling.get(value, math.inf) < 2.0**_HOT
                 ranges[value] = replace(seen, low=-1.0, high=1.0) if is_saturated else seen
         return ranges

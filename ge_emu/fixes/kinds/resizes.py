@@ -16,57 +16,53 @@ _TRANSFORM = "coordinate_transformation_mode"
 _MOST_WEIGHTS = 2**24
 
 
-def _weights(n: SourceNode, opset: int, axis: int) -> np.ndarray:
-    """[length, count]: a Resize is linear along each axis, so onnxruntime is shown an identity."""
-    x, rank = n.inputs[0], n.inputs[0].rank
-    length, count = fixed(x.shape[axis]), fixed(Tensor(n.node.outputs[0]).shape[axis])
-    n.require(length * count <= _MOST_WEIGHTS and not n.attrs.get("extrapolation_value"))
-    stated = [own % rank for own in n.attrs.get("axes", range(rank))]
-    place = stated.index(axis) if axis in stated else None
-    attrs = graphs.attribute_values(n.node)
-    attrs.pop("axes", None)
-    is_old = n.version < 11 or n.node.op_type == "Upsample"
-    _, roi, scales, sizes = (None, None, *n.first(2)[1:], None) if is_old else n.first(4)
-    has_sizes = sizes and not holds(lambda: sizes.size == 0)
-    if attrs.pop("keep_aspect_ratio_policy", "stretch") != "stretch" and has_sizes:
-        ratios = np.float32(sizes.value) / np.float32([fixed(x.shape[own]) for own in stated])
-        scale = (
-            ratios.min() if n.attrs["keep_aspect_ratio_policy"] == "not_larger" else ratios.max()
-        )
-        n.require(int(np.float32(length) * scale) == count)
-        has_sizes, factors = False, [scale] * len(stated)
-    elif not has_sizes:
-        factors = attrs.pop("scales", None) or scales.value
-    own_scales = (
-        None if has_sizes else np.float32([1, 1, 1, 1 if place is None else factors[place]])
-    )
-    box = None
+def _floats(values: Any) -> np.ndarray:
+    return np.array(values, FLOAT32)
+
+
+def _ports(n: SourceNode, axis: int, length: int, count: int) -> list[np.ndarray | None]:
+    """The roi, scales and sizes that do to the last of four axes what this node does to `axis`."""
+    x = n.inputs[0]
+    stated = [own % x.rank for own in n.attrs.get("axes", range(x.rank))]
+    given: Any = n.first(4) if n.version >= 11 else [x, None, n.first(2)[1], None]
+    _, roi, scales, sizes = given
+    place, box = stated.index(axis) if axis in stated else None, None
     if n.attrs.get(_TRANSFORM) == "tf_crop_and_resize":
         ends = (0, 1) if place is None else roi.value[[place, place + len(stated)]]
-        box = np.float32([0, 0, 0, ends[0], 1, 1, 1, ends[1]])
-    arrays = (
-        [own_scales]
-        if is_old
-        else [box, own_scales, np.int64([1, length, 1, count]) if has_sizes else None]
-    )
-    if opset in (11, 12) and not is_old:  # there they cannot be left out
-        arrays[:2] = (np.float32([]) if array is None else array for array in arrays[:2])
-    feeds = {
-        f"in{i}": array
-        for i, array in enumerate([np.eye(length, dtype=FLOAT32)[None, :, None], *arrays])
-        if array is not None
-    }
-    values = {
-        name: ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape)
-        for name, array in feeds.items()
-    }
-    attrs["mode"] = n.attrs["mode"].removeprefix("bi")
-    node = ir.node(n.node.op_type, [values.get(f"in{i}") for i in range(len(arrays) + 1)], attrs)
-    model = standard.alone(node, {"": max(opset, 9)})
-    (result,) = standard.run_anywhere(
-        model, dict(zip((v.name or "" for v in model.graph.inputs), feeds.values()))
-    )
-    return result[0, :, 0]
+        box = _floats([0, 0, 0, ends[0], 1, 1, 1, ends[1]])
+    policy = n.attrs.get("keep_aspect_ratio_policy", "stretch")
+    if not sizes or holds(lambda: sizes.size == 0):
+        scale = 1 if place is None else (n.attrs.get("scales") or scales.value)[place]
+    elif policy == "stretch" or place is None:
+        return [box, None, np.array([1, length, 1, count], INT64)]
+    else:
+        ratios = _floats(sizes.value) / _floats([fixed(x.shape[own]) for own in stated])
+        scale = ratios.min() if policy == "not_larger" else ratios.max()
+        n.require(int(np.float32(length) * scale) == count)
+    return [box, _floats([1, 1, 1, scale]), None]
+
+
+def _weights(n: SourceNode, opset: int, axis: int) -> np.ndarray:
+    """[length, count]: a Resize is linear along each axis, so onnxruntime is shown an identity."""
+    length, count = fixed(n.inputs[0].shape[axis]), fixed(Tensor(n.node.outputs[0]).shape[axis])
+    n.require(length * count <= _MOST_WEIGHTS and not n.attrs.get("extrapolation_value"))
+    ports = _ports(n, axis, length, count)
+    if opset < 11:
+        ports = ports[1:2]
+    elif opset < 13:  # there they cannot be left out
+        ports[:2] = (_floats([]) if array is None else array for array in ports[:2])
+    arrays = [np.eye(length, dtype=FLOAT32)[None, :, None], *ports]
+    values = [
+        None if x is None else ir.val(f"in{i}", ir.DataType.from_numpy(x.dtype), x.shape)
+        for i, x in enumerate(arrays)
+    ]
+    attrs = graphs.attribute_values(n.node) | {"mode": n.attrs["mode"].removeprefix("bi")}
+    for name in ("axes", "scales", "keep_aspect_ratio_policy"):
+        attrs.pop(name, None)
+    model = standard.alone(ir.node(n.node.op_type, values, attrs), {"": max(opset, 9)})
+    names = (value.name or "" for value in model.graph.inputs)
+    feeds = dict(zip(names, (array for array in arrays if array is not None)))
+    return standard.run_anywhere(model, feeds)[0][0, :, 0]
 
 
 def _along(g: Pen, x: Any, rank: int, axis: int, weights: np.ndarray) -> Any:
@@ -140,7 +136,7 @@ class Resize(Fix):
         x, y = n.inputs[0], Tensor(n.node.outputs[0])
         is_planar = x.rank in (4, 5) and "axes" not in n.attrs and n.attrs["mode"] == "linear"
         if is_planar and Resizing.of(n, self.draft.chip).workaround == "write pytorch_half_pixel":
-            return g.again(**{_TRANSFORM: "pytorch_half_pixel"})
+            return g.again(coordinate_transformation_mode="pytorch_half_pixel")
         is_cropped = n.attrs.get(_TRANSFORM) == "tf_crop_and_resize"
         axes = [
             a

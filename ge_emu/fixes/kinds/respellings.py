@@ -18,7 +18,7 @@ Spelling = Callable[[SourceNode, Pen], Any]
 
 
 def respelling(name: str, *answers: str, exact: bool = True) -> Callable[[Spelling], Spelling]:
-    """A fix from a function, whose docstring is its reason. With no `answers`, the row of its name."""
+    """A fix from a function, whose docstring is its reason. It answers its name by default."""
 
     def register(spelling: Spelling) -> Spelling:
         members = {"name": name, "answers": answers or (name,), "exact": exact}
@@ -57,7 +57,7 @@ def _constant(n: SourceNode, g: Pen) -> Any:
 def _defaults(n: SourceNode, g: Pen) -> Any:
     """atc has other defaults than ONNX, or none, so they are written."""
     if n.node.op_type == "NonMaxSuppression":
-        defaults = (None, None, [0], np.float32([0]), np.array([np.finfo(np.float32).min]))
+        defaults = (None, None, [0], np.zeros(1, np.float32), np.array([np.finfo(np.float32).min]))
         return g.again(*(given or default for given, default in zip(n.first(5), defaults)))
     if n.node.op_type == "GridSample":
         return g.again(mode=n.attrs["mode"], padding_mode=n.attrs["padding_mode"])
@@ -160,7 +160,7 @@ def _channel_pad(n: SourceNode, g: Pen) -> Any:
 @respelling("shape-slice", "whole-shape")
 def _shape(n: SourceNode, g: Pen) -> Any:
     """atc ignores a Shape's start and end, so a Slice does that."""
-    return g.sizes(*n.inputs, n.attrs["start"], n.attrs.get("end", END))
+    return g.sizes(n.inputs[0], n.attrs["start"], n.attrs.get("end", END))
 
 
 @respelling("mod-sign")
@@ -174,7 +174,7 @@ def _mod(n: SourceNode, g: Pen) -> Any:
 def _wide_division(n: SourceNode, g: Pen) -> Any:
     """The chip divides int32 in fp32, so it is done in int64, which is slower."""
     n.require(n.node.op_type in ("Div", "Mod"))
-    return g.cast(*g.again(*(g.cast(x, INT64) for x in n.inputs)), n.inputs[0].dtype)  # type: ignore[call-arg]
+    return g.cast(g.again(*(g.cast(x, INT64) for x in n.inputs))[0], n.inputs[0].dtype)
 
 
 @respelling("two-factors", "imprecise-reciprocal")
@@ -242,4 +242,4 @@ def _rms_epsilon(n: SourceNode, g: Pen) -> Any:
 @respelling("global-max-pool", "global-max-pool-axes")
 def _global_max_pool(n: SourceNode, g: Pen) -> Any:
     """atc's GlobalMaxPool skips an axis at this rank, so it becomes a ReduceMax."""
-    return g.reduce("ReduceMax", *n.inputs, range(2, n.inputs[0].rank))  # type: ignore[call-arg]
+    return g.reduce("ReduceMax", n.inputs[0], range(2, n.inputs[0].rank))

@@ -143,7 +143,7 @@ def _pool(n: SourceNode, g: Pen) -> Any:
     """atc misreads this pool's auto_pad, ceil_mode or dilations, so they are spelt out."""
     window, (x,), op_type = node_facts.window_of(n), n.inputs, n.node.op_type
     pads = _pads_without_ceil(n, window)
-    plain = {"auto_pad": None, "ceil_mode": None, "dilations": None, "pads": _flat(pads)}
+    plain: Any = {"auto_pad": None, "ceil_mode": None, "dilations": None, "pads": _flat(pads)}
     if op_type == "LpPool":
         power = float(n.attrs["p"])
         return g.Pow(_depthwise(n, g, g.Pow(g.Abs(x), power), window, 1, pads), 1 / power)
