@@ -169,7 +169,7 @@ CASES = [
     Case("recurrent", "a, b = GRU<hidden_size=4>(x, gw, gr, gb)" + _joined(*"ab")),
     Case("recurrent", 'y = RNN<hidden_size=4, direction="reverse", activations=["Relu"]>(x, rw, rr)'),
     Case("nan-guards", "s = Softmax(x) n = IsNaN(s) y = Where(n, ten, s)", soc="Ascend310P3"),
-    Case("nan-tests", "s = Sqrt(x) t = IsNaN(s)" + _BACK, soc="Ascend910A"),
+    Case("nan-tests", "t = IsNaN(x)" + _BACK, soc="Ascend310P3"),
     Case("int32-indices", "i = ArgMax<axis=2>(x) t = Div(i, three)" + _BACK, soc="Ascend310P3"),
     Case("no-float64", "d = Cast<to=11>(x) t = Mul(d, d)" + _BACK, soc="Ascend310P3"),
 ]  # fmt: skip

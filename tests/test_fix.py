@@ -155,12 +155,74 @@ def test_functions_imports_and_repeated_names():
     assert_same_bits(stock(mended.model, feeds), {"y": 2 * np.abs(feeds["x"])})
 
 
-def test_a_resize_of_open_size_needs_input_shape():
-    text = '(float[1,1,H,W] x) => (float[] y) { y = Resize<mode="linear">(x, , s) }'
-    model, feeds = parse(text, s=[1.0, 1, 1.6, 0.7]), {"x": normal(1, 1, 7, 9)}
-    mended = ge_emu.fix(model, feeds, input_shape="x:1,1,7,9")
-    assert mended.passed and names(mended) == ["fixed-shapes", "resize"]
-    assert_close(run(mended.model, feeds), stock(model, feeds), 0.002)
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        'mode="linear"',
+        'mode="linear", TRANSFORM="asymmetric"',
+        'nearest_mode="round_prefer_floor"',
+        'nearest_mode="round_prefer_ceil", TRANSFORM="asymmetric"',
+        'nearest_mode="ceil", TRANSFORM="align_corners"',
+    ],
+)
+@pytest.mark.parametrize("ports", ["scales", ", sizes"])
+def test_a_resize_of_open_size(attrs, ports):
+    node = f"Resize<{attrs}>(x, , {ports})".replace("TRANSFORM", "coordinate_transformation_mode")
+    weights = {"scales": [1.0, 1, 1.25, 0.75], "sizes": [1, 1, 21, 4]}
+    model = parse(f"(float[1,1,H,W] x) => (float[] y) {{ y = {node} }}", **weights)
+    mended = ge_emu.fix(model, {"x": normal(1, 1, 7, 9)})
+    assert mended.passed
+    for feeds in ({"x": normal(1, 1, 18, width)} for width in (3, 10)):
+        assert_close(run(mended.model, feeds), stock(model, feeds), 0.002)
+
+
+def test_a_departure_that_is_left_fails_whichever_size_is_run():
+    pool = 'y = MaxPool<kernel_shape=[2,2], strides=[2,2], auto_pad="SAME_LOWER">(x)'
+    model, even = parse(f"(float[1,1,H,W] x) => (float[] y) {{ {pool} }}"), normal(1, 1, 8, 8)
+    gears = ge_emu.fix(model, input_shape="x:1,1,-1,-1", dynamic_image_size="7,7;8,8")
+    for mended in (gears, ge_emu.fix(model, {"x": even})):
+        assert not mended.passed and "--input-shape" in mended.verdict
+    mended = ge_emu.fix(model, input_shape="x:1,1,7,7")
+    assert mended.passed and names(mended) == ["fixed-shapes", "pool-pads"]
+
+
+@pytest.mark.parametrize(
+    ("text", "opset", "x"),
+    [
+        ("(int32[4] x) => (int32[4] y) { y = Mod(x, prime) }", 17, np.int32([2 * 10**9, -5, 0, 7])),
+        ("(float[2,2] x) => (float[] y) { e = Exp(x) s = ReduceSum(e, last) y = Log(s) }", 17, F([[-np.inf] * 2, [0, 1]])),
+        ("(float[2] x) => (float[] y) { e = Exp(x) f = Exp(x) s = Add(e, f) y = Log(s) }", 17, F([-np.inf, 1])),
+        ("(float[2] x) => (float[] y) { s = Mul(x, heat) y = Softmax(s) }", 17, F([1e-5, 2e-5])),
+        ("(float[3,3] x) => (float[] y) { y = Attention<is_causal=1>(q, q, q, x) }", 23, F([[-np.inf] * 3, [-1e9, -1e9, 0], [0, 1, 2]])),
+        ("(float[2] x) => (float[] y) { t = IsNaN(x) y = Cast<to=1>(t) }", 17, F([np.nan, 1])),
+        ('(float[N] x) => (float[] y) { y = Pad<mode="wrap">(x, ends) }', 19, F([1, 2, 3])),
+    ],
+)  # fmt: skip
+def test_on_an_input_that_the_proof_did_not_see(text, opset, x):
+    weights = {"prime": np.int32(2**31 - 1), "last": [1], "heat": 1e5, "ends": [2, 1]}
+    model = parse(text, opset, q=normal(1, 1, 3, 4), **weights)
+    mended = ge_emu.fix(model)
+    assert not mended.dropped and mended.comparison.findings.passed
+    want = stock(model, {"x": x})["y"]
+    np.testing.assert_allclose(stock(mended.model, {"x": x})["y"], want, 1e-5 * (x.dtype == F))
+
+
+def test_options_follow_the_nodes_that_they_name():
+    nodes = "d = Dropout(x, half, no) g = Gelu(d) v, i = TopK(g, two) y = Neg(v)"
+    model = parse(f"(float[8] x) => (float[] y) {{ {nodes} }}", 20, half=0.5, no=False, two=[2])
+    mended = ge_emu.fix(model, out_nodes="v:1;v:0", keep_dtype=["d", "g"])
+    assert mended.passed and [value.name for value in mended.model.graph.output] == ["y"]
+    assert {"g", "g/Erf"} <= set(mended.keep_dtype)
+    feeds, options = {"x": np.arange(8, dtype=F)}, {"out_nodes": "v:1;v:0"} | mended.options
+    got = run(mended.model, feeds, keep_dtype=mended.keep_dtype, **options)
+    assert {name: x.tolist() for name, x in got.items()} == {"i": [7, 6], "v": [7, 6]}
+
+
+def test_a_scaled_weight_cannot_be_fed():
+    text = "(float[4,16] x, float[16,16] w) => (float[] y) { p = MatMul(x, w) y = MatMul(p, s) }"
+    model = parse(text, w=normal(16, 16) * 900, s=normal(16, 16) / 900)
+    mended = ge_emu.fix(model, {"x": normal(4, 16) * 90})
+    assert mended.passed and [value.name for value in mended.model.graph.input] == ["x"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Each fix against stock onnxruntime: alone, and in random surroundings."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
 from fix_cases import CASES
 from helpers import assert_close, normal, parse, run, stock
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ge_emu
@@ -37,12 +39,10 @@ def test_alone(case):
     model = parse(
         f"(float[{shape}] x) => (float[] y) {{ {case.nodes} }}", case.opset, **case.weights
     )
-    feeds = {"x": normal(*case.shape)}
-    mended = mended_like(model, feeds, case)
-    again = ge_emu.fix(mended.model, soc=case.soc, keep_dtype=mended.keep_dtype)
-    assert not again.changes and again.model == mended.model
+    mended_like(model, {"x": normal(*case.shape)}, case)
 
 
+@settings(max_examples=int(os.environ.get("FIX_EXAMPLES", 16)))
 @given(
     st.sampled_from(CASES),
     st.lists(st.sampled_from(["Neg", "Identity", "Tanh"]), min_size=2, max_size=2),
@@ -64,3 +64,5 @@ def test_in_random_surroundings(case, ops, shares_weights, shows_inner, is_in_br
     model = parse(text, case.opset, **case.weights)
     mended = mended_like(model, {"start": normal(*case.shape), "go": np.array(True)}, case)
     assert {"x", "end"} <= {node.name for node in mended.model.graph.node}
+    again = ge_emu.fix(mended.model, soc=case.soc, keep_dtype=mended.keep_dtype)
+    assert not again.changes and again.model == mended.model

@@ -93,6 +93,7 @@ def fix(
     if mended.keep_dtype:
         default = common.beside(path, ".keep_dtype.cfg")
         keep_file = Destination(None, default).write(keep_dtype_content(mended.keep_dtype))
+    options.update(mended.options)  # type: ignore[typeddict-item]
     command = atc_command(path, keep_file, options, mended.soc, analyse.first_shapes(mender.inputs))
     if as_json:
         files = {"output": str(path), "file": keep_file and str(keep_file), "command": command}

@@ -48,6 +48,7 @@ class Draft(InMemory):
         self.ranges: dict[str, Range] = {}  # by tensor, once they are measured
         self.keep: list[str] = []  # the nodes that a fix wants in keep_dtype
         self.invented: set[str] = set()  # the names of nodes that the file left unnamed
+        self.origins: dict[str, str] = {}  # by new node, the source's node that it comes from
         self._findings: dict[str | None, list[Finding]] = {}
         self._names: set[str] = set()
         for value in _values(model.graph):
@@ -88,7 +89,7 @@ class Draft(InMemory):
         other = Draft(self.model.clone(), self.chip, self.options)
         other.model.meta.update(self.model.meta)
         other.ranges, other.keep, other.invented = self.ranges, [*self.keep], {*self.invented}
-        other._findings = dict(self._findings)
+        other._findings, other.origins = dict(self._findings), dict(self.origins)
         return other
 
     def as_model(self) -> ir.Model:
@@ -152,6 +153,8 @@ class Draft(InMemory):
         """`new`, which a new node gives, takes the name, the type and the readers of `old`."""
         new.name, new.type, new.shape = old.name, old.type, old.shape
         new.meta.update(old.meta)
+        new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
         old.name = self.fresh_name(f"{old.name}_before")
         old.meta[_STATED] = None, None
         for reader, index in old.uses():

@@ -51,9 +51,26 @@ def way_to_softmax(start: ir.Value) -> set[ir.Value] | None:
             if reader.op_type in _ON_THE_WAY:
                 waiting += [own for own in reader.outputs if own not in way]
                 way.update(reader.outputs)
-            elif reader.op_type not in ("Softmax", "Shape", "ReduceMax"):
+            elif reader.op_type == "ReduceMax":  # only a guard's own test still works afterwards
+                if any(test.op_type != "Less" for test in reader.outputs[0].consumers()):
+                    return None
+            elif reader.op_type not in ("Softmax", "Shape"):
                 return None
-    return way if is_found else None
+    readers = {reader for value in way for reader in value.consumers()}
+    is_added = any(reader.op_type in ("Add", "Sub", "Where", "Min") for reader in readers)
+    products = (graphs.present_inputs(reader) for reader in readers if reader.op_type == "Mul")
+    scales_scores = any(_holds_scores(v) for factors in products for v in factors if v not in way)
+    return way if is_found and is_added and not scales_scores else None
+
+
+def _holds_scores(value: ir.Value, depth: int = 8) -> bool:
+    """Whether it comes from a product, and so is no flag that a mask's constant multiplies."""
+    maker = value.producer()
+    if maker is None or not depth or holds(lambda: Tensor(value).dtype not in FLOATS):
+        return False
+    if maker.op_type not in (*_ON_THE_WAY, "Div"):
+        return maker.op_type in ("MatMul", "Gemm", "Einsum", "Conv")
+    return any(_holds_scores(given, depth - 1) for given in graphs.present_inputs(maker))
 
 
 def masks(graph: ir.Graph) -> Iterator[tuple[ir.Value, np.ndarray, set[ir.Value]]]:

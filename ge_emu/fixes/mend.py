@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from ge_emu.analysis.compare import Survey
 from ge_emu.analysis.examiner import as_the_source_takes
+from ge_emu.analysis.layers import rows as advice
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.spool import rereadable
 from ge_emu.analysis.tasks import TaskSpec
@@ -16,25 +16,25 @@ from ge_emu.analysis.under_test import AnyFeeds, ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
 from ge_emu.analysis.verdict.sums import using_threads
 from ge_emu.base.errors import GeError, counted, unknown_name
-from ge_emu.base.findings import INFO, Finding, blockers, summaries
+from ge_emu.base.findings import INFO, Finding, blockers, departing, departures, summaries
 from ge_emu.base.plugins import load_entry_points
 from ge_emu.base.progress import Progress
 from ge_emu.compiler.settings import resolve
 from ge_emu.compiler.stages import check
 from ge_emu.fixes.draft import Draft
-from ge_emu.fixes.fix import FIXES, Fix
-from ge_emu.fixes.proof import Proof
+from ge_emu.fixes.fix import FIXES
+from ge_emu.fixes.named_nodes import NamedNodes
+from ge_emu.fixes.proof import Proof, drawn_inputs
 from ge_emu.fixes.result import Change, Mended
+from ge_emu.fixes.rounds import MOST_ROUNDS, Rounds, Wanted
 from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
 from ge_emu.options import Options
-from ge_emu.runtime.feeds import Feeds, random_feeds
+from ge_emu.runtime.feeds import Feeds
 
-TUNE, PIN = "keep-dtype", "fixed-shapes"
+TUNE = "keep-dtype"
 _WHY_KEPT = "No other fix makes these nodes accurate in fp16, so they stay in fp32."
-_MOST_ROUNDS = 8
 _PROOF_INPUTS = 4  # the result is set beside the source on all of them later
-_GUESSES = (32, 8, 1, 224)  # for the open sizes of a drawn input
 
 
 def fix(
@@ -80,6 +80,16 @@ def _error(comparison: Comparison) -> float:
     return max((row.error for row in comparison.outputs), default=math.inf)
 
 
+def _is_better(after: Comparison, before: Comparison) -> bool:
+    if after.accurate != before.accurate:
+        return after.accurate
+    return _error(after) < _error(before) or after.margin > before.margin
+
+
+def _gain(before: Comparison, after: Comparison) -> str:
+    return f"It took the outputs' error from {_error(before):.2g} to {_error(after):.2g}"
+
+
 class Mender:
     def __init__(
         self,
@@ -89,65 +99,37 @@ class Mender:
         chosen: set[str],
         threads: int | None,
     ) -> None:
-        self._source, self._criteria, self._threads, self._chosen = (
-            source,
-            criteria,
-            threads,
-            chosen,
-        )
+        self._source, self._criteria, self._threads = source, criteria, threads
         self._progress, settings = Progress(), resolve(options)
         self._options: Any = settings.options
-        self._given_keep = list(settings.options["keep_dtype"] or ())
         self._progress("Compiling the source")
-        self._draft = Draft(read_model(source), settings.chip, self._options)
-        self._changes: dict[str, Change] = {}
-        self._dropped: dict[str, str] = {}
+        self._rounds = Rounds(Draft(read_model(source), settings.chip, self._options), chosen)
+        self._named = NamedNodes(settings, self._rounds.draft)
         self._compiled()
         # If it fails as atc reads it, it still tells what it takes and what it should give.
         ideal: Any = self._options | {"soc": "ideal", "precision_mode": None, "overflow_mode": None}
-        self.first = self._tested or ModelUnderTest(self._draft, ideal, threads)
+        self.first = self._tested or ModelUnderTest(self._rounds.draft, ideal, threads)
         self._first_findings = self._findings
 
     def _compiled(self) -> None:
         """Learn the draft's findings. It may have no compiled form."""
-        options = self._options | {"keep_dtype": [*self._given_keep, *self._draft.keep] or None}
+        options = self._named.options(self._rounds.draft)
         self._tested: ModelUnderTest | None = None
         try:
-            self._tested = ModelUnderTest(self._draft.copy(), options, self._threads)
+            self._tested = ModelUnderTest(self._rounds.draft.copy(), options, self._threads)
             self._findings: list[Finding] = list(self._tested.findings)
         except GeError:
-            self._findings = list(check(self._draft, **options))
+            self._findings = list(check(self._rounds.draft, **options))
         if self._tested and hasattr(self, "first"):
             self._tested.original = self.first
-        self._draft.learn(self._findings)
-
-    def _drawn(self) -> list[Feeds]:
-        """Open sizes are guessed, until the source model runs."""
-        specs, reference = self.first.compiled.example_inputs(), self.first.reference()
-        for size in _GUESSES:
-            shapes = (
-                s.shape
-                and tuple(
-                    n if isinstance(n, int) or not axis else size for axis, n in enumerate(s.shape)
-                )
-                for s in specs
-            )
-            feeds = random_feeds(
-                [replace(spec, shape=shape) for spec, shape in zip(specs, shapes)], 0
-            )
-            try:
-                reference.run(feeds)
-                return [feeds]
-            except GeError as error:
-                failure = error
-        raise failure.at("no random input could be drawn, so give a real one")
+        self._rounds.draft.learn(self._findings)
 
     def run(self, inputs: Iterable[Feeds] | None) -> Mended:
         has_data = inputs is not None
-        self.inputs = self._drawn() if inputs is None else rereadable(self.first, inputs)
+        self.inputs = drawn_inputs(self.first) if inputs is None else rereadable(self.first, inputs)
         with using_threads(self._threads):
-            self._proof = Proof(self._draft, self._threads)
-            self._proof.expect(list(itertools.islice(self._source_feeds(), _PROOF_INPUTS)))
+            self._rounds.proof = Proof(self._rounds.draft, self._threads)
+            self._rounds.proof.expect(list(itertools.islice(self._source_feeds(), _PROOF_INPUTS)))
             before = self._estimate()
             self._mend_findings(lambda fix: not (fix.needs_data or (has_data and fix.is_for_range)))
             survey = self._survey()
@@ -161,65 +143,17 @@ class Mender:
             as_the_source_takes(self.first, sample) for sample in self.first.samples(self.inputs)
         )
 
-    def _fixes(self, wanted: Callable[[type[Fix]], object]) -> list[type[Fix]]:
-        names = (name for name in FIXES if name in self._chosen - self._dropped.keys() - {PIN})
-        return [FIXES[name] for name in names if wanted(FIXES[name])]
-
-    def _attempt(self, fixes: list[type[Fix]]) -> bool:
-        """Apply them together. If the proof fails, one at a time. True if anything changed."""
-        before, done, fault = self._draft.copy(), {}, None
-        for kind in fixes:
-            try:
-                if nodes := kind(self._draft).run():
-                    done[kind] = nodes
-            except Exception as error:  # users write fixes too
-                done[kind], fault = [], f"it failed with {type(error).__name__}: {error}"
-                break
-        if done and not fault:
-            self._progress(f"Proving {', '.join(kind.name for kind in done)}")
-            fault = self._proof.fault(self._draft)
-        if not fault:
-            for kind, nodes in done.items():
-                change = self._changes.setdefault(
-                    kind.name, Change(kind.name, [], kind.reason(), kind.exact)
-                )
-                change.nodes = list(filter(None, dict.fromkeys([*change.nodes, *nodes])))
-            return bool(done)
-        self._draft = before
-        if len(done) == 1:
-            self._dropped[next(iter(done)).name] = fault
-            rest = [kind for kind in fixes if kind not in done]
-            return self._proof.fault(before) is None and self._attempt(rest)
-        return sum(self._attempt([kind]) for kind in fixes) > 0
-
-    def _settle(self, wanted: Callable[[type[Fix]], object]) -> bool:
-        """What one fix writes may need another."""
-        rounds = itertools.takewhile(
-            lambda _: self._attempt(self._fixes(wanted)), range(_MOST_ROUNDS)
-        )
-        return bool(list(rounds))
-
-    def _mend_findings(self, wanted: Callable[[type[Fix]], object]) -> None:
-        for _ in range(_MOST_ROUNDS):
-            if not (self._settle(wanted) or self._with_fixed_shapes(wanted)):
+    def _mend_findings(self, wanted: Wanted) -> None:
+        for _ in range(MOST_ROUNDS):
+            named = (FIXES[f.fix] for f in self._findings if f.fix and f.severity != INFO)
+            is_left = any(map(wanted, named))
+            if not (
+                self._rounds.settle(wanted)
+                or (is_left and self._rounds.settle_with_fixed_shapes(wanted))
+            ):
                 return
             self._progress("Compiling the result")
             self._compiled()
-
-    def _with_fixed_shapes(self, wanted: Callable[[type[Fix]], object]) -> bool:
-        """Only if that lets another fix apply."""
-        is_left = any(f.fix and f.severity != INFO and wanted(FIXES[f.fix]) for f in self._findings)
-        before = self._draft
-        if not is_left or PIN not in self._chosen or not self._options["input_shape"]:
-            return False
-        self._draft = before.copy()
-        if self._attempt([FIXES[PIN]]):
-            if self._settle(wanted):
-                return True
-            del self._changes[PIN]
-            self._proof.fault(before)
-        self._draft = before
-        return False
 
     def _survey(self) -> Survey | None:
         return Survey(self._tested, self.inputs, self._criteria) if self._tested else None
@@ -232,96 +166,84 @@ class Mender:
 
     def _mend_ranges(self, survey: Survey) -> Survey | None:
         """They are taken back if the chip's results get no better."""
-        state = self._draft, self._tested, self._findings, dict(self._changes)
-        before, self._draft = survey.comparison(), self._draft.copy()
-        is_changed = self._settle(lambda fix: fix.is_for_range and not fix.needs_data)
-        for kind in self._fixes(lambda fix: fix.needs_data):
-            if not self._draft.ranges:
+        rounds, compiled = self._rounds, (self._tested, self._findings)
+        before, earlier, state = survey.comparison(), set(rounds.changes), rounds.fork()
+        rounds.settle(lambda fix: fix.is_for_range and not fix.needs_data)
+        for kind in rounds.fixes(lambda fix: fix.needs_data):
+            if not rounds.draft.ranges:
                 self._progress("Measuring the range of every tensor")
-                self._draft.ranges = self._proof.ranges(self._draft, self._source_feeds())
-            if self._attempt([kind]):
-                is_changed, self._draft.ranges = True, {}
-        if is_changed:
+                rounds.draft.ranges = rounds.proof.ranges(rounds.draft, self._source_feeds())
+            if rounds.attempt([kind]):
+                rounds.draft.ranges = {}
+        if names := [name for name in rounds.changes if name not in earlier]:
             self._progress("Compiling the result")
             self._compiled()
-            new = self._survey()
-            after = new and new.comparison()
-            names = self._changes.keys() - state[3].keys()
-            if after and (
-                after.accurate > before.accurate
-                or _error(after) < _error(before)
-                or after.margin > before.margin
-            ):
-                gain = f"the outputs' error went from {_error(before):.2g} to {_error(after):.2g}"
+            if (new := self._survey()) and _is_better(after := new.comparison(), before):
+                together = " together with the other changes of range" * (len(names) > 1)
                 for name in names:
-                    self._changes[name].gain = (
-                        f"With the other changes of range, {gain}."
-                        if len(names) > 1
-                        else f"T{gain[1:]}."
-                    )
+                    rounds.changes[name].gain = f"{_gain(before, after)}{together}."
                 return new
-            self._dropped |= dict.fromkeys(sorted(names), "the chip's results got no better")
-        self._draft, self._tested, self._findings, self._changes = state
+            rounds.dropped |= dict.fromkeys(names, "the chip's results got no better")
+        rounds.restore(state)
+        self._tested, self._findings = compiled
         return survey
 
     def _tuned(self, survey: Survey, has_data: bool) -> Comparison:
         before = survey.comparison()
         if before.accurate:
             return before
-        if not has_data or TUNE not in self._chosen:
+        if not has_data or TUNE not in self._rounds.chosen:
             return survey.studied()
         tuning = Tuner(survey.tested, self.inputs, self._criteria).run(survey)
         if not tuning.accurate:
             return survey.studied()
-        names = [
-            name
-            for name in tuning.keep_dtype
-            if name not in survey.tested.fused.context.precision.keep
-        ]
-        self._draft.keep += names
-        gain = (
-            f"The outputs' error went from {_error(before):.2g} to {_error(tuning.comparison):.2g}."
-        )
-        self._changes[TUNE] = Change(TUNE, names, _WHY_KEPT, True, gain)
+        kept = survey.tested.fused.context.precision.keep
+        names = [name for name in tuning.keep_dtype if name not in kept]
+        self._rounds.draft.keep += names
+        gain = f"{_gain(before, tuning.comparison)}."
+        self._rounds.changes[TUNE] = Change(TUNE, names, _WHY_KEPT, True, gain)
         self._tested, self._findings = tuning.tested, list(tuning.comparison.findings)
         return tuning.comparison
 
-    def _result(self, comparison: Comparison | None, before: float | None) -> Mended:
-        for change in (change for change in self._changes.values() if change.name in FIXES):
-            answered = [
-                f
-                for f in self._first_findings
-                if not set(f.keys).isdisjoint(FIXES[change.name].answers)
-            ]
-            own = [f for f in answered if f.severity != INFO and f not in self._findings]
-            kind = "blocker" if own and len(blockers(own)) == len(own) else "finding"
-            change.gain = (
-                f"It ends {counted(len(own), kind)}. {change.gain}".strip() if own else change.gain
-            )
-        unmended = [f"atc would refuse it: {line}." for line in summaries(blockers(self._findings))]
+    def _unmended(self, comparison: Comparison | None) -> list[str]:
+        left = [f"atc would refuse it: {line}." for line in summaries(blockers(self._findings))]
         if comparison and not comparison.accurate:
-            unmended.append(comparison.on_numbers)
-        model, keep = self._draft.as_model(), [*self._given_keep, *self._draft.keep]
-        named = {*keep, *(name.rpartition(":")[0] for name in self._options["out_nodes"] or ())}
-        for node in model.graph.all_nodes():
-            node.name = (
-                None if node.name in self._draft.invented - named and not keep else node.name
-            )
-        if self._changes:
-            model.metadata_props[graphs.FIXES] = ",".join(self._changes)
-        data_files = self._draft.model.meta.get(graphs.STATED_FILE, {}).get("data_files", ())
+            verdict = comparison.on_numbers.replace(advice.TUNE, "no fix applies")
+            left.append(verdict.replace(advice.RESCALE, "this chip cannot run that op in fp32"))
+        if (departed := departures(self._findings)) and not (comparison and comparison.departures):
+            left.append(f"Other inputs can go wrong, because {departing(departed)}.")
+        untried = self._rounds.chosen - self._rounds.dropped.keys()
+        sizes = (size for spec in self.first.compiled.inputs for size in spec.shape or ())
+        is_open = not all(isinstance(size, int) for size in sizes)
+        if (is_open or self.first.compiled.gears) and any(
+            finding.fix in untried for finding in (*departed, *blockers(self._findings))
+        ):
+            left.append("Its fix may need fixed sizes: give them with --input-shape, and no gears.")
+        return left
+
+    def _result(self, comparison: Comparison | None, before: float | None) -> Mended:
+        draft, changes = self._rounds.draft, self._rounds.changes
+        ended = [f for f in self._first_findings if f.severity != INFO and f not in self._findings]
+        for name in changes.keys() & FIXES.keys():
+            if own := [f for f in ended if not set(f.keys).isdisjoint(FIXES[name].answers)]:
+                count = counted(len(own), "blocker" if blockers(own) == own else "finding")
+                changes[name].gain = f"It ends {count}. {changes[name].gain}".strip()
+        model = self._named.finished(draft)
+        if changes:
+            model.metadata_props[graphs.FIXES] = ",".join(changes)
         return Mended(
-            list(self._changes.values()),
-            self._dropped,
-            [line for line in keep if line.strip()],
+            list(changes.values()),
+            self._rounds.dropped,
+            self._named.keep_dtype(draft),
+            self._named.outputs(draft),
             comparison,
             self._findings,
-            unmended,
-            (before, self._estimate() if self._changes else before),
-            self._draft.chip.name,
+            self._unmended(comparison),
+            (before, self._estimate() if changes else before),
+            draft.chip.name,
             model,
             self._source,
-            data_files,
+            draft.model.meta.get(graphs.STATED_FILE, {}).get("data_files", ()),
         )
 
     def _estimate(self) -> float | None:

@@ -49,6 +49,8 @@ class Pen:
         while values and values[-1] is None:
             values.pop()
         name = self.draft.fresh_name(f"{self._node.name}/{op_type}")
+        parent = self._node.name or ""
+        self.draft.origins[name] = self.draft.origins.get(parent, parent)
         outputs = [ir.Value(name=self.draft.fresh_name(f"{name}_output_{i}")) for i in range(count)]
         stated = {
             k: int(v) if isinstance(v, bool | np.integer) else v

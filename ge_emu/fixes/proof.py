@@ -1,6 +1,7 @@
 """Holds a draft to the source: in fp32, in stock onnxruntime, and before onnx's checker."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,23 @@ import onnx_ir as ir
 
 from ge_emu.analysis.layers.study import elements_by_tensor
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.analysis.verdict.checks import tightest
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.parts import judged_tensors
 from ge_emu.base.errors import GeError
+from ge_emu.compiler.model import TensorSpec
 from ge_emu.dialect.source import is_huawei_op
 from ge_emu.fixes.draft import Draft, Range
 from ge_emu.fixes.ranges import range_of, widest
 from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
 from ge_emu.graph.tensor import dtype_of
-from ge_emu.runtime.feeds import Feeds
+from ge_emu.runtime.feeds import Feeds, random_feeds
 from ge_emu.runtime.onnxruntime_backend import take_weights
 
 # Shares of the default verdict's allowance: a relative error of 0.0001, and of 0.01 in fp16.
 _ROUNDING, _NARROW_ROUNDING = 0.002, 0.2
+_GUESSES = (32, 8, 1, 224)  # for the open sizes of a drawn input
 
 
 def _checkers_complaint(draft: Draft) -> str | None:
@@ -98,3 +102,24 @@ class Proof:
                 if isinstance(tensor := trace.take(name), np.ndarray):
                     found[name] = widest([found.get(name, Range()), range_of(tensor)])
         return found
+
+
+def drawn_inputs(tested: ModelUnderTest) -> list[Feeds]:
+    """One for each gear. Open sizes are guessed, until the source model runs."""
+    if tested.compiled.gears:
+        return [random_feeds(gear.example_inputs(), 0) for gear in tested.compiled.gears]
+
+    def guessed(spec: TensorSpec, size: int) -> TensorSpec:
+        sizes = enumerate(spec.shape or ())
+        shape = tuple(n if isinstance(n, int) or not axis else size for axis, n in sizes)
+        return replace(spec, shape=spec.shape and shape)
+
+    reference = tested.reference()
+    for size in _GUESSES:
+        feeds = random_feeds([guessed(spec, size) for spec in tested.compiled.example_inputs()], 0)
+        try:
+            reference.run(feeds)
+            return [feeds]
+        except GeError as error:
+            failure = error
+    raise failure.at("no random input could be drawn, so give a real one")

@@ -41,6 +41,7 @@ class Mended:
     changes: list[Change]
     dropped: dict[str, str]  # by fix, why it was taken back
     keep_dtype: list[str]  # with any that were given
+    options: dict[str, Any]  # out_nodes and output_type, if the result needs others than were given
     comparison: Comparison | None  # of the result against the source, unless it cannot run
     findings: list[Finding]
     unmended: list[str]  # why it does not pass
@@ -100,8 +101,9 @@ class Mended:
             write_model(self._model.clone(), path, bool(self._data_files))
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("passed", "verdict", "soc", "keep_dtype", "dropped", "unmended", "microseconds")
+        names = ("passed", "verdict", "soc", "keep_dtype", "options", "dropped", "unmended")
         lists = {
+            "microseconds": self.microseconds,
             "changes": list(map(asdict, self.changes)),
             "findings": list(map(asdict, self.findings)),
         }

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.dialect import INT64, SourceNode, Tensor, holds
+from ge_emu.dialect import INT64, SourceNode, Tensor, dims, holds
 from ge_emu.fixes import spellings
 from ge_emu.fixes.fix import Fix
 from ge_emu.fixes.kinds.contrib import MICROSOFT
@@ -17,7 +17,8 @@ def _padding(n: SourceNode, g: Pen, mask: Tensor | None, keys: Any) -> Any:
     if mask is None:
         return None
     n.require(mask.rank < 4)
-    if mask.rank == 1:
+    if mask.rank == 1:  # a longer one has start positions too
+        n.require(not dims.differ(mask.shape[0], n.inputs[0].shape[0]))
         lengths = g.unsqueeze(g.cast(mask, INT64), 1)
         is_hidden = g.Not(g.Less(g.count_to(g.length(keys, 2)), lengths))
     else:
@@ -77,9 +78,9 @@ def _multi_head(n: SourceNode, g: Pen) -> Any:
 
 
 class ContribAttention(Fix):
-    """atc has no parser for onnxruntime's attention ops, so they are spelt out."""
+    """onnxruntime's attention ops are spelt out. A query that sees no key gives other numbers."""
 
-    name, ops = "contrib-attention", ("Attention", "MultiHeadAttention")
+    name, exact, ops = "contrib-attention", False, ("Attention", "MultiHeadAttention")
     answers = tuple(f"no-parser {MICROSOFT}::{op}" for op in ops)
 
     def apply(self, n: SourceNode, g: Pen) -> Any:

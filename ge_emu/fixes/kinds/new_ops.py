@@ -1,5 +1,6 @@
 """Standard ops that atc has no parser for."""
 
+import math
 from typing import Any
 
 import onnx
@@ -52,14 +53,21 @@ def _attention(n: SourceNode, g: Pen) -> Any:
         )
     if past_key:
         k, v = g.join(past_key, k, axis=2), g.join(past_value, v, axis=2)
-    is_flags = mask and mask.dtype == BOOL
-    hidden = [g.Not(mask)] if is_flags else []
+    if mask and mask.dtype != BOOL:
+        if n.attrs["is_causal"]:
+            mask = g.Where(spellings.ahead(g, q, k, past_key), -math.inf, mask)
+        sees_any = g.Greater(g.reduce("ReduceMax", mask, [-1]), -math.inf)
+        biases = [g.Where(sees_any, mask, 0.0)]
+        weights, values = spellings.attend(g, q, k, v, scale, biases, heads, n.attrs["softcap"])
+        y = g.Mul(g.MatMul(weights, values), g.cast(sees_any, g.dtype))
+        return [spellings.join_heads(g, y) if is_flat else y, k, v]
+    hidden = [g.Not(mask)] if mask else []
     hidden += [spellings.ahead(g, q, k, past_key)] if n.attrs["is_causal"] else []
     is_hidden = g.Or(*hidden) if hidden[1:] else next(iter(hidden), None)
-    biases = [None if is_flags else mask, is_hidden and spellings.hiding(g, is_hidden)]
+    biases = [is_hidden and spellings.hiding(g, is_hidden)]
     weights, values = spellings.attend(g, q, k, v, scale, biases, heads, n.attrs["softcap"])
     y = g.MatMul(weights, values)
-    if is_flags:  # a query that sees no key gives zeros
+    if mask:  # a query that sees no key gives zeros
         y = g.Mul(y, g.reduce("ReduceMax", g.cast(g.Not(is_hidden), g.dtype), [-1]))
     return [spellings.join_heads(g, y) if is_flat else y, k, v]
 
@@ -75,8 +83,8 @@ def _group_norm(n: SourceNode, g: Pen) -> Any:
 def rms_norm(n: SourceNode, g: Pen) -> Any:
     (x, scale), axis = n.inputs, n.attrs.get("axis", -1)
     axes = range(axis if axis < 0 else axis - x.rank, 0)
-    n.require(x.dtype == scale.dtype)
-    return spellings.rms_norm(g, x, scale, axes, n.attrs.get("epsilon", 1e-5))
+    g.dtype = scale.dtype  # which the result has
+    return spellings.rms_norm(g, g.cast(x, g.dtype), scale, axes, n.attrs.get("epsilon", 1e-5))
 
 
 def _norm(n: SourceNode, g: Pen) -> Any:

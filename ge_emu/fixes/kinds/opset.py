@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from ge_emu.dialect import SourceNode
 from ge_emu.fixes.fix import Fix
-from ge_emu.fixes.kinds.new_ops import fixed
 from ge_emu.fixes.kinds.windows import average_as_conv
 from ge_emu.fixes.pen import Pen
 from ge_emu.graph import graphs, standard
@@ -67,10 +66,11 @@ class OlderMeanings(Fix):
             axes.ints if axes else range(x.rank), pads, pads[len(pads) // 2 :]
         ):
             if begin or end:
-                length = fixed(x.shape[axis])
-                y = g.Gather(
-                    y, [place % length for place in range(-begin, length + end)], axis=axis
-                )
+                length = g.length(x, axis)
+                # Whole turns are added, since a card's Mod has the dividend's sign.
+                first = g.Mul(g.Sub(length, 1), begin) if begin > 0 else -begin
+                places = g.Add(g.count_to(g.Add(length, begin + end)), first)
+                y = g.Gather(y, g.Mod(places, length, fmod=1), axis=axis)
         return y
 
 

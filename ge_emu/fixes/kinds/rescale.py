@@ -199,6 +199,9 @@ class Rescale(Fix):
             ):
                 set_constant(value, ir.tensor(array * g.floats(2.0**power)))
                 value.meta.pop(KNOWN, None)
+                if value.is_graph_input():  # what was fed in its place would not be scaled
+                    self.draft.graph.inputs.remove(value)
+                    self.draft.model.ir_version = max(self.draft.model.ir_version, 4)
             else:
                 if (value, power) not in products:
                     is_copied = array is not None and (

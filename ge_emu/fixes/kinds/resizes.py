@@ -1,5 +1,6 @@
 """Resizes that atc computes otherwise than ONNX specifies, or refuses."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -78,44 +79,54 @@ def _along(g: Pen, x: Any, rank: int, axis: int, weights: np.ndarray) -> Any:
     return g.transpose(y, *np.argsort(order).tolist())
 
 
-def _nearest_at_any_size(n: SourceNode, g: Pen) -> Any:
-    """ONNX's formula, in nodes that atc folds once it knows the sizes."""
+def _places(g: Pen, transform: str, length: Any, count: Any, ratio: Any) -> tuple[Any, Any]:
+    """Where each pixel of the result lies in the input, as a fraction of integers."""
+    pixels, (more, fewer) = g.count_to(count), ratio
+    if transform == "align_corners":
+        return g.Mul(pixels, g.Sub(length, 1)), g.Max(g.Sub(count, 1), 1)
+    if transform == "asymmetric":
+        return g.Mul(pixels, fewer), more
+    above = g.Max(g.Sub(g.Mul(g.Add(g.Mul(pixels, 2), 1), fewer), more), 0)
+    if transform == "pytorch_half_pixel":
+        above = g.Mul(above, g.Min(g.Sub(count, 1), 1))
+    return above, g.Mul(more, 2)
+
+
+def _at_any_size(n: SourceNode, g: Pen) -> Any:
+    """ONNX's formula in integers, which atc folds once it knows the sizes."""
     x, _, scales, sizes = n.first(4)
     transform, rounding, y = n.attrs[_TRANSFORM], n.attrs["nearest_mode"], x
-    n.require(
-        transform in ("asymmetric", "half_pixel", "pytorch_half_pixel") and "axes" not in n.attrs
-    )
+    n.require(transform in ("asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"))
     n.require(n.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch")
-    g.dtype, has_sizes = FLOAT32, sizes and not holds(lambda: sizes.size == 0)
+    n.require(n.attrs["mode"] != "cubic" and not (n.attrs.get("antialias") or "axes" in n.attrs))
+    has_sizes = sizes and not holds(lambda: sizes.size == 0)
     for axis in range(x.rank):
         if holds(
             lambda: sizes.sizes[axis] == x.shape[axis] if has_sizes else scales.value[axis] == 1
         ):
             continue
-        length = g.cast(g.length(x, axis), FLOAT32)
-        count = (
-            g.Gather(sizes, axis)
-            if has_sizes
-            else g.cast(g.Mul(length, g.Gather(scales, axis)), INT64)
-        )
-        scale = g.Div(g.cast(count, FLOAT32), length) if has_sizes else g.Gather(scales, axis)
-        place = g.cast(g.count_to(count), FLOAT32)
-        place = (
-            g.Div(place, scale)
-            if transform == "asymmetric"
-            else g.Sub(g.Div(g.Add(place, 0.5), scale), 0.5)
-        )
-        if transform == "pytorch_half_pixel":
-            place = g.Mul(place, g.cast(g.Greater(count, 1), FLOAT32))
-        if rounding.startswith("round"):
-            place = (
-                g.Ceil(g.Sub(place, 0.5))
-                if rounding.endswith("floor")
-                else g.Floor(g.Add(place, 0.5))
-            )
+        length = g.length(x, axis)
+        if has_sizes:
+            ratio = (count := g.Gather(sizes, axis)), length
         else:
-            place = g.Ceil(place) if rounding == "ceil" else g.Floor(place)
-        y = g.Gather(y, g.cast(g.Min(g.Max(place, 0.0), g.Sub(length, 1.0)), INT64), axis=axis)
+            ratio = Fraction(float(scales.value[axis])).limit_denominator(4096).as_integer_ratio()
+            count = g.Div(g.Mul(length, ratio[0]), ratio[1])
+        above, below = _places(g, transform, length, count, ratio)
+
+        def pixels(place: Any) -> Any:
+            return g.Gather(y, g.Min(place, g.Sub(length, 1)), axis=axis)
+
+        if n.attrs["mode"] == "linear":
+            n.require(x.dtype == g.dtype)
+            low = g.Div(above, below)
+            parts = (g.cast(part, g.dtype) for part in (g.Sub(above, g.Mul(low, below)), below))
+            share, near = g.Reshape(g.Div(*parts), [-1] + [1] * (x.rank - axis - 1)), pixels(low)
+            y = g.Add(near, g.Mul(g.Sub(pixels(g.Add(low, 1)), near), share))
+        elif rounding.startswith("round"):
+            nudge = g.Sub(below, int(rounding.endswith("floor")))
+            y = pixels(g.Div(g.Add(g.Mul(above, 2), nudge), g.Mul(below, 2)))
+        else:
+            y = pixels(g.Div(g.Add(above, g.Sub(below, 1)) if rounding == "ceil" else above, below))
     return y
 
 
@@ -144,8 +155,8 @@ class Resize(Fix):
             if x.shape[a] != y.shape[a] or (dims.is_static(x.shape[a]) and (a > 1 or is_cropped))
         ]
         if not dims.is_static(*(side.shape[axis] for side in (x, y) for axis in axes)):
-            n.require(n.attrs["mode"] == "nearest" and n.version >= 11)
-            return _nearest_at_any_size(n, g)
+            n.require(n.version >= 11)
+            return _at_any_size(n, g)
         n.require(x.dtype == g.dtype or n.attrs["mode"] == "nearest")
         result = x
         for axis in axes[::-1]:

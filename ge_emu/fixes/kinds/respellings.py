@@ -165,9 +165,11 @@ def _shape(n: SourceNode, g: Pen) -> Any:
 
 @respelling("mod-sign")
 def _mod(n: SourceNode, g: Pen) -> Any:
-    """atc's Mod has the dividend's sign, so it is taken twice."""
+    """atc's Mod has the dividend's sign, so the divisor is added where the signs differ."""
     x, y = n.inputs
-    return g.Mod(g.Add(g.Mod(x, y, fmod=1), y), y, fmod=1)
+    rest, zero = g.Mod(x, y, fmod=1), np.zeros((), x.dtype)
+    is_off = g.And(g.Not(g.Equal(rest, zero)), g.Xor(g.Less(rest, zero), g.Less(y, zero)))
+    return g.Add(rest, g.Mul(g.cast(is_off, x.dtype), y))
 
 
 @respelling("wide-division", "int32-division")

@@ -101,9 +101,10 @@ class StableExponentials(_ByPattern):
         if "one" in values:
             return g.Softplus(x)
         if y := values.get("y"):
-            return g.Add(g.Max(x, y), g.Softplus(g.Neg(g.Abs(g.Sub(x, y)))))
+            gap = g.Sub(g.Max(x, spellings.HIDDEN), g.Max(y, spellings.HIDDEN))  # not Inf - Inf
+            return g.Add(g.Max(x, y), g.Softplus(g.Neg(g.Abs(gap))))
         axes, keepdims = _axes(total)
-        top = g.reduce("ReduceMax", x, axes)
+        top = g.Max(g.reduce("ReduceMax", x, axes), spellings.HIDDEN)
         powers = g.Exp(g.Sub(x, top))
         sums = g.reduce("ReduceSum", powers, axes, keepdims)
         if n.node.op_type == "Log":

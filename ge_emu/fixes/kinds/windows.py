@@ -13,8 +13,6 @@ from ge_emu.fixes.kinds.respellings import respelling
 from ge_emu.fixes.pen import Pen
 from ge_emu.op_defs.window import SAME_MODES, Window, split_padding
 
-_LOWEST = -65504.0
-
 
 def _flat(pairs: Any) -> list[int]:
     return [int(pair[side]) for side in (0, 1) for pair in pairs]
@@ -157,5 +155,4 @@ def _pool(n: SourceNode, g: Pen) -> Any:
     if fits:
         return g.again(**plain)
     n.require(x.dtype == g.dtype)
-    # The lowest number that the chip has. A window always holds a real element too.
-    return _taps(g, g.pad(x, [(0, 0), (0, 0), *pads], _LOWEST), window)
+    return _taps(g, g.pad(x, [(0, 0), (0, 0), *pads], -math.inf), window)

@@ -1,0 +1,57 @@
+"""The options that name nodes, as they must read once those nodes have been rewritten."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ge_emu.compiler.settings import Settings
+from ge_emu.fixes.draft import Draft
+
+
+def _ports(graph: ir.Graph) -> dict[str, ir.Value]:
+    return {f"{node.name}:{i}": v for node in graph for i, v in enumerate(node.outputs) if v.name}
+
+
+class NamedNodes:
+    """The tensors in out_nodes become outputs of the draft, so that every fix keeps them."""
+
+    def __init__(self, settings: Settings, draft: Draft) -> None:
+        self._options, self._entries = settings.options, settings.boundary.out_nodes
+        self._nodes = {node.name for node in draft.graph.all_nodes()}
+        graph, ports = draft.graph, _ports(draft.graph)
+        self._own_outputs = len(graph.outputs)
+        tapped = {entry: ports[entry] for entry in self._entries if entry in ports}
+        self._tensors = {entry: value.name for entry, value in tapped.items()}
+        graph.outputs.extend([value for value in tapped.values() if not value.is_graph_output()])
+
+    def keep_dtype(self, draft: Draft) -> list[str]:
+        heirs: dict[str, list[str]] = {}
+        for name in (node.name or "" for node in draft.graph.all_nodes()):
+            heirs.setdefault(draft.origins.get(name, name), []).append(name)
+        given = (line.strip() for line in self._options["keep_dtype"] or ())
+        lines = (heirs.get(line, []) if line in self._nodes else [line] for line in given if line)
+        return list(dict.fromkeys([*(name for names in lines for name in names), *draft.keep]))
+
+    def outputs(self, draft: Draft) -> dict[str, Any]:
+        """out_nodes and output_type, if they have changed."""
+        ports = {value.name: port for port, value in _ports(draft.graph).items()}
+        moved = {old: ports[name] for old, name in self._tensors.items() if ports[name] != old}
+        if not moved:
+            return {}
+        types = [part.rpartition(":") for part in (self._options["output_type"] or "").split(";")]
+        return {
+            "out_nodes": ";".join(moved.get(entry, entry) for entry in self._entries),
+            "output_type": ";".join(moved.get(a.strip(), a) + b + c for a, b, c in types) or None,
+        }
+
+    def options(self, draft: Draft) -> Any:
+        keep = self.keep_dtype(draft) or None
+        return {**self._options, **self.outputs(draft), "keep_dtype": keep}
+
+    def finished(self, draft: Draft) -> ir.Model:
+        """With the source's outputs. Invented names stay only where an option needs some."""
+        model = draft.as_model()
+        model.graph.outputs[:] = model.graph.outputs[: self._own_outputs]
+        for node in () if self._tensors or self.keep_dtype(draft) else model.graph.all_nodes():
+            node.name = None if node.name in draft.invented else node.name
+        return model
