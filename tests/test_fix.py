@@ -251,3 +251,22 @@ def test_a_fix_of_the_users_is_proved_too(spelling, fault):
     assert ("no-neg" in names(mended)) == (not fault)
     assert ("Neg" in [node.op_type for node in mended.model.graph.node]) == bool(fault)
     assert fault in mended.dropped["no-neg"] if fault else not mended.dropped
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "u = Unsqueeze(x, nought) p = Cast<to=1>(u) a = MatMul(rates, p)",
+        "p = Cast<to=1>(x) u = Unsqueeze(p, nought) a = Mul(u, rates)",
+    ],
+)
+def test_the_angles_of_far_positions(product):
+    nodes = f"{product} both = Concat<axis=0>(a, a) y = Sin(both)"
+    rates = F([[1], [0.3], [0.01]])
+    model = parse(f"(int64[N] x) => (float[] y) {{ {nodes} }}", nought=[0], rates=rates)
+    far = {"x": np.int64([0, 3, -7, 2049, 30001])}
+    assert not ge_emu.compare(model, far).accurate
+    mended = ge_emu.fix(model)
+    assert "angle-tables" in names(mended) and not ge_emu.fix(mended.model).changes
+    assert [finding for finding in mended.findings if finding.kind == "fragile"] == []
+    assert_close(run(mended.model, far), stock(model, far), 0.005)
