@@ -1,7 +1,5 @@
 """Each fix against stock onnxruntime: alone, and in random surroundings."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -42,7 +40,7 @@ def test_alone(case):
     mended_like(model, {"x": normal(*case.shape)}, case)
 
 
-@settings(max_examples=int(os.environ.get("FIX_EXAMPLES", 16)))
+@settings(max_examples=16)
 @given(
     st.sampled_from(CASES),
     st.lists(st.sampled_from(["Neg", "Identity", "Tanh"]), min_size=2, max_size=2),
@@ -50,7 +48,7 @@ def test_alone(case):
 )
 def test_in_random_surroundings(case, ops, shares_weights, shows_inner, is_in_branch):
     nodes, outputs = case.nodes, ["float[] end", *["float[] x", "float[] mid"] * shows_inner]
-    if is_in_branch:
+    if is_in_branch and case.opset >= 11:  # before that, both branches had one shape
         branch = f"=> (float[] y) {{ {nodes} }}"
         other = "=> (float[] z) { z = Neg(x) }"
         nodes = f"mid = If(go) <then_branch = a () {branch}, else_branch = b () {other}>"

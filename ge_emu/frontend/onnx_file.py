@@ -13,6 +13,7 @@ from ge_emu.base.files import PathLike, reading
 from ge_emu.base.outputs import writing
 from ge_emu.frontend import weights
 from ge_emu.frontend.screening import screen
+from ge_emu.frontend.streaming import stream_model
 from ge_emu.graph import edits, graphs, standard
 
 
@@ -142,7 +143,7 @@ def write_model(model: ir.Model, path: PathLike, is_external: bool = False) -> N
         if sidecar:
             with writing(sidecar) as data:
                 weights.move_weights(model, data, sidecar.name)
-        file.write(ir.serde.serialize_model(model).SerializeToString())
+        stream_model(model, file)
 
 
 class Packed(InMemory):
