@@ -117,7 +117,7 @@ def test_a_model_of_open_shapes_is_named_after_its_host(atc, line, name):
 def test_out_nodes_can_name_an_input_and_gears_keep_the_names(atc):
     line = "--input_shape=x:-1,3,4,4 --dynamic_batch_size=1,2 --out_nodes=x:0;relu:0"
     assert atc(BASE + line)[0] == 0
-    assert built().atc_output_names == built().gears[0].atc_output_names == ["x:0:x", "relu:0:r"]
+    assert built().atc_output_names == built().gears[0].atc_output_names == ["x:0", "relu:0"]
     given, _ = ge_emu.Session(built()).run(FEEDS).values()
     assert (given == FEEDS["x"]).all()
 

@@ -1,5 +1,6 @@
 """Holds a draft to the source: in fp32, in stock onnxruntime, and before onnx's checker."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,7 +41,7 @@ def _checkers_complaint(draft: Draft) -> str | None:
     try:
         onnx.checker.check_model(ir.serde.serialize_model(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return " ".join(str(error).split())[:300]
+        return textwrap.shorten(str(error), 300)
     return None
 
 

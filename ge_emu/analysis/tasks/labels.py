@@ -11,7 +11,7 @@ import numpy as np
 from ge_emu.base.errors import GeError, each_once, punctuation_hint
 from ge_emu.base.files import Lines
 
-_LINE = re.compile(r"""(?:"?(.*?)"?\s*[\s,;]\s*)??"?([0-9]{1,9})"?[\s,;]*""")
+_LINE = re.compile(r"""(?:"?(.*?)"?\s*[\s,;]\s*)??"?([0-9]{1,9})(?:\.0+)?"?[\s,;]*""")
 _SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?|ppm|pgm|npy|npz|bin)$", re.IGNORECASE)
 
 
