@@ -82,7 +82,8 @@ def main() -> None:
     for name in chosen or MODELS:
         *cells, seconds = apart(mended_row, Path(folder), name)
         ratio = seconds / apart(seconds_to_tune, Path(folder), name)
-        print("", name, *cells, f"{seconds:.0f}", f"{ratio:.1f}", "", sep=" | ", flush=True)
+        row = " | ".join(map(str, [name, *cells, round(seconds), f"{ratio:.1f}"]))
+        print(f"| {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -270,3 +270,10 @@ def test_the_angles_of_far_positions(product):
     assert "angle-tables" in names(mended) and not ge_emu.fix(mended.model).changes
     assert [finding for finding in mended.findings if finding.kind == "fragile"] == []
     assert_close(run(mended.model, far), stock(model, far), 0.005)
+
+
+def test_a_resize_whose_sizes_are_an_input():
+    model = parse("(float[1,1,4,4] x, int64[4] s) => (float[] y) { y = Resize(x, , , s) }")
+    feeds = {"x": normal(1, 1, 4, 4), "s": np.int64([1, 1, 7, 7])}
+    assert "resize" in [finding.fix for finding in ge_emu.check(model)]
+    assert_close(run(ge_emu.fix(model, feeds).model, feeds), stock(model, feeds), 0.001)
