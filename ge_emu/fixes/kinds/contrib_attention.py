@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.dialect import INT64, SourceNode, Tensor, holds
+from ge_emu.dialect import INT32, SourceNode, Tensor, holds
 from ge_emu.fixes import spellings
 from ge_emu.fixes.fix import Fix
 from ge_emu.fixes.kinds.contrib import MICROSOFT
@@ -18,12 +18,11 @@ def _padding(n: SourceNode, g: Pen, mask: Tensor | None, keys: Any) -> Any:
         return None
     n.require(mask.rank < 4)
     if mask.rank == 1:  # the samples' ends, and perhaps their starts after those
-        batch, places = g.sizes(keys, 0, 1), g.count_to(g.length(keys, 2))
+        batch, places = g.sizes(keys, 0, 1), g.cast(g.count_to(g.length(keys, 2)), INT32)
         n.require(not holds(lambda: mask.shape[0] == 3 * n.inputs[0].shape[0] + 2))
-        ends = g.cast(mask, INT64)
-        starts = g.slice(g.join(ends, g.Mul(ends, 0)), batch, g.Mul(batch, 2))
+        starts = g.slice(g.join(mask, g.Sub(mask, mask)), batch, g.Mul(batch, 2))
         is_early = g.Less(places, g.unsqueeze(starts, 1))
-        is_hidden = g.Or(is_early, g.Not(g.Less(places, g.unsqueeze(g.slice(ends, 0, batch), 1))))
+        is_hidden = g.Or(is_early, g.Not(g.Less(places, g.unsqueeze(g.slice(mask, 0, batch), 1))))
     else:
         is_hidden = spellings.unseen(g, mask)
     is_hidden = g.unsqueeze(is_hidden, 1) if mask.rank == 3 else g.unsqueeze(is_hidden, 1, 2)
