@@ -43,8 +43,12 @@ class Fix:
     def reason(cls) -> str:
         return (inspect.getdoc(cls) if cls.__doc__ else cls.name or "").splitlines()[0]  # type: ignore[union-attr]
 
+    @classmethod
+    def is_answer_to(cls, finding: Finding) -> bool:
+        return not set(finding.keys).isdisjoint(cls.answers)
+
     def answered(self, node: ir.Node | None) -> list[Finding]:
-        return [f for f in self.draft.findings_at(node) if not set(f.keys).isdisjoint(self.answers)]
+        return list(filter(self.is_answer_to, self.draft.findings_at(node)))
 
     def applies(self, n: SourceNode) -> bool:
         """By default, where there is a finding that it answers."""

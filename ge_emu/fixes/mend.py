@@ -101,13 +101,16 @@ class Mender:
     ) -> None:
         self._source, self._criteria, self._threads = source, criteria, threads
         self._progress, settings = Progress(), resolve(options)
-        self._options: Any = settings.options
         self._progress("Compiling the source")
-        self._rounds = Rounds(Draft(read_model(source), settings.chip, self._options), chosen)
+        self._rounds = Rounds(Draft(read_model(source), settings.chip, settings.options), chosen)
         self._named = NamedNodes(settings, self._rounds.draft)
         self._compiled()
         # If it fails as atc reads it, it still tells what it takes and what it should give.
-        ideal: Any = self._options | {"soc": "ideal", "precision_mode": None, "overflow_mode": None}
+        ideal: Any = settings.options | {
+            "soc": "ideal",
+            "precision_mode": None,
+            "overflow_mode": None,
+        }
         self.first = self._tested or ModelUnderTest(self._rounds.draft, ideal, threads)
         self._first_findings = self._findings
 
@@ -225,7 +228,7 @@ class Mender:
         draft, changes = self._rounds.draft, self._rounds.changes
         ended = [f for f in self._first_findings if f.severity != INFO and f not in self._findings]
         for name in changes.keys() & FIXES.keys():
-            if own := [f for f in ended if not set(f.keys).isdisjoint(FIXES[name].answers)]:
+            if own := list(filter(FIXES[name].is_answer_to, ended)):
                 count = counted(len(own), "blocker" if blockers(own) == own else "finding")
                 changes[name].gain = f"It ends {count}. {changes[name].gain}".strip()
         model = self._named.finished(draft)

@@ -31,13 +31,13 @@ _GUESSES = (32, 8, 1, 224)  # for the open sizes of a drawn input
 
 
 def _checkers_complaint(draft: Draft) -> str | None:
+    if any(map(is_huawei_op, draft.graph.all_nodes())):
+        return None
     model = draft.as_model()
     take_weights(model.graph)
     model.graph.inputs[:] = list(dict.fromkeys(model.graph.inputs))
     # It wants a shape for each, which onnxruntime and atc do not.
     model.graph.outputs[:] = [value for value in model.graph.outputs if value.shape is not None]
-    if any(map(is_huawei_op, model.graph.all_nodes())):
-        return None
     try:
         onnx.checker.check_model(ir.serde.serialize_model(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -15,7 +15,7 @@ from ge_emu.base.files import PathLike, is_same_file
 from ge_emu.base.findings import Finding
 from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import writing
-from ge_emu.frontend.onnx_file import Source, read_proto, write_model
+from ge_emu.frontend.onnx_file import InMemory, Source, read_proto, write_model
 
 
 @dataclass
@@ -73,9 +73,7 @@ class Mended:
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
         """With its weights, so it cannot be past 2 GB. `save` has no such limit."""
-        if self._is_source_file or (
-            isinstance(self._source, onnx.ModelProto) and self._is_as_it_was
-        ):
+        if self._is_as_it_was:
             proto = onnx.ModelProto()
             proto.CopyFrom(read_proto(self._source))  # type: ignore[arg-type]
             return proto
@@ -83,18 +81,16 @@ class Mended:
 
     @property
     def _is_as_it_was(self) -> bool:
-        return not (self.is_changed or self.keep_dtype or self._data_files)
-
-    @property
-    def _is_source_file(self) -> bool:
-        return self._is_as_it_was and isinstance(self._source, str | Path)
+        """Whether the source's own bytes serve."""
+        is_onnx = not isinstance(self._source, InMemory)
+        return is_onnx and not (self.is_changed or self.keep_dtype or self._data_files)
 
     def save(self, path: PathLike) -> None:
         """Weights that were in a file of their own go into one beside it."""
         own = [self._source] if isinstance(self._source, str | Path) else []
         if any(is_same_file(path, file) for file in (*own, *self._data_files)):
             raise GeError(f"{path} holds the source model, which fix never writes over")
-        if self._is_as_it_was and not hasattr(self._source, "as_model"):
+        if self._is_as_it_was:
             with writing(path) as file:
                 file.write(self.model.SerializeToString())
         else:

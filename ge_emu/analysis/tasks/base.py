@@ -94,3 +94,12 @@ class Task:
 def choices(scores: np.ndarray, axis: int) -> np.ndarray:
     """The best class, or -1 beside a NaN."""
     return np.where(np.isnan(scores).any(axis), -1, scores.argmax(axis))
+
+
+def is_whole(values: np.ndarray) -> bool:
+    return bool((np.round(values) == values).all())
+
+
+def are_probabilities(values: np.ndarray) -> bool:
+    """With room for rounding. A NaN does not speak against it."""
+    return not (np.abs(values - 0.5) > 0.51).any()

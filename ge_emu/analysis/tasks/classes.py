@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from ge_emu.analysis.tasks.base import Bar, Task, Totals, Trial, choices
+from ge_emu.analysis.tasks.base import (
+    Bar,
+    Task,
+    Totals,
+    Trial,
+    are_probabilities,
+    choices,
+    is_whole,
+)
 from ge_emu.analysis.tasks.labels import Labels
 from ge_emu.base.errors import GeError
 
@@ -24,16 +32,16 @@ def _holds_ids(result: np.ndarray) -> bool:
 def _read_singly(want: np.ndarray, got: np.ndarray, tally: Tally) -> Totals:
     """One number is a class, a probability or a logit. Only all inputs together show which."""
     known = want[~np.isnan(want)]
-    is_whole = bool((np.round(known) == known).all() and known.min(initial=0) >= 0)
-    is_unit = not any((np.abs(side - 0.5) > 0.51).any() for side in (want, got))
+    is_id = is_whole(known) and bool(known.min(initial=0) >= 0)
+    is_unit = are_probabilities(want) and are_probabilities(got)
     readings: dict[str, Any] = {"logit": lambda x: x > 0}
     readings |= {"probability": lambda x: x > 0.5} if is_unit else {}
-    readings |= {"class": lambda x: np.round(x).clip(-1, 2**31)} if is_whole else {}
+    readings |= {"class": lambda x: np.round(x).clip(-1, 2**31)} if is_id else {}
     sums: dict[Any, float] = {"count": known.size}
     for name, read in readings.items():
         sides = (np.where(np.isnan(x), -1, read(x)).astype(np.int64) for x in (want, got))
         sums |= {(name, key): count for key, count in tally(*sides).items()}
-    return Totals(sums, lows={"class": is_whole, "probability": is_unit, "logit": True})
+    return Totals(sums, lows={"class": is_id, "probability": is_unit, "logit": True})
 
 
 def _as_read(totals: Totals) -> Totals:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ge_emu.analysis.tasks.base import Bar, Task, Totals, Trial
+from ge_emu.analysis.tasks.base import Bar, Task, Totals, Trial, are_probabilities
 from ge_emu.analysis.tasks.heads import HEADS, Boxes, Head
 from ge_emu.base.errors import GeError, unknown_name
 
@@ -63,7 +63,7 @@ class Detect(Task):
             self.own_output(trial.want)
         head, totals = Head.of(trial.want, self.head, self.output, self.classes), Totals()
         for sides in zip(head.read(trial.want), head.read(trial.got)):
-            if (np.abs(sides[0].scores - 0.5) > 0.51).any():
+            if not are_probabilities(sides[0].scores):
                 raise GeError(
                     f"read as the head {head.kind}, {head.main!r} has scores outside 0 to 1: "
                     "name the `head`, or give a function as the task"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.special
 
-from ge_emu.analysis.tasks.base import Outputs
+from ge_emu.analysis.tasks.base import Outputs, is_whole
 from ge_emu.base.errors import GeError
 
 HEADS = ("yolov8", "yolov5", "detr", "boxes")
@@ -31,10 +31,6 @@ class Boxes:
 def _corners(centred: np.ndarray) -> np.ndarray:
     centres, halves = centred[:, :2], centred[:, 2:4] / 2
     return np.concatenate([centres - halves, centres + halves], 1)
-
-
-def _is_whole(values: np.ndarray) -> bool:
-    return bool((np.round(values) == values).all())
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class Head:
                 n for n, x in others.items() if x.shape[:-1] == shape[:-1] and x.ndim == len(shape)
             ]
             flat = [n for n, x in others.items() if x.shape == shape[:-1]]
-            flat.sort(key=lambda n: ("score" not in n.lower(), _is_whole(others[n])))
+            flat.sort(key=lambda n: ("score" not in n.lower(), is_whole(others[n])))
             if flat and kind != "detr":
                 return cls("boxes", main, flat[0], "".join(flat[1:2]))
             if wide:
@@ -72,7 +68,7 @@ class Head:
                 return cls(kind or ("detr" if are_logits else "boxes"), main, wide[0])
         elif len(shape) in (2, 3) and kind != "detr":
             rows, columns = shape[-2:]
-            if columns == 6 and kind in ("", "boxes") and (kind or _is_whole(arrays[main][..., 5])):
+            if columns == 6 and kind in ("", "boxes") and (kind or is_whole(arrays[main][..., 5])):
                 return cls("boxes", main)
             kind = kind or ("yolov8" if rows < columns else "yolov5")
             if kind != "boxes" and min(rows, columns) >= 5 + (kind == "yolov5"):

@@ -35,6 +35,19 @@ def rotary(n: SourceNode, g: Pen, x: Tensor, cos: Tensor, sin: Tensor, positions
     return spellings.join_heads(g, y) if x.rank == 3 else y
 
 
+def _bias(g: Pen, mask: Tensor | None, is_later: Any) -> tuple[Any, Any]:
+    """What is added to the scores, and with a mask, 1 for each query that sees any key."""
+    if mask is None:
+        return is_later and spellings.hiding(g, is_later), None
+    if mask.dtype == BOOL:
+        is_hidden = g.Or(g.Not(mask), is_later) if is_later else g.Not(mask)
+        sees_any = g.reduce("ReduceMax", g.cast(g.Not(is_hidden), g.dtype), [-1])
+        return spellings.hiding(g, is_hidden), sees_any
+    bias = g.Where(is_later, -math.inf, mask) if is_later else mask
+    sees_any = g.Greater(g.reduce("ReduceMax", bias, [-1]), -math.inf)
+    return g.Where(sees_any, bias, 0.0), g.cast(sees_any, g.dtype)
+
+
 def _attention(n: SourceNode, g: Pen) -> Any:
     q, k, v, mask, past_key, past_value, lengths = n.first(7)
     has_window = max(n.attrs.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
@@ -53,22 +66,11 @@ def _attention(n: SourceNode, g: Pen) -> Any:
         )
     if past_key:
         k, v = g.join(past_key, k, axis=2), g.join(past_value, v, axis=2)
-    if mask and mask.dtype != BOOL:
-        if n.attrs["is_causal"]:
-            mask = g.Where(spellings.ahead(g, q, k, past_key), -math.inf, mask)
-        sees_any = g.Greater(g.reduce("ReduceMax", mask, [-1]), -math.inf)
-        biases = [g.Where(sees_any, mask, 0.0)]
-        weights, values = spellings.attend(g, q, k, v, scale, biases, heads, n.attrs["softcap"])
-        y = g.Mul(g.MatMul(weights, values), g.cast(sees_any, g.dtype))
-        return [spellings.join_heads(g, y) if is_flat else y, k, v]
-    hidden = [g.Not(mask)] if mask else []
-    hidden += [spellings.ahead(g, q, k, past_key)] if n.attrs["is_causal"] else []
-    is_hidden = g.Or(*hidden) if hidden[1:] else next(iter(hidden), None)
-    biases = [is_hidden and spellings.hiding(g, is_hidden)]
-    weights, values = spellings.attend(g, q, k, v, scale, biases, heads, n.attrs["softcap"])
+    is_later = spellings.ahead(g, q, k, past_key) if n.attrs["is_causal"] else None
+    bias, sees_any = _bias(g, mask, is_later)
+    weights, values = spellings.attend(g, q, k, v, scale, [bias], heads, n.attrs["softcap"])
     y = g.MatMul(weights, values)
-    if mask:  # a query that sees no key gives zeros
-        y = g.Mul(y, g.reduce("ReduceMax", g.cast(g.Not(is_hidden), g.dtype), [-1]))
+    y = g.Mul(y, sees_any) if mask else y  # a query that sees no key gives zeros
     return [spellings.join_heads(g, y) if is_flat else y, k, v]
 
 

@@ -10,7 +10,7 @@ from ge_emu.dialect import SourceNode
 from ge_emu.fixes.fix import Fix
 from ge_emu.fixes.kinds.new_ops import fixed
 from ge_emu.fixes.kinds.respellings import respelling
-from ge_emu.fixes.pen import Pen
+from ge_emu.fixes.pen import END, Pen
 from ge_emu.op_defs.window import SAME_MODES, Window, split_padding
 
 
@@ -91,7 +91,7 @@ def _taps(g: Pen, x: Any, window: Window) -> list[Any]:
     for axis, (size, stride, step) in enumerate(
         zip(window.kernel, window.strides, window.dilations), 2
     ):
-        ends = [-(size - 1 - tap) * step or 2**31 - 1 for tap in range(size)]
+        ends = [-(size - 1 - tap) * step or END for tap in range(size)]
         shifted = [g.slice(x, tap * step, end, axis, stride) for tap, end in enumerate(ends)]
         x = g.Max(*shifted) if size > 1 else shifted[0]
     return x
