@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY ?= 1
+# pip compiles nothing, since most of what it installs is never imported. Python must keep the rest.
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find native -type f)
 
 .PHONY: demo test lint docs browser clean
@@ -10,7 +12,8 @@ NATIVE := $(shell find native -type f)
 demo: $(VENV)/.installed
 	$(BIN)/ge-emu demo --output build/demo
 
-test: lint browser
+test:
+	@$(MAKE) --no-print-directory --jobs=2 browser lint
 	$(BIN)/pytest -n auto --dist loadgroup -q
 
 # mypy and import-linter must see the folders where they are installed, so they get a tree of
@@ -40,11 +43,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-$(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement $<
+$(VENV)/.tools: requirements-dev.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 clean:

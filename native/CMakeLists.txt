@@ -24,6 +24,8 @@ function(add_kernels instruction_set)
     transdata/concat.cc transdata/resize.cc transdata/transdata.cc
     vector/elementwise.cc vector/metrics.cc vector/pool.cc vector/program.cc vector/reduce.cc)
   target_compile_options(ge_emu_${instruction_set} PRIVATE -ffp-contract=fast ${ARGN})
+  # Parsing it again for each file would take half of the build.
+  target_precompile_headers(ge_emu_${instruction_set} PRIVATE kernel.h simd.h)
 endfunction()
 
 add_kernels(baseline)

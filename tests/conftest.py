@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The suite runs a process for each core, so numpy must not start a thread for each as well.
@@ -24,6 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The cycle collector would walk every module and test again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(params=["onnxruntime", "reference"])

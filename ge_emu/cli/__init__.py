@@ -1,5 +1,6 @@
 """The `ge-emu` command. The engine is imported inside each command, so that help comes at once."""
 
+import functools
 import logging
 import sys
 import warnings
@@ -71,6 +72,11 @@ ops_app.command("import")(ops.import_headers)
 app.add_typer(ops_app, name="ops")
 
 
+@functools.cache
+def _parser() -> Any:
+    return typer.main.get_command(app)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Its warnings are about faults in a file that we report as errors.
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
@@ -79,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = lambda message, *details, **more: tell(f"warning: {message}")
         try:
             with tolerant_stdout(), common.showing_progress():
-                app(arguments, prog_name="ge-emu")
+                _parser()(arguments, prog_name="ge-emu")
         except (GeError, OSError, MemoryError) as error:
             tell(f"error: {str(error) or 'out of memory'}")
             common.say_json_error(error, words)
