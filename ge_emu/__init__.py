@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from ge_emu.analysis.tuning.tune import Tuning, tune
     from ge_emu.analysis.verdict.checks import Check
     from ge_emu.analysis.verdict.metrics import Metrics
+    from ge_emu.ascend_files.aipp_parameters import AippParameters
     from ge_emu.ascend_files.reg_op import OpSignature, parse_reg_op
     from ge_emu.base.findings import Finding, NearMiss
+    from ge_emu.compat.card.virtual_card import VirtualCard
     from ge_emu.compiler.chip_view.kernels import Group, Kernel, StoredTensor
     from ge_emu.compiler.chip_view.memory import Block, MemoryPlan
     from ge_emu.compiler.model import CompiledModel, TensorSpec, load
@@ -42,8 +44,10 @@ _HOMES = {
     "analysis.tuning.tune": ["Tuning", "tune"],
     "analysis.verdict.checks": ["Check"],
     "analysis.verdict.metrics": ["Metrics"],
+    "ascend_files.aipp_parameters": ["AippParameters"],
     "ascend_files.reg_op": ["OpSignature", "parse_reg_op"],
     "base.findings": ["Finding", "NearMiss"],
+    "compat.card.virtual_card": ["VirtualCard"],
     "compiler.chip_view.kernels": ["Group", "Kernel", "StoredTensor"],
     "compiler.chip_view.memory": ["Block", "MemoryPlan"],
     "compiler.model": ["CompiledModel", "TensorSpec", "load"],

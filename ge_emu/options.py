@@ -100,7 +100,7 @@ class Options(TypedDict, total=False):
     input_fp16_nodes: Annotated[
         Iterable[str] | None, Option("Inputs that are fed in fp16, such as `a;b`.", value="INPUTS")
     ]
-    insert_op_conf: Annotated[File | None, Option("A static AIPP configuration.", value="FILE")]
+    insert_op_conf: Annotated[File | None, Option("An AIPP configuration.", value="FILE")]
     enable_small_channel: Annotated[
         bool | None, Option("Pad few input channels to 4, not 16. It changes no result.", False)
     ]

@@ -13,6 +13,7 @@ from ge_emu.op_defs import (  # noqa: F401
     conv_transpose,
     convert,
     detection,
+    dynamic_aipp,
     generate,
     indexing,
     logic,

@@ -29,6 +29,15 @@ UINT8 = np.dtype(np.uint8)
 NV12, XRGB = "YUV420SP_U8", "XRGB8888_U8"
 # The last axis of each format. NV12 has its rows of Y, and then half as many of U and V in turn.
 BYTES_IN_A_ROW = {NV12: 1, XRGB: 4, "RGB888_U8": 3, "YUV400_U8": 1}
+# The fields of insert_op_conf that make up the attributes.
+MATRIX = [f"matrix_r{row}c{column}" for row in range(3) for column in range(3)]
+SIDES = [f"{side}_padding_size" for side in ("top", "bottom", "left", "right")]
+CROP = ["load_start_pos_h", "load_start_pos_w", "crop_size_h", "crop_size_w"]
+SOURCE = ["src_image_size_h", "src_image_size_w"]
+
+
+def each_channel(stem: str, count: int) -> list[str]:
+    return [f"{stem}_{channel}" for channel in range(count)]
 
 
 class Aipp(Op):
@@ -69,6 +78,10 @@ class Aipp(Op):
             order[a], order[b] = order[b], order[a]
         return order
 
+    def check_channels(self) -> None:
+        if not 1 <= self.channels <= len(self.order) or (self.matrix and len(self.order) == 1):
+            raise GeError(f"{self.input_format} cannot give {self.channels} channels in this way")
+
     def infer(self, images: Tensor) -> Shape:
         batch, height, width, depth = images.shape
         dims.check_same([depth], [BYTES_IN_A_ROW[self.input_format]], "the image's last axis")
@@ -76,8 +89,7 @@ class Aipp(Op):
             if dims.conflict([height % 3, width % 2], [0, 0]):
                 raise GeError(f"{NV12} needs an even height and width")
             height = height * 2 // 3
-        if not 1 <= self.channels <= len(self.order) or (self.matrix and len(self.order) == 1):
-            raise GeError(f"{self.input_format} cannot give {self.channels} channels in this way")
+        self.check_channels()
         if self.crop:
             top, left, *sizes = self.crop
             room = height - top - sizes[0], width - left - sizes[1]

@@ -113,7 +113,7 @@ def test_a_file_as_people_save_it(config):
         ("RGB888_U8", "src_image_size_h: 5", "line 4: .*5 x 6, but the model takes 4 x 6"),
         ("RGB888_U8", "src_image_size_h: 4 src_image_size_w: 6 crop: true\nload_start_pos_w: 1", "line 5: the crop ends at 7"),
         ("RGB888_U8", "related_input_rank: 1", "line 4: the model has no input number 1"),
-        ("RGB888_U8", "}\naipp_op { aipp_mode: dynamic", "line 5: dynamic AIPP"),
+        ("RGB888_U8", "}\naipp_op { aipp_mode: dynamic", "line 5: dynamic AIPP needs a max_src"),
         ("RGB888_U8", "}\naipp_op { aipp_mode: static", "line 5: input_format is missing"),
         ("YUV420SP_U8", "src_image_size_w: 7", "line 4: .*must be even"),
         ("YUV400_U8", "", "line 3: .*cannot give 3 channels"),

@@ -65,7 +65,7 @@ def test_gears(om):
     session = InferSession(0, om(**GEARS))
     assert (session.infer([A[:1], B[:1]], "dymbatch")[0] == A[:1] + B[:1]).all()
     described = [(x.name, x.shape, x.size, x.realsize) for x in session.get_outputs()]
-    assert described == [(name, [-1, 3], 24, 12) for name in ("s:0:s", "d:0:d")]
+    assert described == [(name, [2, 3], 24, 12) for name in ("s:0:s", "d:0:d")]
     with pytest.raises(RuntimeError, match=r"2 takes a \[2, 3\]"):
         session.infer([np.ones((3, 3), np.float32)] * 2, "dymbatch")
     with pytest.raises(RuntimeError, match="mode dymbatch, not dymdims"):
@@ -73,7 +73,7 @@ def test_gears(om):
     with pytest.raises(RuntimeError, match="takes 24 bytes"):  # static is the largest gear
         session.infer([A[:1], B[:1]])
     session.set_dynamic_batchsize(1)
-    assert (np.array(session.run([A[1], B[1]])[1]) == A[1:] - B[1:]).all()
+    assert (session.run([A[1], B[1]], out_array=True)[1] == A[1:] - B[1:]).all()
     assert session.get_max_dym_batchsize() == 2
 
 
@@ -100,9 +100,9 @@ def test_folders_are_batched_and_results_cut_up(cli, om, kind):
     for number in (10, 9, 2):
         np.full(3, number, np.float32).tofile(f"a/img{number}.jpg.bin")
         np.save(f"b/{number}.npy", np.float32([number, 0, 1]))
-    line = f"-i a,b -o out --output_dirname run --outfmt {kind} --loo 2 --dev=1 -pf 1"
+    line = f"-i a,b -o out --output_dirname run --outfmt {kind} --loo 2 --dev=1 --threads=2 -pf 1"
     code, out, err = cli("bench", "--model", om(), *line.split())
-    assert (code, "host times" in out, "--device has no effect" in err) == (0, True, True)
+    assert (code, "host times" in out, "--threads has no effect" in err) == (0, True, True)
     read = {"BIN": lambda f: np.fromfile(f, np.float32), "NPY": np.load, "TXT": np.loadtxt}[kind]
     assert len(list(Path("out/run").glob("img*"))) == 6
     assert read(f"out/run/img10_1.{kind.lower()}").ravel().tolist() == [0, 10, 9]

@@ -34,7 +34,12 @@ def test_native_kernels_on_the_other_instruction_sets(name, isa, monkeypatch):
 
 
 def test_every_op_on_constant_weights_and_fixed_shapes_has_a_portable_form():
-    for name in REGISTRY.keys() - {"SdcaOptimizerV2", "SparseEmbedding", "TransData"}:
+    for name in REGISTRY.keys() - {
+        "DynamicAipp",
+        "SdcaOptimizerV2",
+        "SparseEmbedding",
+        "TransData",
+    }:
         for index in range(4):
             op = generate(REGISTRY[name], index, 0).build(constant_weights=True, fixed_shapes=True)
             assert {node.domain for node in op.compiled().to_onnx("portable").graph.node} <= {""}

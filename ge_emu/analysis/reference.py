@@ -19,6 +19,7 @@ from ge_emu.graph.dtypes import BFLOAT16, is_among
 from ge_emu.graph.tensor import Tensor, dtype_of, holds
 from ge_emu.op_defs.aipp import Aipp
 from ge_emu.op_defs.conv import Conv
+from ge_emu.op_defs.dynamic_aipp import DynamicAipp
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
@@ -38,7 +39,9 @@ def _misleads_onnxruntime(graph: ir.Graph) -> bool:
     nodes = graphs.all_nodes(graph)
     values = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
     suspects = (
-        n for n in nodes if graphs.is_ge(n) and issubclass(find_op(n.op_type), Conv | Pool | Aipp)
+        n
+        for n in nodes
+        if graphs.is_ge(n) and issubclass(find_op(n.op_type), Conv | Pool | Aipp | DynamicAipp)
     )
     return any(is_among(dtype_of(value), (BFLOAT16,)) for value in values) or any(
         holds(lambda: is_odd(OpNode(node))) for node in suspects

@@ -10,21 +10,11 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from ge_emu.base.errors import GeError, listing, punctuation_hint, unknown_name
 from ge_emu.base.files import Lines
-from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, NV12
-
-MATRIX = [f"matrix_r{row}c{column}" for row in range(3) for column in range(3)]
-SIDES = [f"{side}_padding_size" for side in ("top", "bottom", "left", "right")]
-CROP = ["load_start_pos_h", "load_start_pos_w", "crop_size_h", "crop_size_w"]
-SOURCE = ["src_image_size_h", "src_image_size_w"]
-
-
-def each_channel(stem: str, count: int) -> list[str]:
-    return [f"{stem}_{channel}" for channel in range(count)]
-
+from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, CROP, MATRIX, NV12, SIDES, SOURCE, each_channel
 
 # A field's type, or its choices, or its least and greatest value.
 _RESERVED = {"resize": bool, "single_line_mode": bool, "rotation_angle": float}
-_FIELDS: dict[str, Any] = {
+FIELDS: dict[str, Any] = {
     "aipp_mode": ["static", "dynamic"],
     "input_format": list(BYTES_IN_A_ROW),
     "related_input_rank": (0, 2**31 - 1),
@@ -43,6 +33,10 @@ _FIELDS: dict[str, Any] = {
     "cpadding_value": float,
     **dict.fromkeys(["max_src_image_size", "resize_output_w", "resize_output_h"], int),
 }
+_OF_DYNAMIC = (
+    *("aipp_mode", "related_input_rank", "related_input_name"),
+    *("max_src_image_size", "support_rotation"),
+)
 
 
 @functools.cache
@@ -51,7 +45,7 @@ def _message_class() -> Any:
     types = {bool: kinds.TYPE_BOOL, int: kinds.TYPE_INT32, float: kinds.TYPE_FLOAT}
     file = descriptor_pb2.FileDescriptorProto(name="aipp.proto")
     block = file.message_type.add(name="aipp_op")
-    for number, (name, kind) in enumerate(_FIELDS.items(), 1):
+    for number, (name, kind) in enumerate(FIELDS.items(), 1):
         field = block.field.add(name=name, number=number)
         if isinstance(kind, list):
             choices = file.enum_type.add(name=name)
@@ -76,12 +70,20 @@ class AippConfig:
     values: dict[str, Any]
     lines: dict[str, int]  # of its fields, and of its start
 
+    @property
+    def is_dynamic(self) -> bool:
+        return self.values.get("aipp_mode") == "dynamic"
+
     def error(self, field: str, cause: str) -> GeError:
         line = self.lines.get(field, self.lines["aipp_op"])
         return GeError(f"{self.path}, line {line}: {cause}", code="E10052")
 
     def idle_fields(self) -> Iterator[str]:
         """Notes on fields whose switch is not there. ATC takes them, and they do nothing."""
+        if self.is_dynamic:
+            if idle := [name for name in self.values if name not in _OF_DYNAMIC]:
+                yield f"{self.path}: in dynamic mode, {listing(idle, 3)} do nothing"
+            return
         biases = each_channel("input_bias", 3) + each_channel("output_bias", 3)
         for switch, names in {
             "csc_switch": MATRIX + biases,
@@ -126,10 +128,10 @@ def _fault(error: text_format.ParseError, code: list[str]) -> str:
     if hint := punctuation_hint(line):
         message = f"cannot read {line!r}{hint}"
     elif found := re.search(r'"(\w+)" has no field named "(.*)"', message):
-        known = _FIELDS if found[1] == "aipp_op" else ["aipp_op"]
+        known = FIELDS if found[1] == "aipp_op" else ["aipp_op"]
         message = str(unknown_name("field", found[2], known))
     elif found := re.search(r'Enum type "(\w+)" has no value named (.*)\.', message):
-        message = str(unknown_name(found[1], found[2], _FIELDS[found[1]]))
+        message = str(unknown_name(found[1], found[2], FIELDS[found[1]]))
     elif line:
         message = f"cannot read {line!r}: {message.rstrip('.')}"
     return f"line {number}: {message}"
@@ -137,13 +139,15 @@ def _fault(error: text_format.ParseError, code: list[str]) -> str:
 
 def _check_values(config: AippConfig) -> None:
     values = config.values
-    if values.get("aipp_mode") == "dynamic":
-        raise config.error("aipp_mode", "dynamic AIPP is not emulated: use aipp_mode: static")
+    if config.is_dynamic:
+        if values.get("max_src_image_size", 0) <= 0:
+            raise config.error("aipp_mode", "dynamic AIPP needs a max_src_image_size above 0")
+        return
     for name in ("aipp_mode", "input_format"):
         if name not in values:
             raise config.error(name, f"{name} is missing")
     for name, value in values.items():
-        if isinstance(span := _FIELDS[name], tuple) and not span[0] <= value <= span[1]:
+        if isinstance(span := FIELDS[name], tuple) and not span[0] <= value <= span[1]:
             raise config.error(name, f"{name} must be from {span[0]} to {span[1]}, not {value}")
         if name in _RESERVED and value:
             raise config.error(name, f"{name} is reserved, and ATC does not support it")

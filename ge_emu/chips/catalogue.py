@@ -90,6 +90,10 @@ class Chip:
     longest_filter: int = 255
     takes_ranges: bool = True
     widest_aipp_padding: int = 4096
+    is_board: bool = False  # the program runs beside the chip, in the same memory
+    has_hbm: bool = False
+    megabytes: int | None = None  # as npu-smi shows it, where that differs from `rates`
+    dvpp: Mapping[str, Any] = field(default_factory=dict)  # the fields of pyacl's Limits
 
     @classmethod
     def of(cls, name: str, family: str, rates: Rates | None) -> "Chip":
@@ -97,7 +101,9 @@ class Chip:
         own = [rule for rule in RULES if names.intersection(rule.chips)]
         traits: dict[str, Any] = {}
         for key, value in (entry for rule in own for entry in rule.sets.items()):
-            traits[key] = (*traits.get(key, ()), *value) if isinstance(value, list) else value
+            if isinstance(value, list):
+                value = (*traits.get(key, ()), *value)
+            traits[key] = traits.get(key, {}) | value if isinstance(value, dict) else value
         return cls(name, family, rates, own, **traits)
 
     @functools.cache  # noqa: B019
@@ -112,6 +118,10 @@ class Chip:
     @property
     def is_ideal(self) -> bool:
         return self.name == "ideal"
+
+    def runs_models_of(self, other: "Chip") -> bool:
+        """The runtime compares the instruction sets alone."""
+        return self.family == other.family
 
     @functools.cache  # noqa: B019 - a chip lives as long as the process
     def rules_on(self, subject: str, op_type: str = "") -> list[Rule]:

@@ -17,7 +17,7 @@ from ge_emu.graph.tensor import Unknown, holds
 STANDINGS = ("measured", "documented", "inferred")
 _SEVERITIES = {"block": ERROR, "depart": WARNING, "move": WARNING, "warn": WARNING, "note": INFO}
 _SUBJECTS = ("model", "input", "onnx", "typed", "sized-by-data", "placement", "kernel", "ge")
-_FILES = ("traits", "refusals", "departures", "kernels", "hazards")
+_FILES = ("traits", "refusals", "departures", "kernels", "hazards", "card")
 
 Facts = dict[str, Any]  # the names that a row's expressions can use
 

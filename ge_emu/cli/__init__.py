@@ -13,7 +13,20 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import protecting_inputs
 from ge_emu.base.interruption import ending_runs_on_ctrl_c
 from ge_emu.base.json_results import tool_version
-from ge_emu.cli import analyse, atc, bench, build, common, demo, export, fix, gate, ops, sdca
+from ge_emu.cli import (
+    analyse,
+    atc,
+    bench,
+    build,
+    common,
+    demo,
+    execute,
+    export,
+    fix,
+    gate,
+    ops,
+    sdca,
+)
 from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, say, tell
 from ge_emu.cli.streams import tolerant_stderr, tolerant_stdout
 
@@ -62,6 +75,7 @@ def _own_flags(
     pass
 
 
+app.command("exec", cls=common.Command, context_settings=execute.SETTINGS)(execute.execute)
 app.command(cls=bench.Command)(bench.bench)
 app.command(context_settings=atc.SETTINGS)(atc.atc)
 

@@ -15,7 +15,6 @@ from ge_emu.cli.common import say, tell
 
 _TRUTHS = dict.fromkeys(["1", "true", "t", "yes", "y"], True)
 _TRUTHS |= dict.fromkeys(["0", "false", "f", "no", "n"], False)
-HOST_TIMES = "host times of the emulator, which say nothing of a card's"
 
 
 class Command(common.Command):
@@ -96,12 +95,12 @@ def bench(
     ] = 0,
     profiler: Annotated[str, _switch("profiler", "Write the estimated op_summary.", "-pf")] = "0",
     debug: Annotated[str, _switch("debug", "Describe the inputs and outputs.")] = "0",
-    dump: Annotated[str, _switch("dump", "No effect.")] = "0",
+    dump: Annotated[str, _switch("dump", "Write every kernel's tensors.")] = "0",
     dump_npy: Annotated[str, _switch("dump_npy", "No effect.")] = "0",
-    aipp: Annotated[str | None, _flag("aipp_config", "Refused: it is for dynamic AIPP.")] = None,
+    aipp: Annotated[str | None, _flag("aipp_config", "The settings of dynamic AIPP.")] = None,
     all_summary: Annotated[str, _switch("display_all_summary", "No effect.", "-das")] = "0",
-    device: Annotated[str | None, _flag("device", "No effect.", "-d")] = None,
-    acl_json: Annotated[str | None, _flag("acl_json_path", "No effect.", "-acl")] = None,
+    device: Annotated[str | None, _flag("device", "Its number.", "-d")] = None,
+    acl_json: Annotated[str | None, _flag("acl_json_path", "Dumps and profiles.", "-acl")] = None,
     run_mode: Annotated[str | None, _flag("run_mode", "No effect.", "-rm")] = None,
     pipeline: Annotated[str | None, _flag("pipeline", "No effect.")] = None,
     threads: Annotated[str | None, _flag("threads", "No effect.")] = None,
@@ -111,14 +110,15 @@ def bench(
     npu: Annotated[str | None, _flag("npu_id", "No effect.")] = None,
 ) -> None:
     """Run a compiled model over files, as ais_bench does. Its times are this host's."""
+    from ge_emu.analysis.dumps.writing import DumpWriter
     from ge_emu.base.outputs import write_text
+    from ge_emu.compat.aclruntime.shapes import chosen_shapes
     from ge_emu.compat.ais_bench import InferSession, batches
+    from ge_emu.compat.ais_bench.infer.summary import HOST_TIMES, Summary
 
     idle = {
-        "dump": _truth(dump) or _truth(dump_npy),
+        "dump_npy": _truth(dump_npy),
         "display_all_summary": _truth(all_summary),
-        "device": device,
-        "acl_json_path": acl_json,
         "run_mode": run_mode,
         "pipeline": pipeline,
         "threads": threads,
@@ -128,15 +128,18 @@ def bench(
         "npu_id": npu,
     }
     for name in filter(idle.get, idle):
-        tell(f"note: --{name} has no effect here" + "; `compare` shows layers" * (name == "dump"))
-    if aipp:
-        raise GeError("dynamic AIPP is not emulated: compile with a static --insert_op_conf")
+        tell(f"note: --{name} has no effect here")
+    if not re.fullmatch(r"[0-9]{1,3}(,[0-9]{1,3})*", device or "0"):
+        raise GeError(f"--device takes numbers between commas, not {device!r}")
+    first_device, *more_devices = map(int, (device or "0").split(","))
+    if more_devices:
+        tell(f"note: only device {first_device} runs, since all give the same results")
     if outfmt.upper() not in ("BIN", "NPY", "TXT"):
         raise unknown_name("--outfmt", outfmt, ("BIN", "NPY", "TXT"))
     if filler not in ("zero", "random"):
         raise unknown_name("--pure_data_type", filler, ("zero", "random"))
-    if output is None and (dirname or _truth(profiler)):
-        raise GeError("--output_dirname and --profiler need --output")
+    if output is None and (dirname or _truth(profiler) or _truth(dump)):
+        raise GeError("--output_dirname, --profiler and --dump need --output")
     if reserved and not re.fullmatch(r"[0-9]{1,18}(,[0-9]{1,18})*", reserved):
         raise GeError(f"--outputSize takes numbers between commas, not {reserved!r}")
     choices = {"dymBatch": batch_gear, "dymHW": size_gear, "dymDims": dims_gear}
@@ -146,13 +149,18 @@ def bench(
     if len(chosen) + is_auto > 1 or (is_auto and not inputs) or (series and inputs):
         raise GeError("choose shapes in one way; the auto modes need --input, a series takes none")
 
-    session = InferSession(0, model, debug=_truth(debug), loop=loop)
+    session = InferSession(first_device, model, acl_json, _truth(debug), loop)
+    if aipp:
+        session.load_aipp_config_file(aipp, session.session.aipp_batch)
     compiled = session.model
     shapes = [compiled.largest_inputs if compiled.gears else compiled.inputs]
     if compiled.gears and not (chosen or is_auto):
         tell(f"note: no gear is chosen, so the largest runs, as on a card: {compiled.gear}")
     for flag, value in chosen:
-        shapes = batches.chosen_shapes(compiled, flag, value or "")
+        shapes = chosen_shapes(compiled, flag, value or "")
+        if aipp:
+            session.session.set_shapes(shapes[0])
+    shapes = [specs[: len(session.session.inputs)] for specs in shapes]
     if inputs:
         samples = batches.samples_of(inputs, shapes[0])
         work = (batches.own_shapes if is_auto else batches.in_batches)(samples, shapes[0])
@@ -169,14 +177,17 @@ def bench(
         is_own_folder = is_ours(summary_file.path, HOST_TIMES.encode())
     files: list[dict[str, list[str]]] = []
     seen: list[int] = []
+    dumps = DumpWriter(compiled)
     for batch in work:
         if not seen:
-            session.loop = 1
+            session.set_loop_count(1)
             for _ in range(warmup):
                 session.infer(batch.arrays, mode, sizes)
-            session.loop = loop
+            session.set_loop_count(loop)
             session.reset_summaryinfo()
         results = session.infer(batch.arrays, mode, sizes)
+        if folder and _truth(dump):
+            dumps.write(session.session.last_feeds, folder / f"dump/{len(seen)}", "all")
         seen.append(batchsize or next((len(x) for x in batch.arrays[:1] if x.ndim), 1))
         written = (
             batches.write_results(batch, results, folder, outfmt.lower(), axis, is_own_folder)
@@ -186,32 +197,16 @@ def bench(
         for given, own in zip(batch.samples or [()], written):
             files.append({"infiles": list(map(str, given)), "outfiles": list(map(str, own))})
 
-    times = _statistics(each_time := session.summary().exec_time_list)
-    throughput = 1000 * sum(seen) / len(seen) / times["mean"]
-    say(f"These are {HOST_TIMES}.")
-    say("NPU_compute_time (ms): " + ", ".join(f"{k} = {v:.6g}" for k, v in times.items()))
-    say(f"throughput 1000*batchsize.mean/NPU_compute_time.mean: {throughput:.6g}")
+    summary = Summary()
+    summary.npu_compute_time_list = session.summary().exec_time_list
+    summary.h2d_latency_list = summary.d2h_latency_list = [0.0] * len(seen)
+    summary.infodict["filesinfo"] = dict(enumerate(files))
+    say("\n".join(summary.lines(sum(seen) / len(seen))))
     if folder:
-        no_copies = _statistics([0.0] * len(seen))
-        summary = {"measured_on": HOST_TIMES, "NPU_compute_time": times, "throughput": throughput}
-        summary |= {
-            "H2D_latency": no_copies,
-            "D2H_latency": no_copies,
-            "npu_compute_time_list": each_time,
-        }
-        summary["filesinfo"] = dict(enumerate(files))
-        summary_file.write(json.dumps(summary, indent=4) + "\n")
+        summary_file.write(json.dumps(summary.infodict, indent=4) + "\n")
         if _truth(profiler):
-            last = {spec.name: x.shape for spec, x in zip(compiled.inputs, batch.arrays)}
+            last = {name: x.shape for name, x in session.session.last_feeds.items()}
             write_text(
                 folder / "profiler/op_summary_estimate.csv", compiled.for_shapes(last).op_summary()
             )
         say(f"Wrote {folder}")
-
-
-def _statistics(times: list[float]) -> dict[str, float]:
-    import numpy as np
-
-    median, high = np.percentile(times, [50, 99]).tolist()
-    spread = {"min": min(times), "max": max(times), "mean": sum(times) / len(times)}
-    return spread | {"median": median, "percentile(99%)": high, "count": len(times)}

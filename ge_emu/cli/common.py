@@ -149,7 +149,7 @@ def say_json(result: Any) -> None:
 
 def say_json_error(error: BaseException, words: Sequence[str]) -> None:
     """If the command was asked for JSON, and has printed none."""
-    if "--json" in words and words[:1] != ["atc"] and not _has_said_json:
+    if "--json" in words and words[:1] not in (["atc"], ["exec"]) and not _has_said_json:
         own = {name: getattr(error, name, None) for name in ("code", "node")}
         message = getattr(error, "format_message", error.__str__)() or "out of memory"
         with contextlib.suppress(OSError):

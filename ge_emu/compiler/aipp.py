@@ -4,18 +4,30 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.ascend_files.aipp_config import CROP, MATRIX, SIDES, SOURCE, AippConfig, each_channel
+from ge_emu.ascend_files.aipp_config import AippConfig
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import dims, graphs
 from ge_emu.graph.dtypes import CARRIED, is_among
 from ge_emu.graph.tensor import Tensor, dtype_of
-from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, NV12, UINT8
+from ge_emu.op_defs.aipp import (
+    BYTES_IN_A_ROW,
+    CROP,
+    MATRIX,
+    NV12,
+    SIDES,
+    SOURCE,
+    UINT8,
+    each_channel,
+)
+from ge_emu.op_defs.dynamic_aipp import PARAMETERS, parameter_bytes
 
 _FROM_YUV = [298, 516, 0, 298, -100, -208, 298, 0, 409]
 _TO_YUV = [66, 129, 25, -38, -74, 112, 112, -94, -18]
 _BIASES = [16, 128, 128]
+
+_Planned = tuple[str, list[ir.Value], dict[str, Any]]  # the op type, its inputs and attributes
 
 
 def related_input(config: AippConfig, graph: ir.Graph) -> ir.Value:
@@ -34,14 +46,43 @@ def related_input(config: AippConfig, graph: ir.Graph) -> ir.Value:
 
 def insert_aipp(config: AippConfig, graph: ir.Graph, chip: Chip, data_format: str) -> None:
     """The input becomes the uint8 image, under the same name."""
-    value, kind = related_input(config, graph), config.values["input_format"]
-    name, dtype = value.name, dtype_of(value)
+    value = related_input(config, graph)
+    name, dtype = value.name or "", dtype_of(value)
     if value.shape is None or len(value.shape) != 4 or not is_among(dtype, (*CARRIED, UINT8)):
         raise config.error("", f"input {name!r} is {dtype} {value.shape}, which is no image")
     batch, *rest = Tensor(value).shape
     channels, *plane = rest if data_format == "NCHW" else [rest[-1], *rest[:-1]]
     if not dims.is_static(channels):
         raise config.error("", f"fix the channels of {name!r} with input_shape")
+    make = _dynamic if config.is_dynamic else _static
+    op_type, (image, *added), attrs = make(config, name, [batch, channels, *plane], chip)
+    if any(given.name == PARAMETERS for given in graph.inputs):
+        for parameters in added:
+            parameters.name = f"{PARAMETERS}_{name}_huawei_aipp"
+    writer = Writer(graph, f"{name}_aipp", [f"{name}_aipp"], before=next(iter(graph), None))
+    try:
+        result = writer.add(op_type, image, *added, dtype=dtype, data_format=data_format, **attrs)
+    except GeError as error:
+        raise config.error("input_format", error.reason) from None
+    result.source.metadata_props[graphs.SOURCE_TENSOR] = result.source.name or ""
+    value.replace_all_uses_with(result.source, replace_graph_outputs=True)
+    graph.inputs[:] = [*(image if given is value else given for given in graph.inputs), *added]
+
+
+def _dynamic(config: AippConfig, name: str, sizes: list[Any], chip: Chip) -> _Planned:
+    if not dims.is_static(*sizes):
+        raise config.error(
+            "aipp_mode", f"dynamic AIPP is emulated only where {name!r} has a fixed shape or gears"
+        )
+    inputs = [
+        ir.val(name, ir.DataType.UINT8, [1, config.values["max_src_image_size"]]),
+        ir.val(PARAMETERS, ir.DataType.UINT8, [parameter_bytes(sizes[0])]),
+    ]
+    return "DynamicAipp", inputs, {"sizes": sizes, "widest_padding": chip.widest_aipp_padding}
+
+
+def _static(config: AippConfig, name: str, shape: list[Any], chip: Chip) -> _Planned:
+    (batch, channels, *plane), kind = shape, config.values["input_format"]
     (height, width), crop, padding = _geometry(config, plane, chip)
     rows = height * 3 // 2 if kind == NV12 else height
     if kind == NV12 and dims.conflict([height % 2, width % 2], [0, 0]):
@@ -60,18 +101,8 @@ def insert_aipp(config: AippConfig, graph: ir.Graph, chip: Chip, data_format: st
         **{key: config.values.get(key) for key in ("rbuv_swap_switch", "ax_swap_switch")},
         "padding_value": config.values.get("padding_value"),
         "input_format": kind,
-        "data_format": data_format,
     }
-    writer = Writer(graph, f"{name}_aipp", [f"{name}_aipp"], before=next(iter(graph), None))
-    try:
-        result = writer.add(
-            "Aipp", image, dtype=dtype, channels=channels, crop=crop, padding=padding, **attrs
-        )
-    except GeError as error:
-        raise config.error("input_format", error.reason) from None
-    result.source.metadata_props[graphs.SOURCE_TENSOR] = result.source.name or ""
-    value.replace_all_uses_with(result.source, replace_graph_outputs=True)
-    graph.inputs[:] = [image if given is value else given for given in graph.inputs]
+    return "Aipp", [image], attrs | {"channels": channels, "crop": crop, "padding": padding}
 
 
 def _geometry(config: AippConfig, plane: list[Any], chip: Chip) -> tuple[list[Any], Any, Any]:

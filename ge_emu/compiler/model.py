@@ -34,6 +34,12 @@ from ge_emu.passes.kernels.grouping import kernels_of
 FORMS = ("ge", "executable", "portable")
 
 
+def aipp_of(value: ir.Value) -> ir.Node | None:
+    """The node that takes this input as a picture."""
+    readers = (node for node, port in value.uses() if port == 0)
+    return next((node for node in readers if graphs.is_ge(node, "Aipp", "DynamicAipp")), None)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """An input or output of a model. A size that is not fixed is its name, or None."""
@@ -51,8 +57,7 @@ class TensorSpec:
         if len(shapes) == len(values) and len(set(map(len, shapes))) == 1:
             axes = ({d if isinstance(d, int) else d.value for d in axis} for axis in zip(*shapes))
             sizes = tuple(axis.pop() if len(axis) == 1 else None for axis in axes)
-        is_image = any(graphs.is_ge(reader, "Aipp") for reader in values[0].consumers())
-        layout = "NHWC" if is_image else plain_format(len(sizes or ()))
+        layout = "NHWC" if aipp_of(values[0]) else plain_format(len(sizes or ()))
         return cls(values[0].name or "", dtype_of(values[0]), sizes, layout)
 
     @property

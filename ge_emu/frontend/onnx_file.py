@@ -34,17 +34,21 @@ Source = PathLike | onnx.ModelProto | InMemory
 MAX_INLINE_BYTES = 2**31 - 2**26
 
 
+def refuse_huawei_model(name: str, data: bytes) -> None:
+    if data.startswith(b"IMOD"):
+        raise GeError(
+            f"{name} is a Huawei .om file, which only an Ascend card can run: "
+            "compile its ONNX source with ge-emu"
+        )
+
+
 def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         proto, name = source, "the model"
     elif isinstance(source, str) or hasattr(source, "__fspath__"):
         with reading(source) as path:
             data, name = path.read_bytes(), str(source)
-        if data.startswith(b"IMOD"):
-            raise GeError(
-                f"{name} is a Huawei .om file, which only an Ascend card can run: "
-                "compile its ONNX source with ge-emu"
-            )
+        refuse_huawei_model(name, data)
         try:
             proto = onnx.ModelProto.FromString(data)
         except DecodeError as error:

@@ -19,6 +19,7 @@ from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.compiler.shapes import check_ranges
 from ge_emu.graph.dtypes import ALL_TYPES, BFLOAT16, BOOL, FLOATS, converted, is_among
 from ge_emu.graph.graphs import unknown_input
+from ge_emu.op_defs.dynamic_aipp import PARAMETERS
 from ge_emu.runtime import pairing
 from ge_emu.runtime.pictures import SUFFIXES as PICTURE_SUFFIXES
 from ge_emu.runtime.pictures import Pictures
@@ -95,6 +96,7 @@ class InputChecker:
     def __init__(self, model: CompiledModel) -> None:
         self._ranges, self._graph = model.ranges, model.graph
         self._gears = {gear.gear: gear.inputs for gear in model.gears or [model]}
+        self._largest = list(self._gears).index(model.gear)
         # With gears, a wrong size gets their list for an answer.
         self._specs = [replace(spec, shape=None) if model.gears else spec for spec in model.inputs]
 
@@ -106,7 +108,9 @@ class InputChecker:
 
     def gear_of(self, shapes: Mapping[str, Any]) -> int:
         check_ranges(self._ranges, shapes)
-        for index, specs in enumerate(self._gears.values()):
+        gears = list(enumerate(self._gears.values()))
+        # Behind dynamic AIPP, size gears have the same inputs, and a card runs only the largest.
+        for index, specs in (gears[self._largest], *gears):
             if all(spec.dtype is None or spec.admits(shapes[spec.name]) for spec in specs):
                 return index
 
@@ -127,6 +131,11 @@ def random_feeds(specs: Sequence[TensorSpec], seed: int) -> Sample:
     rng, feeds = np.random.default_rng(seed), Sample()
     feeds.name, feeds.is_made_up = "random", True
     for spec in specs:
+        if spec.name == PARAMETERS:
+            raise GeError(
+                f"dynamic AIPP needs its settings: give {PARAMETERS} from ge_emu.AippParameters, "
+                "or judge the model with a static configuration"
+            )
         # Only the batch has a size that is safe to guess.
         if (
             spec.dtype is None

@@ -55,8 +55,8 @@ def _by_empty_words(data: bytes, dtype: DType) -> object:
     return None
 
 
-def check_raw(path: Path, data: bytes, dtype: DType, is_open: bool = False) -> None:
-    """If the shape `is_open`, the file's length proves nothing, so a mere suspicion is enough."""
+def other_dtype(data: bytes, dtype: DType, is_open: bool = False) -> object:
+    """What it looks like, or None. If it `is_open`, a mere suspicion is enough."""
     found = None
     with np.errstate(all="ignore"):
         if dtype in (FLOAT16, FLOAT32, FLOAT64):
@@ -65,7 +65,11 @@ def check_raw(path: Path, data: bytes, dtype: DType, is_open: bool = False) -> N
             found = _by_absurd_numbers(data, dtype, 0.4)
         if is_open and found is None:
             found = _by_empty_words(data, dtype)
-    if found is not None:
+    return found
+
+
+def check_raw(path: Path, data: bytes, dtype: DType, is_open: bool = False) -> None:
+    if (found := other_dtype(data, dtype, is_open)) is not None:
         raise GeError(
             f"{path} must hold {dtype}, but its bytes look like {found}. If it is right as it is, "
             + "fix the input's sizes with --input-shape, or " * is_open

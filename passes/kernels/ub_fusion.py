@@ -78,7 +78,7 @@ class TbeConvFixPipeFusionPass(ConvFusion):
 class TbeAippConvReluMaxpoolingFusion(KernelFusion):
     """The one case in which a chip fuses a pool: ResNet's stem, with AIPP and small channels."""
 
-    heads = ("Aipp",)
+    heads = ("Aipp", "DynamicAipp")
 
     def is_head(self, node: OpNode) -> bool:
         is_on = self.context.options["enable_small_channel"]

@@ -2,20 +2,18 @@
 
 import itertools
 import math
-import re
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ge_emu.base.array_files import read_arrays
-from ge_emu.base.errors import GeError, GeWarning, counted, listing, unknown_name
+from ge_emu.base.errors import GeError, GeWarning, counted, listing
 from ge_emu.base.files import reading, refuse_input
 from ge_emu.base.outputs import is_ours, writing
-from ge_emu.compiler.model import CompiledModel, TensorSpec
-from ge_emu.compiler.shapes import parse_input_shape
+from ge_emu.compiler.model import TensorSpec
 from ge_emu.graph.dims import ceil_div
 from ge_emu.runtime import pairing
 from ge_emu.runtime.feeds import files_in, shape_text
@@ -29,44 +27,6 @@ class Batch:
     arrays: list[np.ndarray]
     samples: list[tuple[Path, ...]]  # a file for each input; none if the data is made up
     slots: int = 1  # more than there are samples if the batch was filled up
-
-
-def chosen_shapes(model: CompiledModel, flag: str, value: str) -> list[Specs]:
-    """The inputs' shapes under a flag such as --dymBatch. Only --dymShape_range gives several."""
-    if flag in ("dymBatch", "dymHW"):
-        gears = {gear.gear: gear.inputs for gear in model.gears}
-        if (name := value.replace(" ", "")) not in gears:
-            choices = "; ".join(gears) or "none, since the model has fixed shapes"
-            raise GeError(f"--{flag}: no gear {value} was compiled; the gears are: {choices}")
-        return [gears[name]]
-    specs = {spec.name: spec for spec in model.inputs}
-    series = []
-    for text in _series(value) if flag == "dymShape_range" else [value]:
-        shapes = parse_input_shape(text, f"--{flag}")
-        for name, shape in shapes.items():
-            if name not in specs:
-                raise unknown_name(f"input in --{flag}:", name, specs)
-            if not all(isinstance(size, int) and size > 0 for size in shape):
-                raise GeError(f"--{flag}: the sizes of {name!r} must be positive numbers")
-        series.append(
-            [replace(s, shape=tuple(shapes[n])) if n in shapes else s for n, s in specs.items()]
-        )
-    return series
-
-
-def _series(text: str) -> Iterator[str]:
-    """`200~203` is each size from the one to the other, and `200-300` is those two."""
-    parts = re.split(r"(?<=[:,])([0-9]{1,9}(?:~[0-9]{1,9}|(?:-[0-9]{1,9})+))(?=[,;]|$)", text)
-    choices: list[Sequence[object]] = []
-    for index, part in enumerate(parts):
-        if index % 2 and "~" in part:
-            low, high = map(int, part.split("~"))
-            choices.append(range(low, high + 1))
-        else:
-            choices.append(part.split("-") if index % 2 else [part])
-    if not 0 < math.prod(map(len, choices)) <= 10_000:
-        raise GeError("--dymShape_range must give from 1 to 10000 shapes")
-    return ("".join(map(str, chosen)) for chosen in itertools.product(*choices))
 
 
 def _size(spec: TensorSpec) -> int:

@@ -28,7 +28,8 @@ _INSTRUCTIONS = {
     **dict.fromkeys(["HardSigmoid", "HardSwish", "Sigmoid", "Elu", "Softplus", "Resize"], 5),
     **dict.fromkeys(["Tanh", "Erf", "Gelu", "Mish", "Pow", "Sin", "Cos"], 10),
     **dict.fromkeys(_WIDE_INSIDE, 16),
-    "Aipp": 0,  # it is done on the way in, by the unit that moves data
+    # Done on the way in, by the unit that moves data.
+    **dict.fromkeys(["Aipp", "DynamicAipp"], 0),
 }
 # They read about as much as they write, however large their first input is.
 _SELECTING = ("GatherV2", "GatherNd", "GatherElements", "StridedSliceV2")

@@ -1,0 +1,1 @@
+"""The tensors of every kernel, in the files that a card writes."""

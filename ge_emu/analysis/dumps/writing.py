@@ -1,0 +1,74 @@
+"""Writing a run's tensors as a card would dump them."""
+
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer
+from ge_emu.ascend_files.dump_file import LONGEST_NAME, MAPPING, DumpedTensor, spelt, write_dump
+from ge_emu.base.errors import GeError, listing
+from ge_emu.base.files import csv_text
+from ge_emu.base.outputs import write_text
+from ge_emu.compiler.chip_view.kernels import Group
+from ge_emu.compiler.model import CompiledModel
+from ge_emu.graph import graphs
+
+MODES = ("output", "input", "all")
+
+
+class DumpWriter:
+    def __init__(self, model: CompiledModel, threads: int | None = None) -> None:
+        self._model, self._threads = model, threads
+        self._last: tuple[object, KernelTracer] | None = None
+
+    def _tracer(self, feeds: Mapping[str, Any]) -> KernelTracer:
+        shapes = {name: np.shape(array) for name, array in feeds.items()}
+        if self._last is None or self._last[0] != shapes:
+            self._last = shapes, KernelTracer(self._model, feeds, self._threads)
+        return self._last[1]
+
+    def write(
+        self,
+        feeds: Mapping[str, Any],
+        folder: Path,
+        mode: str = "output",
+        layers: Collection[str] = (),
+    ) -> None:
+        """A layer is the name of a kernel, or of a source node in it. None means all."""
+        tracer, chosen, unknown = self._tracer(feeds), [], set(layers)
+        for task, step in enumerate(tracer.steps):
+            group = Group.of(step.members)
+            if not layers or {group.name, *group.origin} & {*layers}:
+                unknown -= {group.name, *group.origin}
+                sides = step.reads * (mode != "output"), step.writes * (mode != "input")
+                chosen.append((task, group, sides))
+        if unknown and not chosen:
+            raise GeError(f"the model has no layer {listing(sorted(map(repr, unknown)))} to dump")
+        trace = tracer.start(feeds, (v for *_, sides in chosen for side in sides for v in side))
+        long_names = []
+        for task, group, sides in chosen:
+            now = time.time_ns() // 1000
+            name = f"{spelt(group.op_type)}.{spelt(group.name)}.{task}.0.{now}"
+            if len(name.encode()) > LONGEST_NAME:
+                long_names.append((f"{now}{task}", name))
+                name = long_names[-1][0]
+            inputs, outputs = ([_dumped(tracer, trace, v) for v in side] for side in sides)
+            write_dump(folder / name, group.name, now, inputs, outputs)
+        if long_names:
+            write_text(folder / MAPPING, csv_text(long_names, text_columns=[1]))
+
+
+def _dumped(tracer: KernelTracer, trace: KernelTrace, value: ir.Value) -> DumpedTensor:
+    array, layout, maker = trace.take(value), tracer.schedule.layout(value), value.producer()
+    if layout and value.const_value is None:
+        array = layout.pack(array)
+    shape = tuple(map(int, layout.origin_shape(array.shape) if layout else array.shape))
+    groups = getattr(layout, "groups", 1)
+    source = (
+        (graphs.source_name(maker), value.index() or 0) if maker and graphs.origin(maker) else None
+    )
+    return DumpedTensor(array, tracer.schedule.format(value), shape, groups * (groups > 1), source)

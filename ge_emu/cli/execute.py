@@ -1,0 +1,50 @@
+"""The command `exec`."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import ge_emu
+from ge_emu.base.errors import counted
+from ge_emu.cli.common import FAILED, tell
+
+SETTINGS = {"allow_interspersed_args": False}
+_CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
+
+
+def execute(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    soc: Annotated[
+        str | None, Option(metavar="CHIP", help="The card's chip.  [default: Ascend310P3]")
+    ] = None,
+    run_mode: Annotated[
+        str | None,
+        Option(metavar="host|device", help="A card or a board.  [default: device for a 310B]"),
+    ] = None,
+    devices: Annotated[int, Option(help="How many devices there are.")] = 1,
+    memory: Annotated[
+        int | None, Option(metavar="MB", help="Of each device.  [default: the chip's]")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit with 1 if a mistake was reported.")
+    ] = False,
+) -> None:
+    """Run a program on a virtual card, with acl, aclruntime, ais_bench, atc and npu-smi."""
+    from ge_emu.compat.card.supervision import die_of, supervise
+
+    with ge_emu.VirtualCard(soc, run_mode=run_mode, devices=devices, memory=memory) as card:
+        tell(f"ge-emu: this {card.settings.soc} is an emulator, which is not Huawei's product")
+        try:
+            code = supervise(command)
+        except OSError as error:
+            tell(f"error: cannot run {command[0]}: {error.strerror}")
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+    if code < 0:
+        sys.stderr.flush()
+        die_of(-code)
+    if strict and card.reports and not code:
+        tell(f"error: --strict, and the card made {counted(len(card.reports), 'report')}")
+        code = FAILED
+    raise typer.Exit(code)

@@ -1,0 +1,1 @@
+"""The virtual card: its devices, memory and streams, and how a program gets one."""

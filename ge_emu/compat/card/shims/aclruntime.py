@@ -1,0 +1,3 @@
+import ge_emu_shim
+
+ge_emu_shim.stand_in(__name__, "ge_emu.compat.aclruntime")

@@ -1,0 +1,1 @@
+"""ais_bench, as ge-emu stands in for it."""

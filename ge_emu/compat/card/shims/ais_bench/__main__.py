@@ -1,0 +1,5 @@
+import sys
+
+import ge_emu_shim
+
+ge_emu_shim.load("ge_emu.cli").main(["bench", *sys.argv[1:]])

@@ -1,0 +1,172 @@
+"""Whole programs, in processes of their own."""
+
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from applications import jpeg_of
+from helpers import parse
+
+import ge_emu
+
+EXAMPLE = Path(__file__).parents[1] / "examples/classify/run.sh"
+EXEC = [sys.executable, "-m", "ge_emu", "exec"]
+NOTICE = "is an emulator, which is not Huawei's product"
+START = "import acl; acl.init(); acl.rt.set_device(0)\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+
+@pytest.fixture
+def execute(capfd):
+    """The command runs in this process, and the program in another."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            ge_emu.cli.main(["exec", *map(str, words)])
+        out, err = capfd.readouterr()
+        notice, *rest = err.splitlines()
+        assert NOTICE in notice or stop.value.code == 2
+        return stop.value.code, out, rest
+
+    return run
+
+
+def test_the_example(execute):
+    """Each class is one colour."""
+    colours = np.float32(
+        [[1, -1, -1], [-1, 1, -1], [-1, -1, 1], [1, 1, 1], [0, 0, 0], [-1, -1, -1]]
+    )
+    text = "(float[N,3,224,224] image) => (float[N,6] y) { m = ReduceMean<axes=[2,3], keepdims=0>(image) y = MatMul(m, w) }"
+    onnx.save(parse(text, 17, w=colours.T.copy()), "net.onnx")
+    Path("onnx").mkdir(), Path("onnx/__init__.py").write_text("1 / 0")
+    for name, colour in {"green": (20, 230, 20), "blue": (20, 20, 230)}.items():
+        jpeg_of(np.full((75, 131, 3), colour, np.uint8)).tofile(f"{name}.jpg")
+    code, out, err = execute(
+        "--soc", "310B4", "--strict", "--", "bash", EXAMPLE, "net.onnx", "green.jpg", "blue.jpg"
+    )
+    assert (code, [line for line in err if not line.startswith("note")]) == (0, [])
+    (_, green, score, *rest), blue = (line.split() for line in out.splitlines()[-2:])
+    assert (green, blue[1], len(rest)) == ("1:", "2:", 8)
+    assert float(score) == pytest.approx(
+        (230 - 116.28) / 57.12 + (123.675 - 20) / 58.395 + (103.53 - 20) / 57.375, abs=0.1
+    )
+
+
+def test_exit_codes_and_nothing_is_left(execute):
+    before = dict(os.environ)
+    code, out, _ = execute(
+        "--devices", 2, "sh", "-c", 'command -v atc; echo "$@"; exit 7', "sh", "--json", "-h"
+    )
+    atc, words = out.splitlines()
+    assert (code, words, Path(atc).exists(), dict(os.environ)) == (7, "--json -h", False, before)
+    assert execute("--", "no-such-program")[::2] == (
+        127,
+        ["error: cannot run no-such-program: No such file or directory"],
+    )
+    assert execute("--soc", "ideal", "true")[0] == execute("--run-mode", "pcie", "true")[0] == 2
+    with pytest.raises(ImportError):
+        import acl  # noqa: F401
+
+
+def test_signals_go_both_ways():
+    script = "trap 'trap - TERM; kill -TERM $$' USR1; echo ready; while :; do sleep 0.02; done"
+    with subprocess.Popen([*EXEC, "sh", "-c", script], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait(30) == -signal.SIGTERM
+
+
+def test_a_childs_reports_and_leaks_but_not_what_is_freed_at_shutdown(execute):
+    Path("app.py").write_text(
+        START
+        + """class Holder:
+    def __del__(self):
+        print(acl.rt.free(self.block), acl.finalize(), acl.rt.reset_device(0))
+holder = Holder()
+holder.block, _ = acl.rt.malloc(8, 0)
+lost, _ = acl.rt.malloc(24, 0)
+acl.rt.free_host(lost)
+"""
+    )
+    code, out, err = execute("--strict", "sh", "-c", "python3 app.py; true")
+    assert (code, out) == (1, "0 0 0\n")
+    assert [line.partition("app.py:")[2][:28] for line in err] == [
+        "8: acl.rt.free_host: the 24-",
+        "7: acl.rt.malloc: 1 block, 2",
+        "",
+    ]
+
+
+def test_a_python_that_does_not_have_ge_emu(execute):
+    venv.create("other")
+    program = "import acl.rt, aclruntime; from ais_bench.infer.interface import InferSession; print(acl.rt.get_run_mode(), acl.rt.get_device_count(), aclruntime.int32 == 3)"
+    assert execute("--run-mode", "device", "--devices", 3, "other/bin/python", "-c", program) == (
+        0,
+        "(0, 0) (3, 0) True\n",
+        [],
+    )
+
+
+def test_ais_bench_as_a_module(execute):
+    ge_emu.compile(parse("(float[2] x) => (float[2] y) { y = Neg(x) }")).save("m.om")
+    np.save("in.npy", np.float32([1, 2]))
+    line = "python3 -m ais_bench --model m.om --input in.npy --output o --output_dirname r --outfmt NPY"
+    code, out, err = execute("--strict", *line.split())
+    assert (code, err, np.load("o/r/in_0.npy").tolist()) == (0, [], [-1, -2])
+    assert "\nNPU_compute_time (ms): min = " in out and "\nthroughput" in out
+
+
+@pytest.mark.parametrize(("soc", "total"), [("Ascend310P3", 21525), ("Ascend910B3", 65536)])
+def test_npu_smi_sees_other_processes_memory(soc, total):
+    from ge_emu.compat.card import npu_smi
+
+    with ge_emu.VirtualCard(soc, devices=2):
+        import acl
+
+        acl.rt.set_device(1)
+        block, _ = acl.rt.malloc(3 * 2**30 - 32, 0)
+        table = subprocess.check_output(["npu-smi", "info"], text=True).splitlines()
+        acl.rt.free(block)
+        assert f"1 0 1 Ascend {soc[6:]}" in " ".join(npu_smi.lines(["info", "-m"])[-1].split())
+        with pytest.raises(ge_emu.GeError, match="set -t` is not emulated"):
+            npu_smi.lines(["set", "-t"])
+    rows = [[cell.split() for cell in line.split("|")[1:-1]] for line in table if line[0] == "|"]
+    assert "not Huawei's product" in table[1] and len(set(map(len, table))) == 1
+    assert [row[0] for row in rows if row[1:2] == [["OK"]]] == [["0", soc[6:]], ["1", soc[6:]]]
+    assert [rows[n][2][-3:] for n in (4, 6)] == [["0", "/", str(total)], ["3072", "/", str(total)]]
+    assert (rows[-1][1], rows[-1][3]) == ([str(os.getpid())], ["3072"])
+
+
+def test_pytests_fixture_and_the_call_in_conftest():
+    Path("conftest.py").write_text(
+        "import ge_emu\nge_emu.VirtualCard('Ascend310', strict=True).install()"
+    )
+    Path("test_app.py").write_text(
+        """import acl, pytest
+def test_right(virtual_card):
+    assert acl.get_soc_name() == "Ascend310"
+@pytest.mark.virtual_card("Ascend910B3", devices=8)
+def test_marked(virtual_card):
+    assert (acl.rt.get_device_count(), acl.rt.set_device(8)) == ((8, 0), 107001)
+    assert len(virtual_card.reports) == 1
+def test_wrong():
+    acl.rt.malloc(8, 0)
+"""
+    )
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    line = [sys.executable, "-m", "pytest", "-p", "ge_emu", "-q"]
+    out = subprocess.run(line, capture_output=True, text=True, env=environment).stdout
+    assert (
+        "1 failed, 2 passed" in out and "test_app.py:9: acl.rt.malloc: there is no context" in out
+    )
