@@ -113,7 +113,7 @@ def test_dynamic_aipp_in_bench_and_in_a_session(cli):
     assert "--aipp_config" in cli(*line)[2]
     assert cli(*line, "--aipp_config", "aipp.config", "--dump", 1)[0] == 0
     assert bits([np.load("o/r/in_0.npy")]) == bits([want])
-    assert len(list(Path("o/r/dump/0").iterdir())) == len(dynamic.kernels)
+    assert len(list(Path("o/r/dump").glob("*/0/m/1/0/*"))) == len(dynamic.kernels)
     Path("aipp.config").write_text(BENCH_AIPP.replace("mean_chn_1", "mean_chn1"))
     assert "did you mean 'mean_chn_1'" in cli(*line, "--aipp_config", "aipp.config")[2]
 

@@ -110,7 +110,7 @@ def bench(
     npu: Annotated[str | None, _flag("npu_id", "No effect.")] = None,
 ) -> None:
     """Run a compiled model over files, as ais_bench does. Its times are this host's."""
-    from ge_emu.analysis.dumps.writing import DumpWriter
+    from ge_emu.analysis.dumps.writing import DumpWriter, model_folder, new_run
     from ge_emu.base.outputs import write_text
     from ge_emu.compat.aclruntime.shapes import chosen_shapes
     from ge_emu.compat.ais_bench import InferSession, batches
@@ -177,7 +177,10 @@ def bench(
         is_own_folder = is_ours(summary_file.path, HOST_TIMES.encode())
     files: list[dict[str, list[str]]] = []
     seen: list[int] = []
-    dumps = DumpWriter(compiled)
+    dumps, dump_run = (
+        DumpWriter(compiled),
+        new_run(folder / "dump") if folder and _truth(dump) else None,
+    )
     for batch in work:
         if not seen:
             session.set_loop_count(1)
@@ -186,8 +189,12 @@ def bench(
             session.set_loop_count(loop)
             session.reset_summaryinfo()
         results = session.infer(batch.arrays, mode, sizes)
-        if folder and _truth(dump):
-            dumps.write(session.session.last_feeds, folder / f"dump/{len(seen)}", "all")
+        if dump_run:
+            dumps.write(
+                session.session.last_feeds,
+                model_folder(dump_run, first_device, model.stem, 1, len(seen)),
+                "all",
+            )
         seen.append(batchsize or next((len(x) for x in batch.arrays[:1] if x.ndim), 1))
         written = (
             batches.write_results(batch, results, folder, outfmt.lower(), axis, is_own_folder)

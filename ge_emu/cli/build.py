@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import ge_emu
-from ge_emu.base.errors import GeError, counted
+from ge_emu.base.errors import GeError, counted, unknown_name
 from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import (
     Destination,
@@ -184,13 +184,26 @@ def run(
             help="A .npz, .npy or .bin file; or a folder, for one .npz for each sample.",
         ),
     ] = None,
+    dump: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Write each kernel's tensors there, as a card dumps them."),
+    ] = None,
+    dump_mode: Annotated[str, Option(help="output, input or all.")] = "output",
     backend: Annotated[
         str, Option(help="onnxruntime, or reference for numpy alone.")
     ] = "onnxruntime",
     as_json: common.Json = False,
 ) -> None:
     """Run a compiled model, or compile a source model and run it."""
+    from ge_emu.analysis.dumps.writing import MODES, DumpWriter, model_folder, new_run
+
+    if dump_mode not in MODES:
+        raise unknown_name("--dump-mode", dump_mode, MODES)
+    if dump and backend != "onnxruntime":
+        raise GeError("--dump comes from the native kernels, so it takes no other --backend")
+    dump_run = dump and new_run(dump)
     compiled = compiled_model(model, options)
+    writer = DumpWriter(compiled, data.threads)
     samples = data.samples(compiled)
     names = getattr(samples, "names", ["random"])
     files = [] if output is None else _result_files(output, compiled, names)
@@ -199,6 +212,8 @@ def run(
         results = session.run(feeds)
         if files:
             _save(files[index], results)
+        if dump_run:
+            writer.write(feeds, model_folder(dump_run, 0, model.stem, 1, index), dump_mode)
         summaries[name] = {key: _summary(result) for key, result in results.items()}
     if as_json:
         say_json(summaries)

@@ -1,5 +1,6 @@
 """Writing a run's tensors as a card would dump them."""
 
+import itertools
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,13 +12,25 @@ import onnx_ir as ir
 from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer
 from ge_emu.ascend_files.dump_file import LONGEST_NAME, MAPPING, DumpedTensor, spelt, write_dump
 from ge_emu.base.errors import GeError, listing
-from ge_emu.base.files import csv_text
-from ge_emu.base.outputs import write_text
+from ge_emu.base.files import PathLike, csv_text
+from ge_emu.base.outputs import check_folder, write_text
 from ge_emu.compiler.chip_view.kernels import Group
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.graph import graphs
 
 MODES = ("output", "input", "all")
+
+
+def new_run(root: PathLike) -> Path:
+    """A folder that is named by the time, and that no earlier run has."""
+    check_folder(root)
+    stamps = (time.localtime(time.time() + seconds) for seconds in itertools.count())
+    folders = (Path(root, time.strftime("%Y%m%d%H%M%S", stamp)).absolute() for stamp in stamps)
+    return next(folder for folder in folders if not folder.exists())
+
+
+def model_folder(run: Path, device: int, name: str, model_id: int, index: int) -> Path:
+    return run / f"{device}/{spelt(name) or 'model'}/{model_id}/{index}"
 
 
 class DumpWriter:

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ge_emu.analysis.dumps.writing import MODES, DumpWriter
+from ge_emu.analysis.dumps.writing import MODES, DumpWriter, model_folder, new_run
+from ge_emu.ascend_files.dump_file import spelt
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.files import parse_json, read_text
 from ge_emu.base.outputs import check_folder, write_text
@@ -70,8 +71,7 @@ class AclJson:
         if self.layers:
             if not (folder := _field(dump, "dump_path", "")):
                 raise GeError("dump_path is missing")
-            check_folder(folder)
-            self.dump_folder = Path(folder, self._stamp).absolute()
+            self.dump_folder = new_run(folder)
 
     def _read_profiler(self, profiler: dict[str, Any]) -> None:
         if _field(profiler, "switch", "off") == "on":
@@ -87,7 +87,7 @@ class Recorder:
         self, config: AclJson, model: CompiledModel, name: str, device: int, model_id: int
     ) -> None:
         self._config, self._model, self._runs = config, model, 0
-        self._name = re.sub(r"[ ./\\]", "_", name) or "model"
+        self._name = spelt(name)
         self._id, self._device = model_id, device
         self._layers = config.layers.get(name, config.layers.get(""))
         self._writer = DumpWriter(model)
@@ -98,7 +98,7 @@ class Recorder:
         self._runs += 1
         is_chosen = not config.steps or any(index in steps for steps in config.steps)
         if config.dump_folder and self._layers is not None and is_chosen:
-            folder = config.dump_folder / f"{self._device}/{self._name}/{self._id}/{index}"
+            folder = model_folder(config.dump_folder, self._device, self._name, self._id, index)
             self._writer.write(feeds, folder, config.mode, self._layers)
         shapes = {name: array.shape for name, array in feeds.items()}
         if config.profile_folder and str(shapes) not in self._profiled:
