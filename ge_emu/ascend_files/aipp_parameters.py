@@ -60,7 +60,7 @@ def read_bench_parameters(path: PathLike, batch: int) -> AippParameters:
         parser.read_string(text, str(path))
         stated = dict(parser.items("aipp_op"))
     except configparser.Error as error:
-        raise GeError(f"{path}: {' '.join(str(error).split())}{punctuation_hint(text)}") from None
+        raise GeError(f"{path}: {error.message}{punctuation_hint(text)}") from None
     try:
         for name in ("input_format", "src_image_size_w", "src_image_size_h"):
             if name not in stated:
