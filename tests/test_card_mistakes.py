@@ -316,7 +316,7 @@ def a_result_in_the_largest_shape(wrong):
     net.close()
 
 
-@mistake("size 0, which is what a model gives", 100000)
+@mistake("size 0, which is also what a model gives", 100000)
 def a_block_for_an_open_shape(wrong):
     net = loaded(input_shape=f"x:{'-1' if wrong else '1~4'},3,8,10")
     return acl.rt.malloc(acl.mdl.get_output_size_by_index(net.desc, 0), 0)[1]
@@ -347,9 +347,28 @@ def no_room_for_an_open_output(wrong):
 # ---- 8. DVPP
 
 
-@mistake("an Ascend310 decodes this JPEG to .* strides of 128 x 48", 507018, "Ascend310")
+@mistake("an Ascend310 decodes this JPEG to .* strides of 128 x 48", soc="Ascend310")
 def another_chips_strides(wrong):
-    return Dvpp().decode(jpeg_of(photo(40, 50)), Pic(50, 40, (64 if wrong else 128, 48)))
+    ok(Dvpp().decode(jpeg_of(photo(40, 50)), picture := Pic(50, 40, (256, 48))))
+    assert wrong or acl.media.dvpp_get_pic_desc_width_stride(picture.desc) == 128
+    get(picture.address, picture.size)
+
+
+@mistake("as if there were no padding")
+def a_padded_picture_is_read_as_dense_on_the_host(wrong):
+    ok(Dvpp().resize(Pic(32, 32, data=9), picture := Pic(100, 100, (112, 100))))
+    host = ok(acl.rt.malloc_host(picture.size))
+    ok(acl.rt.memcpy(host, picture.size, picture.address, picture.size, 2))
+    acl.util.ptr_to_bytes(host, 15000 if wrong else picture.size)
+
+
+@mistake("fill it before a paste")
+def the_colour_of_a_pastes_border(wrong):
+    target = Pic(64, 32)
+    ok(acl.rt.memset(target.address, target.size, 0, 64 * 32 if wrong else target.size))
+    source = Pic(32, 32, data=9)
+    ok(Dvpp()("vpc_crop_and_paste", source, target, roi(0, 31, 0, 31), roi(16, 47, 0, 31)))
+    target.rows()
 
 
 @mistake("as if there were no padding")
@@ -404,6 +423,32 @@ def a_model_from_the_real_atc(wrong):
     build("m.om")
     wrong and Path("m.om").write_bytes(b"IMOD" + bytes(300))
     return acl.mdl.load_from_file("m.om")[1]
+
+
+def with_own_memory(malloc):
+    net = loaded()
+    sizes = ok(acl.mdl.query_size("m.om"))
+    work, weights = (ok(malloc(size)) for size in sizes)
+    return net, weights, acl.mdl.load_from_file_with_mem("m.om", work, sizes[0], weights, sizes[1])
+
+
+@mistake("the weight memory lies in .* has freed", 500002)
+def weights_that_were_freed(wrong):
+    net, weights, result = with_own_memory(lambda size: acl.rt.malloc(size, 0))
+    net.feed(X), wrong and ok(acl.rt.free(weights))
+    return acl.mdl.execute(ok(result), *net.call[1:])
+
+
+@mistake("the work memory is host memory", 500002)
+def work_memory_on_the_host(wrong):
+    return with_own_memory(acl.rt.malloc_host if wrong else lambda n: acl.rt.malloc(n, 0))[2][1]
+
+
+@mistake("acl.finalize has been called")
+def a_model_after_the_end(wrong):
+    net = loaded()
+    wrong and ok(acl.finalize())
+    net.run(X)
 
 
 @mistake("cannot read other.om", 145002)
@@ -463,3 +508,54 @@ def test_a_thread_that_never_asks_for_its_callbacks(monkeypatch):
         assert acl.rt.synchronize_stream(0) == 507012
         done.set(), ok(acl.util.stop_thread(thread))
     assert ["does not call process_report" in report for report in card.reports] == [True]
+
+
+def test_a_view_of_a_queued_output_does_not_show_the_last_frame(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ge_emu.VirtualCard("Ascend310B4"):
+        start()
+        first = (net := loaded()).run(X)[0]
+        ok(acl.mdl.execute_async(*net.call, 0))
+        view = acl.util.ptr_to_numpy(net.outputs.addresses[0], first.shape, 11)
+        assert (np.abs(view) > 1e36).all()
+        ok(acl.rt.synchronize_stream(0))
+        assert (view == first).all()
+
+
+def test_two_threads_in_one_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ge_emu.VirtualCard() as card:
+        context, net, both = start(), loaded(), threading.Barrier(2)
+        run = ge_emu.Session.run
+        monkeypatch.setattr(ge_emu.Session, "run", lambda *a: (both.wait(9), run(*a))[1])
+        net.feed(X)
+
+        def work():
+            acl.rt.set_context(context), acl.mdl.execute(*net.call)
+
+        (other := threading.Thread(target=work)).start()
+        work(), other.join(), net.close()
+    assert ["they need a lock" in report for report in card.reports] == [True]
+
+
+@pytest.mark.parametrize(("soc", "height"), [("Ascend310", 41), ("Ascend310P3", 42)])
+def test_a_jpeg_of_odd_height_as_huaweis_samples_describe_it(soc, height):
+    with ge_emu.VirtualCard(soc) as card:
+        start()
+        picture, dvpp = Pic(128, 41, (128, 48)), Dvpp()
+        ok(dvpp.decode(jpeg_of(np.full((41, 128, 3), 90, np.uint8)), picture))
+        ok(acl.media.dvpp_set_pic_desc_height(picture.desc, height))
+        ok(dvpp.resize(picture, small := Pic(32, 42)))
+        assert set(small.rows()[:42].flat) == {90} and card.reports == []
+
+
+def test_one_desc_decodes_jpegs_of_several_sizes():
+    with ge_emu.VirtualCard() as card:
+        start()
+        picture, dvpp = Pic(0, 0, (512, 512)), Dvpp()
+        ok(acl.media.dvpp_set_pic_desc_width_stride(picture.desc, 0))
+        for side in (40, 200):
+            ok(acl.media.dvpp_set_pic_desc_size(picture.desc, picture.size))
+            ok(dvpp.decode(jpeg_of(photo(side, side)), picture))
+            picture.rows()
+        assert card.reports == []

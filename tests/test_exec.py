@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -154,19 +155,79 @@ def test_pytests_fixture_and_the_call_in_conftest():
     )
     Path("test_app.py").write_text(
         """import acl, pytest
+class App:
+    def __init__(self):
+        acl.rt.set_device(0)
+        self.block = acl.rt.malloc(8, 0)[0]
+    def __del__(self):
+        acl.rt.free(self.block)
+app = App()
 def test_right(virtual_card):
     assert acl.get_soc_name() == "Ascend310"
-@pytest.mark.virtual_card("Ascend910B3", devices=8)
+@pytest.mark.virtual_card("Ascend910B3", devices=8, strict=False)
 def test_marked(virtual_card):
     assert (acl.rt.get_device_count(), acl.rt.set_device(8)) == ((8, 0), 107001)
     assert len(virtual_card.reports) == 1
-def test_wrong():
+@pytest.mark.parametrize("again", [0, 1])
+def test_wrong(again):
+    acl.rt.malloc(0, 0)
+@pytest.mark.virtual_card("Ascend910B3")
+def test_wrong_on_its_own_card():
     acl.rt.malloc(8, 0)
+@pytest.fixture
+def careless():
+    yield
+    acl.rt.free(64)
+def test_teardown(careless):
+    pass
 """
     )
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     line = [sys.executable, "-m", "pytest", "-p", "ge_emu", "-q"]
-    out = subprocess.run(line, capture_output=True, text=True, env=environment).stdout
-    assert (
-        "1 failed, 2 passed" in out and "test_app.py:9: acl.rt.malloc: there is no context" in out
+    done = subprocess.run(line, capture_output=True, text=True, env=environment)
+    assert "3 failed, 3 passed, 2 errors" in done.stdout and "never freed" not in done.stderr
+    assert "test_app.py:20: acl.rt.malloc: there is no context" in done.stdout
+
+
+def test_the_fixture_under_exec_is_that_card(execute, monkeypatch):
+    Path("test_app.py").write_text(
+        "def test_it(virtual_card):\n import acl\n acl.rt.free(64)\n"
+        " assert (acl.get_soc_name(), len(virtual_card.reports)) == ('Ascend310', 1)"
     )
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    line = f"--soc 310 --strict {sys.executable} -m pytest -p ge_emu -q"
+    code, out, _ = execute(*line.split())
+    assert code == 1 and "1 passed" in out
+
+
+def test_a_daemon_in_a_model_and_a_forked_workers_leak(execute):
+    model = parse("(float[400,400] x) => (float[400,400] y) { y = MatMul(x, x) }")
+    ge_emu.compile(model).save("m.om")
+    Path("app.py").write_text(
+        """import acl, multiprocessing, numpy, threading
+from ais_bench.infer.interface import InferSession
+def leak():
+    acl.rt.set_device(0), acl.rt.malloc(8, 0)
+(worker := multiprocessing.get_context("fork").Process(target=leak)).start(), worker.join()
+session, has_run = InferSession(0, "m.om"), threading.Event()
+def serve():
+    while session.infer([numpy.zeros((400, 400), "f")]):
+        has_run.set()
+threading.Thread(target=serve, daemon=True).start(), has_run.wait()
+"""
+    )
+    code, _, err = execute("python3", "app.py")
+    assert code == 0 and len(err) == 1 and "app.py:4: acl.rt.malloc: 1 block" in err[0]
+
+
+def test_a_signal_to_the_group_arrives_once():
+    program = (
+        "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [2])\nprint(flush=True)\n"
+        "print(bool(signal.sigtimedwait([2], 9)), bool(signal.sigtimedwait([2], 0.5)))"
+    )
+    line = [sys.executable, "-m", "ge_emu", "exec", "--", sys.executable, "-c", program]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, start_new_session=True) as child:
+        child.stdout.readline()
+        time.sleep(0.2)
+        os.killpg(child.pid, signal.SIGINT)
+        assert child.stdout.read() == "True False\n"

@@ -1,9 +1,12 @@
 """Ctrl-C inside onnxruntime. Python would see it only once the run has ended by itself."""
 
+import atexit
 import contextlib
+import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,3 +35,17 @@ def ending_runs_on_ctrl_c() -> Iterator[None]:
             yield
         finally:
             signal.set_wakeup_fd(before)
+
+
+has_ended = threading.Event()
+
+
+@atexit.register
+def _await_daemons() -> None:
+    """Python stops a daemon thread wherever it is, and inside onnxruntime that aborts."""
+    has_ended.set()
+    while running:
+        time.sleep(0.005)
+
+
+os.register_at_fork(after_in_child=running.clear)

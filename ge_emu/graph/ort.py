@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -83,6 +84,8 @@ class Session:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         interruption.running.add(options := onnxruntime.RunOptions())
         try:
+            if interruption.has_ended.is_set() and threading.current_thread().daemon:
+                raise SystemExit
             with _as_our_errors():
                 return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options)))
         finally:

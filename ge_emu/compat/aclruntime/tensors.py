@@ -73,6 +73,10 @@ class Tensor:
             raise CardError(f"this tensor is on device {self.device}: call its to_host first")
         return np.array(self.values, dtype) if copy else np.asarray(self.values, dtype)
 
+    def __buffer__(self, flags: int) -> memoryview:
+        """Python uses it from 3.12 on."""
+        return self.__array__().data
+
     def __repr__(self) -> str:
         return f"<Tensor shape={self.shape} dtype={self.dtype.name} device={self.device}>"
 

@@ -24,7 +24,8 @@ def read_model(source: str | bytes) -> OfflineModel:
         raise Refusal(Code.MODEL_DATA, "this memory does not hold a whole model") from None
     except GeError as error:
         is_missing = isinstance(error.__cause__, OSError)
-        raise Refusal(Code.MODEL_PATH if is_missing else Code.MODEL_DATA, error) from None
+        reason = str(error).replace("an ONNX model", "an .om from ge-emu's atc")
+        raise Refusal(Code.MODEL_PATH if is_missing else Code.MODEL_DATA, reason) from None
 
 
 def check_chip(card: Runtime, model: OfflineModel) -> None:

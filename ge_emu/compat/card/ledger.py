@@ -44,7 +44,7 @@ class Ledger:
         self._folder, self._accounts = Path(folder), {}  # type: ignore[var-annotated]
         self._path = self._folder / f"{os.getpid()}-{secrets.token_hex(4)}.ledger"
         self._held: Counter[int | None] = Counter()
-        self._said: set[tuple[Call, str]] = set()
+        self.said: set[tuple[Call, str]] = set()
         self._file = self._reports = -1
         with contextlib.suppress(OSError):  # a daemon may outlive the folder
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -74,8 +74,8 @@ class Ledger:
 
     def report(self, call: Call, reason: object, code: Code | None = None) -> None:
         """Once for each line and cause, however often a loop comes by."""
-        if (key := (call, re.sub(r"\d+", "", str(reason)))) not in self._said:
-            self._said.add(key)
+        if (key := (call, re.sub(r"\d+", "", str(reason)))) not in self.said:
+            self.said.add(key)
             sentence = call.sentence(reason, code)
             with contextlib.suppress(OSError):
                 os.write(self._reports, f"{sentence}\n".encode())

@@ -1,10 +1,11 @@
 """Blocks of device and host memory, and the check of each address against them."""
 
 import enum
+import math
 import os
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,6 +87,14 @@ class Span:
         if self.block:
             self.block.content = content
 
+    def spoil(self) -> None:
+        """Give it the pattern again."""
+        turn = self.address % len(pages.PATTERN)
+        pattern = (pages.PATTERN[turn:] + pages.PATTERN[:turn]) * (self.size // 8 + 1)
+        self.array[:] = np.frombuffer(pattern, np.uint8, self.size)
+        if self.block:
+            self.block.written = range(0)
+
     def unwritten(self) -> np.ndarray | None:
         """A mask of the bytes that nothing has written, or None if there are none."""
         block, end = self.block, self.address + self.size
@@ -134,8 +143,8 @@ class Memory:
         if not size:
             raise Refusal(
                 Code.INVALID_PARAM,
-                "a block cannot have size 0, which is what a model gives as the size of a tensor "
-                "with an open shape",
+                "a block cannot have size 0, which is also what a model gives as the size of a "
+                "tensor with an open shape",
             )
         is_host = kind is Kind.HOST and not self._settings.is_board
         holding = self.hold(call, "block", None if is_host else device, size)
@@ -249,5 +258,6 @@ class Memory:
 def copy(target: Span, source: Span) -> None:
     content = source.content
     target.array[:] = source.array
-    moved = content and type(content) is Origin and {**vars(content), "address": target.address}
-    target.now_holds(Origin(**moved) if moved else None)
+    # A whole picture stays one, wherever it goes.
+    is_kept = type(content) is Origin or source.size >= getattr(content, "stored_size", math.inf)
+    target.now_holds(replace(content, address=target.address) if is_kept else None)

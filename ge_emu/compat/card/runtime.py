@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import gc
 import itertools
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -246,6 +248,8 @@ def current() -> Runtime | None:
         with _making:
             if settings.folder not in _runtimes:
                 _runtimes[settings.folder] = Runtime(settings)
+                if multiprocessing.parent_process():  # a forked worker ends without atexit
+                    multiprocessing.util.Finalize(None, _end_worker, exitpriority=0)
     return _runtimes[settings.folder]
 
 
@@ -265,6 +269,11 @@ def close(settings: Settings) -> None:
 def _end() -> None:
     for runtime in list(_runtimes.values()):
         runtime.end()
+
+
+def _end_worker() -> None:
+    gc.collect()  # programs clean up in __del__
+    _end()
 
 
 # As on a card, a forked process has none of its parent's contexts.

@@ -46,6 +46,7 @@ class Use:
     end: int = 1
     task: Any = None
     checksum: int | None = None
+    replaces: bool = False  # it writes every byte
 
     @classmethod
     def of(cls, span: Span, what: str, writes: bool) -> "Use":
@@ -107,6 +108,11 @@ class Scheduler:
             is_viewed = isinstance(use.owner, Block) and use.owner.views and not use.writes
             if is_viewed and not (use.owner.pending or stream.callbacks or stream.follows):
                 use.checksum = use.current_checksum()
+        for use in task.uses if not (stream.callbacks or stream.follows or self._calling) else ():
+            # Or a view would show the last frame's result, which looks like a good one.
+            is_alone = sum(other.owner is use.owner and use.clashes(other) for other in task.uses)
+            if use.replaces and is_alone == 1 and not use.owner.pending:
+                Span(use.start, use.end - use.start, use.owner).spoil()
         for use in task.uses:
             use.owner.pending.setdefault(stream, deque()).append(use)
         stream.tasks.append(task)

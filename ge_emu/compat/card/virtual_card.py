@@ -1,6 +1,7 @@
 """Gives this process, and those that it starts, a card."""
 
 import atexit
+import ctypes
 import gc
 import importlib
 import os
@@ -43,15 +44,30 @@ class VirtualCard:
         self._reports: list[str] = []
         self._process = os.getpid()
 
+    @classmethod
+    def in_force(cls) -> "VirtualCard | None":
+        """The last that was installed, or else the one that `exec` gave this process."""
+        if installed:
+            return installed[-1]
+        if (settings := Settings.inherited()) is None:
+            return None
+        (card := cls()).settings = settings
+        return card
+
     @property
     def reports(self) -> list[str]:
         """Of every process, so far. What was never freed is added by `close`."""
-        if self not in installed:
+        if self not in installed and self.settings != Settings.inherited():
             return list(self._reports)
         if own := runtime.existing(self.settings):
             with own.lock:
                 own.memory.check_views()
         return ledger.reports_in(Path(self.settings.folder))
+
+    def report_again(self) -> None:
+        """A mistake is reported once for each line. After this, it is reported once more."""
+        if own := runtime.existing(self.settings):
+            own.ledger.said.clear()
 
     def install(self) -> Self:
         """`acl`, `aclruntime` and `ais_bench` then import, and `atc` and `npu-smi` are on PATH."""
@@ -73,8 +89,13 @@ class VirtualCard:
         sys.path.insert(0, _SHIMS)
         importlib.invalidate_caches()
         installed.append(self)
-        atexit.register(self._end)
+        atexit.register(self._end_with_the_process)
         return self
+
+    def _end_with_the_process(self) -> None:
+        if os.getpid() == self._process:
+            run_destructors()
+            self._end()
 
     def _end(self) -> None:
         if self not in installed or os.getpid() != self._process:
@@ -87,7 +108,7 @@ class VirtualCard:
         folder = Path(self.settings.folder)
         self._reports = ledger.reports_in(folder) + (leaks := ledger.leaks_in(folder))
         installed.pop()
-        atexit.unregister(self._end)
+        atexit.unregister(self._end_with_the_process)
         shutil.rmtree(folder, ignore_errors=True)
         _take_modules()
         sys.modules.update(self._modules)
@@ -111,6 +132,13 @@ class VirtualCard:
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         self._end() if kind else self.close()
+
+
+def run_destructors() -> None:
+    """Of the objects that use `acl`. Python's shutdown would, but after the card's end."""
+    for thing in gc.get_objects():
+        if "acl" in getattr(getattr(type(thing), "__del__", None), "__globals__", ()):
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(thing))  # marks it as done
 
 
 def _our_sites() -> list[str]:

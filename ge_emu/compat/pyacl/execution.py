@@ -114,7 +114,10 @@ class Execution:
                 use = Use.of(span, what, writes)
                 use.end += min(size or port.size or buffer.size, buffer.size)
                 use.end = min(use.end, span.block.end) if span.block else use.end
+                use.replaces = writes and not (self._model.is_dynamic or self._model.gears)
                 uses.append(use)
+        for what, (address, size) in self._loaded.own_memory.items():
+            self._span(DataBuffer(address, size), size, what)
         return uses
 
     def _gear(self) -> Gear:
@@ -153,7 +156,7 @@ class Execution:
                 check_input(card, loaded, compiled, index, span, self._inputs[index][1].size, feeds)
         loaded.runs += 1
         recorder = loaded.recorder
-        with card.unlocked(), _failing(Code.MODEL_EXECUTE):
+        with loaded.running(card), card.unlocked(), _failing(Code.MODEL_EXECUTE):
             results = session.run(feeds)
             if recorder:
                 recorder.record(feeds)

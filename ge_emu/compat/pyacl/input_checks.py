@@ -119,6 +119,9 @@ def _check_pictures(
         for step, sample in zip(steps, mask.reshape(-1, *shape)):
             top, left, *sizes = step.crop or (0, 0, height, width)
             seen = sample[top : top + sizes[0], left : left + sizes[1]]
+            if step.input_format == NV12:
+                chroma = sample[height + top // 2 : height + (top + sizes[0]) // 2]
+                seen = np.concatenate([seen, chroma[:, left : left + sizes[1]]])
             # A later sample that is wholly empty is a batch that was not filled.
             counts.append(0 if counts and seen.all() else int(seen.sum()))
         if any(counts):

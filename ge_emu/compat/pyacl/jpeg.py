@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from ge_emu.compat.card.faults import Code, Refusal
+from ge_emu.compat.card.memory import Span
 from ge_emu.compat.card.runtime import Handle, Runtime
 from ge_emu.compat.card.streams import Task, Use
 from ge_emu.compat.pyacl import filters, pictures
@@ -101,6 +102,10 @@ class Jpeg:
             # At half size, the library gives 4:2:0's chroma as it is stored.
             if self._steps == (2, 2):
                 planes |= dict(zip("UV", self._channels(2)[1:]))
+        # Programs round an odd side up, though the desc may have it rounded down.
+        sides = zip((self.width, self.height), (picture.layout.across, picture.layout.down))
+        width, height = (ceil_div(side, step) * step for side, step in sides)
+        picture = replace(picture, width=width, height=height)
         target = picture.planes(data)
         for name, plane in planes.items():
             is_whole = name == "Y" or self._steps != (2, 2)
@@ -129,16 +134,33 @@ def dvpp_jpeg_predict_dec_size(card: Runtime, address: Raw, size: Raw, format: i
     return _on_the_host(card, address, size).decoded_as(Limits.of(card), format).size
 
 
-def _check_strides(card: Runtime, stated: Picture, picture: Picture) -> None:
-    """The decoder has its own, and writes them back. A program that counts on others misreads."""
-    strides = stated.width_stride, stated.height_stride
-    is_believed = all(strides) and stated.size >= picture.layout.size(*strides)
-    if is_believed and strides != (picture.width_stride, picture.height_stride):
-        raise fault(
-            "the destination has strides of {} x {}, but an {} decodes this JPEG to {}".format(
-                *strides, card.chip.name, picture
+@dataclass(frozen=True)
+class _Unexpected(Picture):
+    """The decoder has its own strides, and writes them back. This program stated others."""
+
+    desc: Any = None
+    stated: tuple[int, int] = (0, 0)
+
+    def check_reading(self, card: Runtime, span: Span) -> None:
+        if self.desc.is_known:
+            return super().check_reading(card, span)
+        return card.report(
+            "the program stated strides of {} x {}, but an {} decodes this JPEG to {}".format(
+                *self.stated, card.chip.name, self
             )
         )
+
+
+def _write_back(desc: PicDesc, picture: Picture, stated: Picture) -> Picture:
+    """Gives what the memory now holds."""
+    strides = stated.width_stride, stated.height_stride
+    was_ours, desc.decoded = desc.decoded == strides, (picture.width_stride, picture.height_stride)
+    desc.picture, desc.ret_code = replace(picture, address=stated.address), 0
+    is_believed = all(strides) and stated.size >= picture.layout.size(*strides)
+    if was_ours or not is_believed or strides == desc.decoded:
+        return desc.picture
+    desc.is_known = False
+    return _Unexpected(**vars(desc.picture), desc=desc, stated=strides)
 
 
 @MEDIA.call()
@@ -159,14 +181,12 @@ def dvpp_jpeg_decode_async(
             raise fault(f"the JPEG must start on a multiple of {_START_STEP} bytes")
         jpeg = Jpeg(pictures.dvpp_span(card, address, size, "the JPEG").array.tobytes())
         picture = jpeg.decoded_as(Limits.of(card), stated.format)
-        _check_strides(card, stated, picture)
         span = replace(picture, address=stated.address, size=stated.size).span(
             card, "the destination"
         )
         with card.unlocked():
             jpeg.decode(picture, span.array)
-        target.picture, target.ret_code = replace(picture, address=stated.address), 0
-        span.now_holds(target.picture)
+        span.now_holds(_write_back(target, picture, stated))
 
     # What the decoder does not support is known from the header, if that is there already.
     if uses[0].owner and not uses[0].owner.pending:
@@ -237,7 +257,8 @@ def dvpp_jpeg_encode_async(
             raise fault(f"the source is {picture}, and the encoder takes 32 to 8192 a side")
         if picture.width_stride % min(Limits.of(card).stride_step, 16):
             raise fault(f"the source is {picture}, and its width stride must be a multiple of 16")
-        planes, file = picture.read(card, np.s_[:, :]), io.BytesIO()
+        picture.span(card, "the source")
+        planes, file = picture.read(card, picture.whole), io.BytesIO()
         with card.unlocked():
             full = [filters.scaled(planes[name], planes["Y"].shape, "nearest") for name in "YUV"]
             image = Image.merge("YCbCr", [Image.fromarray(np.array(plane)) for plane in full])

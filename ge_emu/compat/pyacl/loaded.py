@@ -1,7 +1,9 @@
 """A model on a device."""
 
+import contextlib
 import functools
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +50,8 @@ class Loaded:
         self.specs, self.runs = model.compiled.inputs, 0
         self.gear_specs = {values: gear.inputs for values, gear in model.gears.items()}
         self.output_names = [spec.name for spec in model.compiled.outputs]
+        self.own_memory: dict[str, tuple[int, int]] = {}  # what the program gave it at the load
+        self._runners = 0
         self.gear: Gear = ()  # of the last set_ call
         # How the program learns its outputs' shapes.
         self.knows_its_dims = False
@@ -61,6 +65,16 @@ class Loaded:
         del card.models[self.id], self.context.models[self.id]
         card.memory.release(self.holding)
         self.session = self.recorder = None
+
+    @contextlib.contextmanager
+    def running(self, card: Runtime) -> Iterator[None]:
+        if self._runners and not self.pending:  # work on streams is judged as it is queued
+            card.report("another thread is running this model, so they need a lock, or one each")
+        self._runners += 1
+        try:
+            yield
+        finally:
+            self._runners -= 1
 
     def note_largest_dims(self) -> None:
         self._asked_largest_in.add(self.gear)

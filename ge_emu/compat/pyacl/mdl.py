@@ -59,21 +59,33 @@ def _read(card: Runtime, source: str | tuple[int, int]) -> OfflineModel:
         return admission.read_model(data)
 
 
+def _check_initialised(card: Runtime) -> None:
+    if card.is_finalised:
+        card.report("acl.finalize has been called, after which no model can be used")
+
+
 def _load(card: Runtime, source: str | tuple[int, int], *given: tuple[int, int]) -> int:
     """`given` has the program's own memory for the work and for the weights."""
     context, model = card.context, _read(card, source)
     admission.check_chip(card, model)
-    own = 0
+    _check_initialised(card)
+    own, lent = 0, {}
     needs = zip(("work", "weight"), admission.memory_needs(model), given or [(0, 0)] * 2)
     for name, needed, (address, size) in needs:
+        what = f"the {name} memory"
         if not (address and needed):
             own += needed
         elif size < needed:
-            raise Refusal(Code.GE_FAILURE, f"the {name} memory needs {needed} bytes, not {size}")
+            raise Refusal(Code.GE_FAILURE, f"{what} needs {needed} bytes, not {size}")
+        elif card.span(address, needed, what).is_on_device or card.settings.is_board:
+            lent[what] = address, needed
         else:
-            card.span(address, needed, f"the {name} memory")
+            reason = f"{what} is host memory, which a model cannot use under ACL_HOST"
+            raise Refusal(Code.GE_FAILURE, reason)
     name = Path(source).stem if isinstance(source, str) else model.compiled.graph.name or ""
-    return Loaded(card, model, context, name, own).id
+    loaded = Loaded(card, model, context, name, own)
+    loaded.own_memory = lent
+    return loaded.id
 
 
 @MDL.call(0)
@@ -122,6 +134,7 @@ def unload(card: Runtime, model_id: int) -> None:
 
 def _execution(card: Runtime, model_id: int, inputs: Dataset, outputs: Dataset) -> Execution:
     loaded = find_model(card, model_id)
+    _check_initialised(card)
     card.check_context(loaded.context, "model", Code.MODEL_CONTEXT)
     return Execution(card, loaded, inputs, outputs)
 

@@ -105,6 +105,17 @@ class Picture:
             planes[name] = pairs[: self.height // layout.down, place : 2 * columns : 2]
         return planes
 
+    def part(self, planes: dict[str, Any], region: tuple[slice, slice]) -> dict[str, Any]:
+        def own(name: str) -> tuple[slice, ...]:
+            steps = (self.layout.down, self.layout.across) if name in "UV" else (1, 1)
+            return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(region, steps))
+
+        return {name: plane[own(name)] for name, plane in planes.items()}
+
+    @property
+    def whole(self) -> tuple[slice, slice]:
+        return np.s_[0 : self.height, 0 : self.width]
+
     def use(self, card: Runtime, what: str, writes: bool) -> Use:
         return use_of(card, self.address, self.size, what, writes)
 
@@ -122,7 +133,16 @@ class Picture:
         return dvpp_span(card, self.address, self.stored_size, what)
 
     def read(self, card: Runtime, region: tuple[slice, slice]) -> dict[str, np.ndarray]:
-        span = self.span(card, "the source")
+        # Huawei's samples give VPC a source of odd height, and say that they pass on a 310.
+        width, height = self.width, self.height
+        even = replace(
+            self,
+            width=min(width + width % self.layout.across, self.width_stride),
+            height=min(height + height % self.layout.down, self.height_stride),
+        )
+        span = (even if width <= even.width and height <= even.height else self).span(
+            card, "the source"
+        )
         written = span.content
         strides = self.width_stride, self.height_stride
         if isinstance(written, Picture) and strides != (
@@ -132,11 +152,13 @@ class Picture:
             card.report(f"the source is described as {self}, but DVPP wrote {written}")
         else:
             self._check_written(card, span, region)
-        return self.planes(span.array)
+        return even.planes(span.array)
 
     def _check_written(self, card: Runtime, span: Span, region: tuple[slice, slice]) -> None:
-        mask = span.unwritten()
-        if mask is not None and next(iter(self.planes(mask).values()))[region].any():
+        if (mask := span.unwritten()) is None:
+            return
+        planes = self.planes(mask)
+        if any(plane.any() for plane in self.part(planes, region).values()):
             card.report(
                 "nothing has written a part of this picture, and a card does not zero its memory, "
                 "so fill it before a paste"
@@ -153,7 +175,7 @@ class Picture:
             )
         elif span.size >= self.stored_size:
             whole = Span(self.address, self.stored_size, span.block)
-            self._check_written(card, whole, np.s_[:, :])
+            self._check_written(card, whole, self.whole)
 
 
 def use_of(card: Runtime, address: int, size: int, what: str, writes: bool) -> Use:
@@ -178,6 +200,8 @@ class PicDesc(Handle):
     noun = "picture desc"
     picture: Picture = field(default_factory=Picture)
     ret_code: int = 0
+    decoded: tuple[int, int] | None = None  # the strides that the decoder last wrote
+    is_known: bool = True  # false once the decoder has changed its strides, until they are read
 
 
 @dataclass(eq=False)
@@ -211,6 +235,7 @@ def _accessors(name: str, member: str) -> None:
 
     @MEDIA.getter(0, f"dvpp_get_pic_desc_{name}")
     def getter(card: Runtime, desc: PicDesc) -> int:
+        desc.is_known |= member.endswith("stride")
         return getattr(desc if member == "ret_code" else desc.picture, member)
 
     setter.__annotations__["value"] = Raw if member == "address" else int

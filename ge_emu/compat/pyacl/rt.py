@@ -179,6 +179,7 @@ def memcpy_async(
     if count:
         ends = spans()
         uses = [Use.of(ends[0], _TARGET, True), Use.of(ends[1], _SOURCE, False)]
+        uses[0].replaces = True
         _submit(card, queue, Task(card.call, lambda: _copy(card, *spans()), uses))
 
 

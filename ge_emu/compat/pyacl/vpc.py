@@ -29,16 +29,6 @@ class Region(NamedTuple):
     def slices(self) -> tuple[slice, slice]:
         return slice(self.top, self.bottom + 1), slice(self.left, self.right + 1)
 
-    def of(self, planes: filters.Planes, picture: Picture) -> filters.Planes:
-        def part(name: str) -> tuple[slice, slice]:
-            steps = (picture.layout.down, picture.layout.across) if name in "UV" else (1, 1)
-            rows, columns = (
-                slice(s.start // n, -(-s.stop // n)) for s, n in zip(self.slices, steps)
-            )
-            return rows, columns
-
-        return {name: plane[part(name)] for name, plane in planes.items()}
-
 
 @dataclass(eq=False)
 class Roi(Handle):
@@ -153,7 +143,10 @@ def _submit(
         read = _checked_region(card, crop, source, "crop")
         written = _checked_region(card, paste, target, "paste")
         span, planes = target.span(card, "the destination"), source.read(card, read.slices)
-        parts = read.of(planes, source), written.of(target.planes(span.array), target)
+        parts = (
+            source.part(planes, read.slices),
+            target.part(target.planes(span.array), written.slices),
+        )
         with card.unlocked():
             filters.transfer(*parts, method)
         span.now_holds(target)
