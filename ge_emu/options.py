@@ -104,6 +104,9 @@ class Options(TypedDict, total=False):
     enable_small_channel: Annotated[
         bool | None, Option("Pad few input channels to 4, not 16. It changes no result.", False)
     ]
+    enable_first_layer_quantization: Annotated[
+        bool | None, Option("Keep a thin Conv behind AIPP in int8.", False, atc=None)
+    ]
     disable_reuse_memory: Annotated[
         bool | None, Option("Give each tensor memory of its own. It changes no result.", False)
     ]

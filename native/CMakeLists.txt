@@ -4,11 +4,12 @@ project(ge_emu LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_compile_options(-Wall -Wextra -fno-math-errno)
 
 function(add_ge_library name)
   add_library(${name} MODULE ${ARGN})
-  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_compile_options(${name} PRIVATE -Wall -Wextra -fno-math-errno)
   # nodelete: threads keep scratch memory whose destructors live in the library.
   target_link_options(${name} PRIVATE
     -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map -Wl,-z,nodelete)
@@ -17,15 +18,23 @@ endfunction()
 
 # The kernels, once for each instruction set. ort/dispatch.cc picks one at load time.
 function(add_kernels instruction_set)
-  add_ge_library(ge_emu_${instruction_set}
+  add_library(${instruction_set} OBJECT
     aicpu/sdca.cc aicpu/sequence.cc
-    cube/conv_group.cc cube/depthwise.cc cube/direct.cc cube/gemm.cc cube/matmul.cc
-    cube/sparse.cc cube/up_conv.cc cube/winograd.cc
+    cube/conv_group.cc cube/depthwise.cc cube/direct.cc cube/gemm.cc cube/integer_conv.cc
+    cube/integer_matmul.cc cube/matmul.cc cube/sparse.cc cube/up_conv.cc cube/winograd.cc
     transdata/concat.cc transdata/resize.cc transdata/transdata.cc
     vector/elementwise.cc vector/metrics.cc vector/pool.cc vector/program.cc vector/reduce.cc)
-  target_compile_options(ge_emu_${instruction_set} PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_options(${instruction_set} PUBLIC -ffp-contract=fast ${ARGN})
   # Parsing it again for each file would take half of the build.
-  target_precompile_headers(ge_emu_${instruction_set} PRIVATE kernel.h simd.h)
+  target_precompile_headers(${instruction_set} PRIVATE kernel.h simd.h)
+  add_extension(${instruction_set} ${instruction_set})
+endfunction()
+
+# An instruction set's kernels, with an integer product that may use more.
+function(add_extension name instruction_set)
+  add_ge_library(ge_emu_${name} cube/integer_gemm.cc)
+  target_link_libraries(ge_emu_${name} PRIVATE ${instruction_set})
+  target_compile_options(ge_emu_${name} PRIVATE ${ARGN})
 endfunction()
 
 add_kernels(baseline)
@@ -33,6 +42,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
     -mprefer-vector-width=512)
+  add_extension(avx512vnni avx512 -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_extension(dotprod baseline -march=armv8.2-a+dotprod)
 endif()
 
 find_package(Threads REQUIRED)

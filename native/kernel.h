@@ -15,7 +15,7 @@ using Index = std::int64_t;
 using Shape = std::vector<Index>;
 
 // ONNX's element type codes.
-constexpr int kAnyType = 0, kFloat32 = 1, kInt32 = 6, kInt64 = 7, kFloat16 = 10;
+constexpr int kAnyType = 0, kFloat32 = 1, kInt8 = 3, kInt32 = 6, kInt64 = 7, kFloat16 = 10;
 
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -50,6 +50,10 @@ struct Tensor {
   const float* floats() const {
     require(type == kFloat32, "expected a float32 tensor");
     return static_cast<const float*>(data);
+  }
+  const std::int32_t* integers() const {
+    require(type == kInt32, "expected an int32 tensor");
+    return static_cast<const std::int32_t*>(data);
   }
   const Index* indices() const {
     require(type == kInt64, "expected an int64 tensor");

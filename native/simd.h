@@ -184,6 +184,20 @@ GE_INLINE Vec load(const Half* source) {
 #endif
 }
 
+GE_INLINE Vec load(const std::int8_t* source) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+  const Ints whole = reinterpret_cast<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, bytes));
+#elif defined(__AVX2__)
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(source));
+  const Ints whole = reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(bytes));
+#else
+  Ints whole{};
+  GE_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) whole[lane] = source[lane];
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
 // The nearest fp16 value, ties to even, as a float.
 GE_INLINE Vec round_to_half(Vec x) {
 #if defined(__AVX512F__)

@@ -132,6 +132,9 @@ struct Image {
 
   bool is_plain;  // NCHW with fewer than kC0 channels, which only `copy_padded` can read
   bool is_hf32 = false;  // each value counts as rounded to HF32, which `copy_padded` does
+  int offset = 0;        // what stands for zero among int8 values, and `copy_padded` takes off
+
+  bool is_altered() const { return is_hf32 || offset != 0; }
 
   explicit Image(const Tensor& tensor, Index plain_channels = 0)
       : data(tensor.floats()), is_plain(plain_channels > 0 && tensor.shape.size() == 4) {
@@ -169,6 +172,8 @@ struct Image {
         copy_lanes(plane(sample, block) + pixel * kC0, lanes, inside.size(), next, lanes);
       }
       if (is_hf32 && (is_plain || lanes < kC0)) copy_as_hf32(next, inside.size() * lanes, next);
+      if (const float zero = offset; zero != 0)
+        for (Index i = 0, count = inside.size() * lanes; i < count; ++i) next[i] -= zero;
       next += inside.size() * lanes;
       std::fill(next, target + row_size, 0.0f);
     }

@@ -23,6 +23,7 @@ from ge_emu.op_defs import (  # noqa: F401
     paddle_tensor,
     patches,
     pool,
+    quantization,
     ragged,
     ranking,
     recurrent,

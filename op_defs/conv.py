@@ -1,14 +1,15 @@
 """Convolutions. A channels-first filter is [out, in / groups, ...]; a channels-last one is HWCN."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ge_emu.dialect import (
     CARRIED,
-    FLOATS,
+    FLOAT32,
+    INT32,
     Array,
     Attr,
     Case,
@@ -25,7 +26,20 @@ from ge_emu.dialect import (
     dims,
     imports,
 )
+from ge_emu.graph.dtypes import INT8
 from ge_emu.graph.layouts import C0
+from ge_emu.op_defs.integer_sums import (
+    BIASES,
+    FLOATS_OR_INT8,
+    WIDER,
+    centred,
+    check_offset,
+    imported_offset,
+    padded_bias,
+    through_float32,
+    with_full_range,
+    wrapped,
+)
 from ge_emu.op_defs.matmul import pack_columns
 from ge_emu.op_defs.window import (
     SAME_MODES,
@@ -48,7 +62,8 @@ class Convolution(Windowed, abstract=True):
     dilations = Attr([1, 1, 1, 1])
     groups = Attr(1)
     data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
-    unmodelled, ulps, cube_ports = {"offset_x": 0}, 16, ("x", "filter")
+    offset_x = Attr(0)  # what stands for zero in an int8 x
+    ulps, cube_ports = 16, ("x", "filter")
 
     @property
     def filter_order(self) -> Sequence[int]:
@@ -76,27 +91,52 @@ class Convolution(Windowed, abstract=True):
                 f"filter {dims.show(filter.shape)} with groups={self.groups} "
                 f"does not fit input {dims.show(x.shape)}"
             )
+        check_offset(self, x, bias)
         if bias:
             dims.check_same(bias.shape, (given,), "the bias")
 
     def grouped(self, x: Array, filter: Array) -> tuple[Array, Array]:
         """Both channels first, with an axis for the groups."""
-        x, filter = x.transpose(self.to_first(self.axes)), filter.transpose(self.filter_order)
+        x = centred(self, x).transpose(self.to_first(self.axes))
+        filter = filter.astype(x.dtype, copy=False).transpose(self.filter_order)
         return x, filter.reshape(self.groups, len(filter) // self.groups, *filter.shape[1:])
 
     def with_bias(self, y: Array, bias: Array | None) -> Array:
         if bias is not None:
             y = y + bias.reshape(-1, *[1] * self.spatial_rank)
-        return y.transpose(self.from_first(self.axes))
+        return wrapped(self, y.transpose(self.from_first(self.axes)))
 
     def as_onnx(
         self, g: Emitter, op_type: str, x: Tensor, filter: Tensor, bias: Any, **attrs: Any
     ) -> Any:
-        first = self.transposed(g, x, self.to_first(self.axes))
-        padded, window = self.window(filter).padded(g, first, 0.0)
-        inputs = [padded, self.transposed(g, filter, self.filter_order), bias]
-        y = g.node(op_type, inputs, attrs | window.onnx_attributes() | {"group": self.groups})
-        return self.transposed(g, y, self.from_first(self.axes))
+        def standard(x: Any, weights: Any, bias: Any = None) -> Any:
+            first = self.transposed(g, x, self.to_first(self.axes))
+            padded, window = self.window(filter).padded(g, first, np.zeros((), dtype))
+            inputs = [padded, self.transposed(g, weights, self.filter_order), bias]
+            y = g.node(op_type, inputs, attrs | window.onnx_attributes() | {"group": self.groups})
+            return self.transposed(g, y, self.from_first(self.axes))
+
+        if (dtype := x.dtype) != INT8:
+            return standard(x, filter, bias)
+        dtype = FLOAT32
+        return self.integer_sums(g, x, filter, bias, standard)
+
+    def weight_total(self, filter: Tensor) -> int:
+        """A bound on the sum of the magnitudes of an output's int8 weights."""
+        if not dims.is_static(*filter.shape):
+            raise Unknown
+        weights = filter.value if filter.is_constant else np.full(filter.shape, 128)
+        sizes = np.abs(weights.astype(INT32)).transpose(self.filter_order)
+        others = set(self.axes) - {int(self.signature.name.endswith("Transpose"))}
+        return int(sizes.sum(tuple(others)).max(initial=0))
+
+    def integer_sums(
+        self, g: Emitter, x: Tensor, filter: Tensor, bias: Any, in_float: Callable[..., Any]
+    ) -> Any:
+        weights = filter.value.astype(FLOAT32) if filter.is_constant else g.cast(filter, FLOAT32)
+        y = through_float32(g, self, x, self.weight_total(filter), lambda x: in_float(x, weights))
+        spread = [-1, *[1] * (0 if self.channels_last else self.spatial_rank)]
+        return g.Add(y, g.Reshape(bias, spread)) if bias else y
 
     def error_scale(self, *inputs: Array | None) -> Array:
         return self.reference(*(None if x is None else np.abs(x) for x in inputs))
@@ -157,16 +197,16 @@ class Conv(Convolution, abstract=True):
             "groups": groups,
             "auto_pad": draw.choice("NOTSET", "NOTSET", *SAME_MODES),
         }
-        return cls.in_drawn_format(draw, case)
+        return with_full_range(draw, cls.in_drawn_format(draw, case))
 
 
 class Conv2D(Conv):
-    """2-D cross-correlation, summed in fp32. `pads` is top, bottom, left, right."""
+    """2-D cross-correlation, summed in fp32 or int32. `pads` is top, bottom, left, right."""
 
-    x = Input(FLOATS, rank=4)
+    x = Input(FLOATS_OR_INT8, rank=4)
     filter = Input(like=x, rank=4, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
+    bias = Input(BIASES, rank=1, optional=True, weight=True)
+    y = Output(like=x, widens=WIDER)
     needs_blocks = True
 
     def blocked_inputs(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -186,38 +226,34 @@ class Conv2D(Conv):
 
     def is_native(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> bool:
         constant = filter.is_constant and (bias is None or bias.is_constant)
-        return constant and x.dtype in CARRIED and filter.size > 0 and not self.channels_last
+        is_known = x.dtype in (*CARRIED, INT8)
+        return constant and is_known and filter.size > 0 and not self.channels_last
 
     def native(self, g: Emitter, x: Tensor, filter: Tensor, bias: Tensor | None) -> Any:
         filters, depth = filter.shape[:2]
-        padded_bias = np.zeros(dims.ceil_div(filters, C0) * C0, np.float32)
-        padded_bias[:filters] = bias.value if bias else 0
+        biases = padded_bias(bias, filters, INT32 if x.dtype == INT8 else FLOAT32)
         packed = g.constant(
             filter.derived("packed", lambda w: pack_columns(w.transpose(2, 3, 1, 0)))
         )
+        others = [packed, biases, *g.program_inputs(g.epilogue, blocked=True)]
+        attrs = {"channels": depth * self.groups, "filters": filters, "groups": self.groups}
+        attrs |= {"hf32": bool(self.attrs["hf32_inputs"]), **(g.pool or {"pool": "none"})}
+        attrs |= self.window(filter).kernel_attributes()
+        if x.dtype == INT8:
+            return g.integer_kernel("HostIntegerConv", [x, *others], offset=self.offset_x, **attrs)
         # A few channels would be padded to sixteen, only for the kernel to pack them tight again.
         if depth < C0 and self.groups == 1 < filters:
             x = g.before_transdata(x) or x
-        return g.kernel(
-            "HostConv",
-            [x, packed, padded_bias, *g.program_inputs(g.epilogue, blocked=True)],
-            channels=depth * self.groups,
-            filters=filters,
-            groups=self.groups,
-            hf32=bool(self.attrs["hf32_inputs"]),
-            program=str(g.epilogue),
-            **self.window(filter).kernel_attributes(),
-            **(g.pool or {"pool": "none"}),
-        )
+        return g.kernel("HostConv", [x, *others], program=str(g.epilogue), **attrs)
 
 
 class Conv3D(Conv):
     """3-D cross-correlation, summed in fp32."""
 
-    x = Input(FLOATS, rank=5)
+    x = Input(FLOATS_OR_INT8, rank=5)
     filter = Input(like=x, rank=5, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
+    bias = Input(BIASES, rank=1, optional=True, weight=True)
+    y = Output(like=x, widens=WIDER)
     dilations = Attr([1] * 5)
     data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
     spatial_rank = 3
@@ -229,6 +265,7 @@ def _import_conv(n: SourceNode) -> Any:
     rank, auto_pad = filter.rank - 2, n.attrs["auto_pad"]
     n.require(dims.is_static(*filter.shape[2:]))
     attrs = import_window(n, rank) | {"auto_pad": auto_pad if auto_pad in SAME_MODES else None}
+    attrs["offset_x"] = imported_offset(x)
     inputs = with_height(n, x, rank), with_height(n, filter, rank), bias
     y = n.add(Conv3D if rank == 3 else Conv2D, *inputs, groups=n.attrs["group"], **attrs)
     return without_height(n, y, rank)

@@ -9,7 +9,6 @@ import numpy as np
 
 from ge_emu.dialect import (
     CARRIED,
-    FLOATS,
     INDEX_TYPES,
     Array,
     Attr,
@@ -26,8 +25,17 @@ from ge_emu.dialect import (
     holds,
     imports,
 )
+from ge_emu.graph.dtypes import INT8
 from ge_emu.graph.layouts import C0
 from ge_emu.op_defs.conv import Convolution, tap
+from ge_emu.op_defs.integer_sums import (
+    BIASES,
+    FLOATS_OR_INT8,
+    WIDER,
+    fits_float32,
+    imported_offset,
+    with_full_range,
+)
 from ge_emu.op_defs.matmul import pack_columns
 from ge_emu.op_defs.window import (
     SAME_MODES,
@@ -84,28 +92,41 @@ class ConvTranspose(Convolution, abstract=True):
         fits = all(map(operator.lt, self.spatial("output_padding"), self.spatial("strides")))
         # onnxruntime's Col2Im is wrong in three dimensions.
         is_planar = self.data_format == "NCHW"
-        return fits and is_planar and x.dtype in CARRIED and dims.is_static(*filter.shape)
+        is_exact = x.dtype in CARRIED or (
+            x.dtype == INT8 and fits_float32(self.weight_total(filter))
+        )
+        return fits and is_planar and is_exact and dims.is_static(*filter.shape)
 
     def keeps_blocks(self, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> bool:
         return False
 
     def native(self, g: Emitter, input_size: Tensor, x: Tensor, filter: Tensor, bias: Any) -> Any:
         """A matrix product gives every input pixel's contributions, and Col2Im adds them up."""
+
+        def in_float(x: Any, weights: Any) -> Any:
+            return self._spread(g, x, weights, filter)
+
+        if x.dtype == INT8:
+            return self.integer_sums(g, x, filter, bias, in_float)
+        if bias is None:
+            return g.round(in_float(x, filter))
+        inputs = [in_float(x, filter), g.Reshape(bias, [-1, *[1] * self.spatial_rank])]
+        return g.kernel("HostVector", inputs, program=f"add {g.rounding} i0 i1")
+
+    def _spread(self, g: Emitter, x: Any, weights: Any, filter: Tensor) -> Any:
         window, (channels, width, *kernel) = self.window(filter), filter.shape
         groups, depth, rows = self.groups, channels // self.groups, width * math.prod(kernel)
         counts = g.sizes(x, 2)
         pixels = g.ReduceProd(counts)
-        weights = g.Reshape(filter, [groups, depth, rows])
+        weights = g.Reshape(weights, [groups, depth, rows])
         columns = g.Reshape(x, g.join([0, groups, depth], pixels))
         spread = g.matmul(weights, columns, transpose_a=True)
         sizes = g.Add(g.Mul(counts, window.strides), self.output_sizes(window, [0] * len(kernel)))
         attrs = window.onnx_attributes()
         del attrs["kernel_shape"]
-        y = g.Col2Im(g.Reshape(spread, g.join([0, groups * rows], pixels)), sizes, kernel, **attrs)
-        if bias is None:
-            return g.round(y)
-        per_channel = g.Reshape(bias, [-1, *[1] * len(kernel)])
-        return g.kernel("HostVector", [y, per_channel], program=f"add {g.rounding} i0 i1")
+        return g.Col2Im(
+            g.Reshape(spread, g.join([0, groups * rows], pixels)), sizes, kernel, **attrs
+        )
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
@@ -131,17 +152,17 @@ class ConvTranspose(Convolution, abstract=True):
             case |= {"pads": [0] * 2 * rank, "dilations": [1] * (rank + 2)}
             case["output_padding"] = [0] * (rank + 2)
             case["filter"] = draw.tensor([groups * depth, width, *strides], special=False)
-        return cls.in_drawn_format(draw, case)
+        return with_full_range(draw, cls.in_drawn_format(draw, case))
 
 
 class Conv2DTranspose(ConvTranspose):
     """The transpose of Conv2D, with filter [in, out / groups, h, w]. `input_size` may be zeros."""
 
     input_size = Input(INDEX_TYPES, weight=True)
-    x = Input(FLOATS, rank=4)
+    x = Input(FLOATS_OR_INT8, rank=4)
     filter = Input(like=x, rank=4, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
+    bias = Input(BIASES, rank=1, optional=True, weight=True)
+    y = Output(like=x, widens=WIDER)
     needs_blocks = True
 
     def blocked_inputs(self, input_size: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
@@ -152,6 +173,7 @@ class Conv2DTranspose(ConvTranspose):
         window = self.window(filter)
         return (
             self.is_native(input_size, x, filter, bias)
+            and x.dtype in CARRIED
             and list(window.kernel) == list(window.strides) == window.extents
             and not any([*self.pads, *self.output_padding])
             and self.groups == 1
@@ -197,10 +219,10 @@ class Conv3DTranspose(ConvTranspose):
     """The transpose of Conv3D."""
 
     input_size = Input(INDEX_TYPES, weight=True)
-    x = Input(FLOATS, rank=5)
+    x = Input(FLOATS_OR_INT8, rank=5)
     filter = Input(like=x, rank=5, weight=True)
-    bias = Input(FLOATS, rank=1, optional=True, weight=True)
-    y = Output(like=x)
+    bias = Input(BIASES, rank=1, optional=True, weight=True)
+    y = Output(like=x, widens=WIDER)
     dilations = Attr([1] * 5)
     data_format = Attr("NDHWC", choices=("NCDHW", "NDHWC"))
     output_padding = Attr([0] * 5)
@@ -225,7 +247,7 @@ def _import_conv_transpose(n: SourceNode) -> Any:
             attrs["pads"][2 * i], attrs["pads"][2 * i + 1] = split_padding(max(total, 0), auto_pad)
             extra[i] += max(-total, 0)
             n.require(extra[i] < stride)
-    axes = len(attrs["strides"])
+    axes, attrs["offset_x"] = len(attrs["strides"]), imported_offset(x)
     inputs = np.zeros(axes, np.int32), with_height(n, x, rank), with_height(n, filter, rank), bias
     op = Conv3DTranspose if rank == 3 else Conv2DTranspose
     y = n.add(

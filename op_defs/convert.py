@@ -28,7 +28,8 @@ from ge_emu.dialect import (
     dims,
     imports,
 )
-from ge_emu.graph.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout
+from ge_emu.graph.dtypes import INT8
+from ge_emu.graph.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout, c0_of
 
 _PLAIN_FORMATS = ("NCHW", PLAIN)
 _FORMATS = (*_PLAIN_FORMATS, Blocked.name, FractalZ.name, FractalNz.name)
@@ -73,6 +74,7 @@ class TransData(Op):
     # On the way back these say what is padding: for NC1HWC0, and for the fractal formats.
     channels = Attr(0)
     origin_shape = Attr([], kind=list[int])
+    c0 = Attr(0, choices=(0, C0, 2 * C0))  # if it is not the dtype's own
     role, unmodelled = Role.MOVEMENT, {"src_subformat": 0, "dst_subformat": 0}
 
     @property
@@ -80,7 +82,7 @@ class TransData(Op):
         return self.src_format in _PLAIN_FORMATS
 
     def layout(self, src: Tensor | Array) -> Layout:
-        shape, c0 = src.shape, 2 * C0 if src.dtype in (np.int8, np.uint8) else C0
+        shape, c0 = src.shape, self.c0 or c0_of(src.dtype)
         stored = self.dst_format if self.packs else self.src_format
         ranks = {Blocked.name: (4, 5), FractalZ.name: (4, 4)}.get(stored)
         if self.packs == (self.dst_format in _PLAIN_FORMATS) or not (
@@ -119,7 +121,7 @@ class TransData(Op):
         return layout
 
     def is_native(self, src: Tensor) -> bool:
-        return src.dtype in CARRIED and bool(self.blocked_layout(src))
+        return src.dtype in (*CARRIED, INT8) and self.blocked_layout(src).c0 == C0
 
     def native(self, g: Emitter, src: Tensor) -> Any:
         return g.kernel("HostTransData", [src], channels=self.blocked_layout(src).channels)
@@ -137,7 +139,7 @@ class TransData(Op):
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        groups, c0 = draw.choice(1, 1, 3, 20), 2 * C0 if draw.dtype in (np.int8, np.uint8) else C0
+        groups, c0 = draw.choice(1, 1, 3, 20), c0_of(draw.dtype)
         plane = draw.size(), draw.size()
         filter_shape = groups * draw.integer(1, 17), draw.size(), *draw.integers(2, 1, 3)
         choices: list[tuple[Layout, Shape]] = [

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ge_emu.dialect import (
     FLOAT32,
     FLOATS,
     INDEX_TYPES,
+    INT32,
     NUMBERS,
     Array,
     Attr,
@@ -27,16 +28,27 @@ from ge_emu.dialect import (
     dims,
     imports,
 )
+from ge_emu.graph.dtypes import FLOAT64, INT8
 from ge_emu.graph.layouts import C0
+from ge_emu.op_defs.integer_sums import (
+    WIDER,
+    centred,
+    check_offset,
+    imported_offset,
+    padded_bias,
+    with_full_range,
+    wrapped,
+)
 
-_TYPES = (*FLOATS, *INDEX_TYPES)
+_BIASES = (*FLOATS, *INDEX_TYPES)
+_TYPES = (*_BIASES, INT8)
 
 
 def pack_columns(matrix: Array) -> Array:
     """[..., columns] as the cube kernels read a constant: [column blocks, all the rest, C0]."""
     *rest, columns = matrix.shape
     whole, left_over = divmod(columns, C0)
-    dtype = FLOAT16 if matrix.dtype == FLOAT16 else FLOAT32
+    dtype = matrix.dtype if matrix.dtype in (FLOAT16, INT8) else FLOAT32
     packed = np.zeros((whole + bool(left_over), *rest, C0), dtype)
     packed[:whole] = np.moveaxis(matrix[..., : whole * C0].reshape(*rest, whole, C0), -2, 0)
     packed[whole:, ..., :left_over] = matrix[..., whole * C0 :]
@@ -54,13 +66,15 @@ def packed_matrix(g: Emitter, matrix: Tensor, transposed: bool = False) -> Any:
 class MatrixProduct(Op, abstract=True):
     x1 = Input(_TYPES)
     x2 = Input(like=x1, weight=True)
-    bias = Input(_TYPES, rank=1, optional=True, weight=True)
-    y = Output(like=x1)
-    unmodelled, ulps, cube_ports = {"offset_x": 0}, 16, ("x1", "x2")
+    bias = Input(_BIASES, rank=1, optional=True, weight=True)
+    y = Output(like=x1, widens=WIDER)
+    offset_x = Attr(0)  # what stands for zero in an int8 x1
+    ulps, cube_ports = 16, ("x1", "x2")
+    flags: ClassVar[tuple[str, str]]
 
     @property
     def transposes(self) -> list[bool]:
-        return [self.attrs[attr.name] for attr in self.signature.attributes]
+        return [self.attrs[name] for name in self.flags]
 
     def infer(self, x1: Tensor, x2: Tensor, bias: Tensor | None) -> Shape:
         a, b = (
@@ -70,16 +84,18 @@ class MatrixProduct(Op, abstract=True):
         if not a or not b or dims.differ(a[-1], b[-2] if len(b) > 1 else b[0]):
             raise GeError(f"cannot multiply {dims.show(a)} by {dims.show(b)}")
         shape = dims.broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+        check_offset(self, x1, bias)
         if bias:
             dims.check_same(bias.shape, shape[-1:], "the bias")
         return shape
 
     def reference(self, x1: Array, x2: Array, bias: Array | None) -> Array:
+        x1, x2 = centred(self, x1), x2.astype(FLOAT64) if x2.dtype == INT8 else x2
         a, b = (
             x.swapaxes(-1, -2) if turned and x.ndim > 1 else x
             for x, turned in zip((x1, x2), self.transposes)
         )
-        return a @ b if bias is None else a @ b + bias
+        return wrapped(self, a @ b if bias is None else a @ b + bias)
 
     def lower(self, g: Emitter, x1: Tensor, x2: Tensor, bias: Tensor | None) -> Any:
         a, b = (
@@ -88,9 +104,18 @@ class MatrixProduct(Op, abstract=True):
             else x
             for x, turned in zip((x1, x2), self.transposes)
         )
-        return g.Add(g.MatMul(a, b), bias) if bias else g.MatMul(a, b)
+        if x1.dtype == INT8:  # onnxruntime's own integer product saturates with AVX2
+            centred_a = g.Sub(g.cast(a, FLOAT64), np.float64(self.offset_x))
+            y = g.cast(g.MatMul(centred_a, g.cast(b, FLOAT64)), INT32)
+        else:
+            y = g.MatMul(a, b)
+        return g.Add(y, bias) if bias else y
 
     def is_native(self, x1: Tensor, x2: Tensor, bias: Tensor | None) -> bool:
+        if x1.dtype == INT8:
+            is_constant = x2.is_constant and (bias is None or bias.is_constant)
+            is_plain = x2.rank == 2 and x2.size > 0 and not self.transposes[0]
+            return is_constant and is_plain and (bias is None or bias.dtype == INT32)
         return x1.dtype in CARRIED and min(x1.rank, x2.rank) >= 2
 
     def native(self, g: Emitter, x1: Tensor, x2: Tensor, bias: Tensor | None) -> Any:
@@ -98,7 +123,14 @@ class MatrixProduct(Op, abstract=True):
         if not (x2.is_constant and x2.rank == 2):
             return g.matmul(x1, x2, bias, turn_a, turn_b, program)
         packed, shape = packed_matrix(g, x2, turn_b), x2.shape[:: -1 if turn_b else 1]
-        return g.matmul(x1, packed, bias, turn_a, program=program, packed=shape)
+        if x1.dtype != INT8:
+            return g.matmul(x1, packed, bias, turn_a, program=program, packed=shape)
+        depth, columns = shape
+        rows = (x.value if isinstance(x, Tensor) else x for x in g.epilogue.inputs[1:])
+        operands = [np.pad(row.ravel().astype(FLOAT32), (0, -columns % C0)) for row in rows]
+        inputs = [x1, packed, padded_bias(bias, columns, INT32), *operands]
+        attrs = {"depth": depth, "columns": columns, "offset": self.offset_x}
+        return g.integer_kernel("HostIntegerMatMul", inputs, **attrs)
 
     def error_scale(self, x1: Array, x2: Array, bias: Array | None) -> Array:
         return self.reference(abs(x1), abs(x2), None if bias is None else abs(bias))
@@ -109,22 +141,24 @@ class MatrixProduct(Op, abstract=True):
         batch = [] if cls.signature.inputs[0].rank else draw.integers(draw.integer(0, 2), 1, 3)
         turn_a, turn_b = draw.flag(), draw.flag()
         a, b = [rows, depth][:: -1 if turn_a else 1], [depth, columns][:: -1 if turn_b else 1]
-        return {
+        case = {
             "x1": draw.tensor(draw.stretched(batch) + a),
             "x2": draw.tensor(draw.stretched(batch) + b),
             "bias": draw.maybe(draw.tensor([columns])),
-            **{attr.name: flag for attr, flag in zip(cls.signature.attributes, (turn_a, turn_b))},
+            **dict(zip(cls.flags, (turn_a, turn_b))),
         }
+        return with_full_range(draw, case)
 
 
 class MatMulV2(MatrixProduct):
-    """x1 x2 + bias, summed in fp32."""
+    """x1 x2 + bias, summed in fp32, or from int8 in int32."""
 
     x1 = Input(_TYPES, rank=2)
     x2 = Input(like=x1, rank=2, weight=True)
-    y = Output(like=x1)
+    y = Output(like=x1, widens=WIDER)
     transpose_x1 = Attr(False)
     transpose_x2 = Attr(False)
+    flags = "transpose_x1", "transpose_x2"
 
 
 class BatchMatMulV2(MatrixProduct):
@@ -132,6 +166,7 @@ class BatchMatMulV2(MatrixProduct):
 
     adj_x1 = Attr(False)
     adj_x2 = Attr(False)
+    flags = "adj_x1", "adj_x2"
 
 
 class Einsum(Op):
@@ -178,7 +213,7 @@ class Einsum(Op):
 
 @imports("MatMul")
 def _import_matmul(n: SourceNode) -> Any:
-    return n.add(BatchMatMulV2, *n.inputs)
+    return n.add(BatchMatMulV2, *n.inputs, offset_x=imported_offset(n.inputs[0]))
 
 
 @imports("Gemm")
@@ -187,7 +222,8 @@ def _import_gemm(n: SourceNode) -> Any:
         return x if factor == 1 else n.add("Muls", x, value=factor)
 
     a, b, c = n.first(3)
-    product = n.add(MatMulV2, a, b, transpose_x1=n.attrs["transA"], transpose_x2=n.attrs["transB"])
+    turns = {"transpose_x1": n.attrs["transA"], "transpose_x2": n.attrs["transB"]}
+    product = n.add(MatMulV2, a, b, offset_x=imported_offset(a), **turns)
     y = scaled(product, n.attrs["alpha"])
     return n.add("Add", y, scaled(c, n.attrs["beta"])) if c and n.attrs["beta"] else y
 

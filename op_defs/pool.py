@@ -1,6 +1,7 @@
 """Max and average pooling."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ from ge_emu.dialect import (
     imports,
 )
 from ge_emu.dialect.vector import rounding_of
+from ge_emu.graph.dtypes import INT8
+from ge_emu.op_defs.integer_sums import (
+    FLOATS_OR_INT8,
+    WIDER,
+    centred,
+    check_offset,
+    imported_offset,
+    through_float32,
+    with_full_range,
+)
 from ge_emu.op_defs.window import (
     SAME_MODES,
     Window,
@@ -158,8 +169,6 @@ class Pool(Windowed, abstract=True):
             "global_pooling": draw.rng.random() < 0.1,
             "ceil_mode": explicit and draw.flag(),
         }
-        if hasattr(cls, "exclusive"):
-            case["exclusive"] = draw.flag()
         case = cls.in_drawn_format(draw, case)
         return (
             case
@@ -174,15 +183,68 @@ class MaxPoolV3(Pool):
     kind = "max"
 
 
-class AvgPoolV2(Pool):
-    """The mean of each window. If `exclusive`, padding is not counted."""
-
+class Average(Pool, abstract=True):
     exclusive = Attr(True)
-    unmodelled, ulps = {"divisor_override": 0}, 16
+    offset_x = Attr(0)  # what stands for zero in an int8 x
+    ulps = 16
 
     @property
     def kind(self) -> str:
         return "mean" if self.exclusive else "padded_mean"
+
+    def infer(self, x: Tensor) -> Shape:
+        check_offset(self, x)
+        return super().infer(x)
+
+    def reference(self, x: Array) -> Array:
+        if x.dtype != INT8:
+            return super().reference(x)
+        taps = self.window(x).taps(centred(self, x).transpose(self.to_first(self.axes)), 0)
+        return np.sum([seen for _, seen in taps], 0).transpose(self.from_first(self.axes))
+
+    def shares(self, x: Tensor) -> tuple[int, Array | None]:
+        """A window's area, and if some are cut short, the factor for each one's mean over that."""
+        window, sizes = self.window(x), self.to_first(x.shape)[2:]
+        area = math.prod(window.kernel)
+        is_padded = window.auto_pad in SAME_MODES or any(map(any, window.pads))
+        if not (window.ceil_mode or (is_padded and self.exclusive) or dims.is_static(*sizes)):
+            return area, None
+        if not dims.is_static(*sizes):
+            raise Unknown
+        counts = self._counts(window, sizes)
+        return area, None if (counts == area).all() else area / counts
+
+    def lower(self, g: Emitter, x: Tensor) -> Any:
+        if x.dtype != INT8:
+            return super().lower(g, x)
+        window, (_, channels, *sizes) = self.window(x), self.to_first(x.shape)
+        if not dims.is_static(channels) or window.auto_pad in SAME_MODES or window.ceil_mode:
+            raise Unknown
+        if any(
+            dims.is_static(n) and n + sum(p) < e
+            for n, p, e in zip(sizes, window.pads, window.extents)
+        ):
+            raise Unknown
+        ones = np.ones((channels, 1, *window.kernel), np.float32)
+
+        def summed(values: Any) -> Any:
+            first = self.transposed(g, values, self.to_first(self.axes))
+            y = g.Conv(first, ones, group=channels, **window.onnx_attributes())
+            return self.transposed(g, y, self.from_first(self.axes))
+
+        return through_float32(g, self, x, ones[0].size, summed)
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        return with_full_range(draw, super().draw_case(draw) | {"exclusive": draw.flag()})
+
+
+class AvgPoolV2(Average):
+    """The mean of each window, or from int8 its sum. If `exclusive`, padding is not counted."""
+
+    x = Input(FLOATS_OR_INT8, rank=4)
+    y = Output(like=x, widens=WIDER)
+    unmodelled = {"divisor_override": 0}
 
 
 class Pool3D(Pool, abstract=True):
@@ -200,11 +262,11 @@ class MaxPool3D(Pool3D):
     kind = "max"
 
 
-class AvgPool3D(Pool3D):
+class AvgPool3D(Average, Pool3D):
     """AvgPoolV2 in three dimensions."""
 
-    exclusive = Attr(True)
-    kind, ulps = AvgPoolV2.kind, AvgPoolV2.ulps
+    x = Input(FLOATS_OR_INT8, rank=5)
+    y = Output(like=x, widens=WIDER)
 
 
 @imports("MaxPool", "AveragePool")
@@ -219,6 +281,7 @@ def _import_pool(n: SourceNode) -> Any:
     }
     if not is_max:
         attrs["exclusive"] = not n.attrs.get("count_include_pad")
+        attrs["offset_x"] = imported_offset(n.inputs[0])
     flat, deep = (MaxPoolV3, MaxPool3D) if is_max else (AvgPoolV2, AvgPool3D)
     y = n.add(deep if rank == 3 else flat, with_height(n, n.inputs[0], rank), **attrs)
     return without_height(n, y, rank)

@@ -94,7 +94,7 @@ class Window:
         outruns = any(stride > size + spare for stride, size in zip(self.strides, self.kernel))
         return self.auto_pad in SAME_MODES and (outruns or max(self.dilations) > 1)
 
-    def padded(self, g: Emitter, x: Any, filler: float) -> tuple[Any, "Window"]:
+    def padded(self, g: Emitter, x: Any, filler: Any) -> tuple[Any, "Window"]:
         """A channels-first x, and the window to state for it in standard ONNX."""
         if not self.trips_onnxruntime():
             return x, self

@@ -29,6 +29,7 @@ from ge_emu.passes.formats.transdata import (
     TransOpSymmetryEliminationPass,
     number_transdata,
 )
+from ge_emu.passes.graph import requant, rollback
 from ge_emu.passes.graph.canonical_forms import BatchNormBnInferFusionPass, Globalavgpoolpass
 from ge_emu.passes.graph.constant_folding import ConstantFoldingPass
 from ge_emu.passes.graph.conv_add import TBEConvAddFusion
@@ -59,6 +60,15 @@ GRAPH_PASSES: list[type[Pass]] = [
     GeluFusionPass,
     MatMulBiasAddFusionPass,
     BatchNormBnInferFusionPass,
+    rollback.Conv2DQuantProcessFusionPass,
+    rollback.AvgPoolQuantProcessFusionPass,
+    requant.V100RequantFusionPass,
+    requant.V100NotRequantFusionPass,
+    requant.V200RequantFusionPass,
+    requant.V200NotRequantFusionPass,
+    requant.FIXPIPEFUSIONPASS,
+    requant.ConcatQuantFusionPass,
+    requant.WideQuantScalePass,
 ]
 # After users' passes, whose patterns then see a Div as the model has it.
 LAST_PASSES: list[type[Pass]] = [RealDiv2MulsFusionPass]
@@ -82,6 +92,13 @@ UB_PASSES: list[type[Pass]] = [
     ub_fusion.TbeConvDoubleInFusionPass,
     ub_fusion.TbeConvFixPipeFusionPass,
     ub_fusion.TbeConvCommonRules0FusionPass,
+    ub_fusion.TbeConvRequantFusionPass,
+    ub_fusion.TbeConvDequantQuantFusionPass,
+    ub_fusion.TbeConvDequantFusionPass,
+    ub_fusion.TbeConv2DBackpropDequantFusionPass,
+    ub_fusion.TbeMatmulRequantFusionPass,
+    ub_fusion.TbeMatmulDequantFusionPass,
+    ub_fusion.TbePool2dQuantFusionPass,
     ub_fusion.AutomaticUbFusion,
 ]
 HOST_PASSES: list[type[Pass]] = [

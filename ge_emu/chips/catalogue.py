@@ -81,6 +81,8 @@ class Chip:
     narrow_factors: bool = False  # Muls rounds its number to x's dtype
     divides_in_float32: bool = False  # int32 too
     hf32: bool = False
+    quantizes_in_half: bool = False
+    dequant_scale_bits: str = "all"
     nearest_ties: str = "up"  # where align_corners falls midway between two pixels
     fixed_kernels: Mapping[str, str] = field(default_factory=dict)  # their names with fixed shapes
     fp16_aipp: bool = False
@@ -126,6 +128,9 @@ class Chip:
     @functools.cache  # noqa: B019 - a chip lives as long as the process
     def rules_on(self, subject: str, op_type: str = "") -> list[Rule]:
         return [r for r in self.rules if r.on == subject and (not r.ops or op_type in r.ops)]
+
+    def ops_of(self, rule: str) -> Sequence[str]:
+        return next(own.ops for own in self.rules if own.name == rule)
 
     def narrow_attributes(self, op_type: str, dtype: DType) -> dict[str, bool]:
         return {"narrow_inside": True} if op_type in self.narrow_ops and dtype == FLOAT16 else {}

@@ -16,8 +16,18 @@ from ge_emu.graph.tensor import Unknown, holds
 
 STANDINGS = ("measured", "documented", "inferred")
 _SEVERITIES = {"block": ERROR, "depart": WARNING, "move": WARNING, "warn": WARNING, "note": INFO}
-_SUBJECTS = ("model", "input", "onnx", "typed", "sized-by-data", "placement", "kernel", "ge")
-_FILES = ("traits", "refusals", "departures", "kernels", "hazards", "card")
+_SUBJECTS = (
+    "model",
+    "input",
+    "onnx",
+    "typed",
+    "sized-by-data",
+    "placement",
+    "kernel",
+    "ge",
+    "rollback",
+)
+_FILES = ("traits", "refusals", "departures", "kernels", "hazards", "int8", "card")
 
 Facts = dict[str, Any]  # the names that a row's expressions can use
 

@@ -14,6 +14,7 @@ from ge_emu.compiler import resizing
 from ge_emu.compiler.shapes import Ranges
 from ge_emu.dialect import Dim, OpNode, SourceNode, Tensor, dims, holds
 from ge_emu.graph import graphs
+from ge_emu.op_defs.quantization import scales_in
 from ge_emu.op_defs.window import SAME_MODES, Window
 
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
@@ -208,6 +209,7 @@ _FOR_TYPED = {
         is_never_negative,
         is_index_below,
         drops_padding,
+        scales_in,
     )
 } | {"differ": dims.differ, "is_static": dims.is_static, "without": dims.with_dim}
 
@@ -274,6 +276,9 @@ def compiled(node: OpNode, ranges: Ranges, source_types: Mapping[str, str]) -> F
         "fits_float32": fits_float32,
         "leads_to": functools.partial(_leads_to, node.node),
         "comes_from": comes_from,
+        "is_second_factor": lambda: any(
+            "MatMul" in reader.op_type and port == 1 for reader, port in node.node.outputs[0].uses()
+        ),
         "comes_from_integers": lambda depth: any(
             map(_converts_integers, _ancestors(node.node, depth))
         ),

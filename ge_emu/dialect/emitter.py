@@ -11,7 +11,17 @@ import onnx_ir as ir
 
 from ge_emu.dialect.vector import UNROUNDED, VectorProgram
 from ge_emu.graph import dims, edits, graphs
-from ge_emu.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, carrier, largest, onnx_type
+from ge_emu.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    DType,
+    carrier,
+    largest,
+    onnx_type,
+)
 from ge_emu.graph.graphs import DOMAIN
 from ge_emu.graph.layouts import Blocked
 from ge_emu.graph.tensor import Tensor, Unknown, dtype_of, holds
@@ -42,6 +52,8 @@ class Emitter:
         self.values: dict[ir.Value, ir.Value] = outer.values if outer else {}
         self._root: ir.Graph = outer._root if outer else graph
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
+        # By int8 value, the float32 that it was cast from. Native kernels read and write those.
+        self.carriers: dict[ir.Value, ir.Value] = outer.carriers if outer else {}
         # These describe the op being written.
         self.name = ""
         self.dtype: DType = FLOAT32
@@ -93,7 +105,23 @@ class Emitter:
         return [results] if count == 1 else results
 
     def kernel(self, op_type: str, inputs: Sequence[Any], **attrs: Any) -> ir.Value:
-        return self.node(op_type, inputs, attrs, domain=DOMAIN)
+        is_int8 = (isinstance(x, Tensor) and dtype_of(x.source) == INT8 for x in inputs)
+        given = [self.as_floats(x) if wanted else x for x, wanted in zip(inputs, is_int8)]
+        return self.node(op_type, given, attrs, domain=DOMAIN)
+
+    def integer_kernel(self, op_type: str, inputs: Sequence[Any], **attrs: Any) -> ir.Value:
+        """One that sums int8 products. It gives them as they are if it has no epilogue."""
+        is_raw, program = self.epilogue.does_nothing, str(self.epilogue)
+        result = self.kernel(op_type, inputs, raw=is_raw, program=program, **attrs)
+        result.type = ir.TensorType(onnx_type(INT32 if is_raw else FLOAT32))
+        return result
+
+    def as_floats(self, x: Tensor) -> ir.Value:
+        return self.carriers.get(self.value(x)) or self.cast(x, FLOAT32)
+
+    def as_int8(self, floats: ir.Value) -> ir.Value:
+        self.carriers[result := self.cast(floats, INT8)] = floats
+        return result
 
     def body(self, inputs: Sequence[tuple[ir.DataType, int]]) -> tuple[ir.Graph, "Emitter"]:
         """An empty subgraph with inputs of these types and ranks, and its emitter."""
@@ -182,7 +210,7 @@ class Emitter:
                 return self.value(Blocked(dims.aligned(item.shape, 4)[1]).pack(item))
             if blocked and item.layout is None and item.is_constant:
                 return self.value(item.value.reshape(()))
-            return self.value(item)
+            return self.as_floats(item) if isinstance(item, Tensor) else self.value(item)
 
         return [convert(item) for item in program.inputs if item is not None]
 

@@ -146,6 +146,7 @@ class OpNode:
         dtype: Any = input_dtypes[port.like] if port.like and port.dtype is None else port.dtype
         if isinstance(dtype, Attr):
             dtype = self.op.attrs[dtype.name]
+        dtype = port.widens.get(dtype, dtype)
         override = self.op.attrs["result_dtype"]
         return parse_dtype(override) if override and dtype in FLOATS else dtype
 

@@ -1,6 +1,6 @@
 """Ports and attributes: the part of an op that GE's REG_OP declares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import GenericAlias
 from typing import Any, Generic, TypeVar, get_args, overload
@@ -158,16 +158,23 @@ class Output(_Named):
     """An output port, with the dtype of the input it is `like`, or `dtype` (fixed, or an Attr).
 
     Where the op has no `infer`, the shape is that input's too. `count`, an int attribute or a
-    list input, makes the port a list of that length.
+    list input, makes the port a list of that length. `widens` maps some of the input's dtypes to
+    the output's.
     """
 
     def __init__(
-        self, dtype: Any = None, *, like: Input | None = None, count: Any = None, name: str = ""
+        self,
+        dtype: Any = None,
+        *,
+        like: Input | None = None,
+        count: Any = None,
+        name: str = "",
+        widens: Mapping[DType, DType] = {},
     ) -> None:
         if dtype is None and like is None:
             raise GeError("an Output needs a dtype, or an input that it is like")
         self.dtype = dtype if dtype is None or isinstance(dtype, Attr) else np.dtype(dtype)
-        self.like, self.count, self.name = like, count, name
+        self.like, self.count, self.name, self.widens = like, count, name, widens
 
     @property
     def many(self) -> bool:

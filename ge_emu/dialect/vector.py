@@ -18,6 +18,8 @@ _EXACT = {"copy", "relu", "neg", "abs", "max", "min", "clip"}
 
 
 def rounding_of(op: Op) -> str:
+    if op.result_dtype not in CARRIED:  # a float carries the integer
+        return UNROUNDED
     return op.result_dtype.name + (".saturate" if op.attrs["overflow"] == SATURATE else "")
 
 
@@ -40,8 +42,8 @@ class VectorProgram:
         self._registers: dict[ir.Value, Register] = {}
         self._roundings: dict[str, str] = {}
 
-    def __call__(self, opcode: str, *operands: Any) -> Register:
-        self._lines.append([opcode, UNROUNDED, *(self.operand(item).text for item in operands)])
+    def __call__(self, opcode: str, *operands: Any, rounding: str = UNROUNDED) -> Register:
+        self._lines.append([opcode, rounding, *(self.operand(item).text for item in operands)])
         return Register(f"r{len(self._lines) - 1}")
 
     def __str__(self) -> str:
@@ -66,6 +68,9 @@ class VectorProgram:
         if isinstance(item, Tensor):
             self._registers[item.source] = register
         return register
+
+    def alias(self, output: ir.Value, register: Register) -> None:
+        self._registers[output] = register
 
     def end_op(self, result: Any, rounding: str, output: ir.Value) -> None:
         """Round an op's result, and make it the operand that stands for `output` from now on."""

@@ -5,6 +5,7 @@ All are row-major, and padded with zeros.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,6 +17,7 @@ from ge_emu.graph import dims
 C0 = 16  # the last axis, but for one-byte integers, which have 32
 TILE_ROWS = 16
 PLAIN = "ND"
+_WIDE = "/32"
 # In the JSON files of msopst and atc, a type or format that marks an optional tensor as left out.
 LEFT_OUT = ("UNDEFINED", "RESERVED")
 # GE's Format enum.
@@ -24,6 +26,14 @@ FORMAT_CODES = {"NCHW": 0, "NHWC": 1, PLAIN: 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "F
 
 def plain_format(rank: int) -> str:
     return "NCHW" if rank == 4 else PLAIN
+
+
+def c0_of(dtype: np.dtype) -> int:
+    return 2 * C0 if dtype in (np.int8, np.uint8) else C0
+
+
+def _text(name: str, sizes: Sequence[int], c0: int) -> str:
+    return f"{name}:{','.join(map(str, sizes))}" + _WIDE * (c0 != C0)
 
 
 def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -43,7 +53,7 @@ class Blocked:
     c0: int = C0
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.channels}"
+        return _text(self.name, [self.channels], self.c0)
 
     @property
     def blocks(self) -> int:
@@ -82,7 +92,7 @@ class FractalZ:
             raise GeError(f"{list(self.shape)} is no filter of {self.groups} groups")
 
     def __str__(self) -> str:
-        return f"{self.name}:{','.join(map(str, (*self.shape, self.groups)))}"
+        return _text(self.name, [*self.shape, self.groups], self.c0)
 
     @property
     def _sizes(self) -> tuple[int, int, int, int]:
@@ -148,7 +158,7 @@ class FractalNz:
     c0: int = C0
 
     def __str__(self) -> str:
-        return f"{self.name}:{','.join(map(str, self.matrix))}"
+        return _text(self.name, self.matrix, self.c0)
 
     @property
     def _tiles(self) -> tuple[int, int, int, int]:
@@ -180,13 +190,14 @@ Layout = Blocked | FractalZ | FractalNz
 def parse_layout(text: str) -> Layout | None:
     if text == PLAIN:
         return None
-    name, _, rest = text.partition(":")
+    name, _, rest = text.removesuffix(_WIDE).partition(":")
+    c0 = 2 * C0 if text.endswith(_WIDE) else C0
     if all(part.isdecimal() for part in rest.split(",")):
         match name, [int(part) for part in rest.split(",")]:
             case Blocked.name, [channels]:
-                return Blocked(channels)
+                return Blocked(channels, c0)
             case FractalZ.name, [*shape, groups]:
-                return FractalZ(tuple(shape), groups)
+                return FractalZ(tuple(shape), groups, c0)
             case FractalNz.name, [rows, columns]:
-                return FractalNz((rows, columns))
+                return FractalNz((rows, columns), c0)
     raise GeError(f"unknown layout {text!r}")

@@ -9,12 +9,13 @@
 
 namespace ge {
 
-enum class Method { kDirect, kDepthwise, kSparse, kWinograd };
+enum class Method { kDirect, kDepthwise, kSparse, kWinograd, kInteger };
 
 // Keeps what it derives from the filter, which must be a constant.
 class AlgorithmChoice {
  public:
   Method choose(const Convolution& c, Index sample) const {
+    if (c.integers) return choose_exact(c, sample);
     if (c.is_depthwise()) return Method::kDepthwise;
     const bool winograd = suits_winograd(c), sparse = suits_sparse(c);
     if (!(winograd || sparse) || !has_tame_weights(c)) return Method::kDirect;
@@ -29,11 +30,34 @@ class AlgorithmChoice {
     if (method == Method::kDepthwise) return make_depthwise(c);
     if (method == Method::kSparse) return make_sparse(c);
     const std::lock_guard<std::mutex> lock(mutex_);
+    if (method == Method::kInteger) {
+      if (!integer_) integer_.emplace(c.weights, shape_of(c), c.integers->bias, c.x.offset);
+      return make_integer(c, *integer_);
+    }
     if (!winograd_) winograd_.emplace(c);
     return make_winograd(c, *winograd_);
   }
 
  private:
+  static IntegerShape shape_of(const Convolution& c) {
+    return {c.window.taps(), c.channels, c.filters, c.groups};
+  }
+
+  // Where the integer product would multiply mostly zeros, fp32 does better, if it is exact.
+  Method choose_exact(const Convolution& c, Index sample) const {
+    Method method = Method::kInteger;
+    if (c.is_depthwise())
+      method = Method::kDepthwise;
+    else if (c.channels < kC0 / 2)
+      method = Method::kDirect;
+    else if (suits_sparse(c) && density(c, sample) < IntegerWeights::break_even_density())
+      method = Method::kSparse;
+    if (method == Method::kInteger) return method;
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!exact_) exact_ = fits_float(c.weights, shape_of(c), c.integers->bias, c.x.offset);
+    return *exact_ ? method : Method::kInteger;
+  }
+
   // 0 * Inf cannot be skipped, and Winograd's transforms need room to grow.
   bool has_tame_weights(const Convolution& c) const {
     const std::lock_guard<std::mutex> lock(mutex_);
@@ -42,7 +66,8 @@ class AlgorithmChoice {
   }
 
   mutable std::mutex mutex_;
-  mutable std::optional<bool> tame_;
+  mutable std::optional<bool> tame_, exact_;
+  mutable std::optional<IntegerWeights> integer_;
   mutable std::optional<WinogradFilters> winograd_;
 };
 

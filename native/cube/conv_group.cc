@@ -1,6 +1,8 @@
 // HostConv: a convolution, a Program and optionally a pool, as one kernel in NC1HWC0.
 // A thin x may be NCHW. Inputs: x, packed filter, bias, then the program's other inputs. Its input
 // 0 is the fp32 sum.
+// HostIntegerConv is the same for int8 values, carried as floats, an int8 filter and an int32 bias.
+// The program gets the exact sum, converted. If `raw`, the output is that sum in int32.
 #include <map>
 #include <optional>
 
@@ -33,6 +35,12 @@ void announce_next_input(const Convolution& c, const Work& work, const Regions& 
   const Rect inside{read.rows.within(c.x.height), read.columns.within(c.x.width)};
   for (Index block = first; block < std::min(first + count, c.x.blocks); ++block)
     announce(c.x.plane(work.sample, block), c.window.input(), inside, upcoming);
+}
+
+// In place. The lanes that pad a block may hold anything.
+void to_integers(float* sums, Index count) {
+  for (Index i = 0; i < count; i += kLanes)
+    store(sums + i, from_bits(__builtin_convertvector(saturate(load(sums + i), 0x1p24f), Ints)));
 }
 
 // The program's inputs besides the sum: whole tensors, or one value for each channel.
@@ -82,15 +90,19 @@ class Epilogue {
   std::vector<Image> operands_;
 };
 
-class HostConv final : public Kernel {
+class HostConv : public Kernel {
  public:
-  explicit HostConv(const Attributes& attributes)
+  explicit HostConv(const Attributes& attributes, bool is_integer = false)
       : spec_(attributes, ""),
         program_(attributes.text("program")),
         channels_(attributes.integer("channels")),
         filters_(attributes.integer("filters")),
         groups_(attributes.integer("groups")),
-        is_hf32_(attributes.integer("hf32")) {
+        offset_(is_integer ? attributes.integer("offset") : 0),
+        is_hf32_(attributes.integer("hf32")),
+        is_integer_(is_integer),
+        is_raw_(is_integer && attributes.integer("raw")) {
+    require(offset_ >= -128 && offset_ <= 127, "the offset is not an int8");
     require(groups_ > 0 && channels_ > 0 && filters_ > 0 && channels_ % groups_ == 0 &&
                 filters_ % groups_ == 0,
             "the groups do not divide the channels");
@@ -98,15 +110,21 @@ class HostConv final : public Kernel {
   }
 
   void run(Context& context) const override {
-    Image x(context.input(0), channels_ < kC0 && groups_ == 1 && filters_ > 1 ? channels_ : 0);
-    x.is_hf32 = is_hf32_;
+    const bool is_thin = channels_ < kC0 && groups_ == 1 && filters_ > 1 && !is_integer_;
+    Image x(context.input(0), is_thin ? channels_ : 0);
+    x.is_hf32 = is_hf32_, x.offset = offset_;
     require(x.blocks == ceil_div(channels_, kC0), "the input has the wrong number of channels");
     const Window window = spec_.over(x.height, x.width);
     const Index blocks = ceil_div(filters_, kC0);
     const PackedWeights weights(context.input(1), blocks, window.taps() * (channels_ / groups_));
     const Tensor bias = context.input(2);
     require_shape(bias.shape, {blocks * kC0}, "the bias");
-    const Convolution convolution{x, window, weights, bias.floats(), channels_, filters_, groups_};
+    const IntegerSums integers{is_integer_ ? bias.integers() : nullptr, is_raw_};
+    std::vector<float> converted;
+    if (is_integer_) converted.assign(integers.bias, integers.bias + blocks * kC0);
+    const Convolution convolution{
+        x,         window,   weights, is_integer_ ? converted.data() : bias.floats(),
+        channels_, filters_, groups_, is_integer_ ? &integers : nullptr};
 
     const Index height = window.rows.output, width = window.columns.output;
     const Epilogue epilogue(program_, context, {x.batch, blocks, height, width, kC0});
@@ -115,7 +133,8 @@ class HostConv final : public Kernel {
         pool_ ? pool_->over(height, width)
               : Window{{1, 1, 1, 0, 0, height, height}, {1, 1, 1, 0, 0, width, width}};
     const Rect all = last.output();
-    float* const y = context.output({x.batch, blocks, all.rows.end, all.columns.end, kC0});
+    auto* const y = static_cast<float*>(context.allocate(
+        0, {x.batch, blocks, all.rows.end, all.columns.end, kC0}, is_raw_ ? kInt32 : kFloat32));
 
     std::map<Method, std::vector<Index>> samples;
     for (Index sample = 0; sample < x.batch; ++sample)
@@ -150,6 +169,8 @@ class HostConv final : public Kernel {
       announce_next_input(c, work, regions, place, upcoming);
       float* sums = buffer.reserve(work.blocks.size() * work.rect.area() * kC0);
       if (work.rect.area() > 0) algorithm.compute(work, sums);
+      if (is_raw_ && !algorithm.gives_raw_sums())
+        to_integers(sums, work.blocks.size() * work.rect.area() * kC0);
       for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
         epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane(block),
                      pool_ ? work.rect : all);
@@ -160,13 +181,19 @@ class HostConv final : public Kernel {
 
   WindowSpec spec_;
   Program program_;
-  Index channels_, filters_, groups_;
+  Index channels_, filters_, groups_, offset_;
   bool is_hf32_;  // x is rounded as it is read. The filter comes rounded
+  bool is_integer_, is_raw_;
   std::optional<Pool> pool_;
   AlgorithmChoice choice_;
+};
+
+struct HostIntegerConv final : HostConv {
+  explicit HostIntegerConv(const Attributes& attributes) : HostConv(attributes, true) {}
 };
 
 }  // namespace
 }  // namespace ge
 
 GE_EXPORT_KERNEL(HostConv)
+GE_EXPORT_KERNEL(HostIntegerConv)

@@ -1,10 +1,15 @@
 // The ways to compute a convolution's fp32 sums, before the epilogue rounds them.
 #pragma once
 
-#include "cube/gemm.h"
-#include "window.h"
+#include "cube/integer_gemm.h"
 
 namespace ge {
+
+// Of a convolution whose x holds int8 values, and whose weights are int8.
+struct IntegerSums {
+  const std::int32_t* bias;
+  bool is_raw;  // they are wanted as int32, not as floats
+};
 
 // The lanes that pad the input's last channel block may hold anything: no result depends on them.
 struct Convolution {
@@ -13,6 +18,7 @@ struct Convolution {
   PackedWeights weights;  // the depth runs over kernel rows, kernel columns, then channels
   const float* bias;
   Index channels, filters, groups;
+  const IntegerSums* integers;
 
   bool is_depthwise() const { return groups == channels && groups == filters; }
   Index filter_blocks() const { return ceil_div(filters, kC0); }
@@ -35,12 +41,15 @@ class Algorithm {
   virtual Index task_blocks() const { return kTaskBlocks; }
   // Rectangles start on multiples of this, and end on one or at the edge.
   virtual Index alignment() const { return 1; }
+  virtual bool gives_raw_sums() const { return false; }
   // Writes sums as [blocks][rows][columns][kC0].
   virtual void compute(const Work& work, float* sums) const = 0;
 };
 
 std::unique_ptr<Algorithm> make_direct(const Convolution& convolution);
 std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution);
+std::unique_ptr<Algorithm> make_integer(const Convolution& convolution,
+                                        const IntegerWeights& weights);
 
 // The direct sums of a small rectangle, with no set-up beforehand.
 void compute_patch(const Convolution& convolution, const Work& work, float* sums);

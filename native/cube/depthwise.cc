@@ -19,7 +19,7 @@ class Depthwise final : public Algorithm {
     // On a wide map, only the frame whose windows reach into the padding is copied.
     const Rect& all = work.rect;
     Rect inner{c_.window.rows.unpadded(all.rows), c_.window.columns.unpadded(all.columns)};
-    if (inner.columns.size() < 40 || c_.x.is_hf32) inner.rows.end = inner.rows.begin = all.rows.end;
+    if (inner.columns.size() < 40 || c_.x.is_altered()) inner.rows.end = inner.rows.begin = all.rows.end;
     const Rect frame[] = {{{all.rows.begin, inner.rows.begin}, all.columns},
                           {inner.rows, {all.columns.begin, inner.columns.begin}},
                           {inner.rows, {inner.columns.end, all.columns.end}},

@@ -47,7 +47,7 @@ class Direct final : public Algorithm {
  public:
   explicit Direct(const Convolution& c) : c_(c) {
     const Rect read = c.window.reads(c.window.output());
-    copies_ = c.x.is_plain || c.x.is_hf32 || read.rows.begin < 0 || read.columns.begin < 0 ||
+    copies_ = c.x.is_plain || c.x.is_altered() || read.rows.begin < 0 || read.columns.begin < 0 ||
               read.rows.end > c.x.height || read.columns.end > c.x.width;
   }
 

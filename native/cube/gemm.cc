@@ -105,22 +105,22 @@ void Depth::append_channels(Index offset, Index first, Index count, Index block_
 }
 
 PackedWeights::PackedWeights(const Tensor& tensor, Index blocks, Index depth)
-    : data_(tensor.data), blocks_(blocks), depth_(depth), half_(tensor.type == kFloat16) {
-  require(half_ || tensor.type == kFloat32, "weights must be float16 or float32");
+    : data_(tensor.data), blocks_(blocks), depth_(depth), type_(tensor.type) {
+  require(type_ == kFloat16 || type_ == kFloat32 || type_ == kInt8,
+          "weights must be float16, float32 or int8");
   require_shape(tensor.shape, {blocks, depth, kC0}, "the packed weight");
 }
 
 Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index depth,
                            float* scratch) const {
   const Index offset = (first_block * depth_ + start) * kC0;
-  if (half_)
-    unpack(static_cast<const Half*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
-  else
-    unpack(static_cast<const float*>(data_) + offset, depth_ * kC0, blocks, depth, scratch);
+  const Index size = with_data([&](auto* data) {
+    unpack(data + offset, depth_ * kC0, blocks, depth, scratch);
+    return sizeof *data;
+  });
   // After the last chunk of these blocks comes the first chunk of the next, or of the first again.
   const Index next = start + depth < depth_ ? offset + depth * kC0
                                             : (first_block + blocks) % blocks_ * depth_ * kC0;
-  const Index size = half_ ? sizeof(Half) : sizeof(float);
   return {scratch, static_cast<const char*>(data_) + next * size, blocks, depth_ * kC0 * size,
           kC0 * size};
 }

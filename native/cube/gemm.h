@@ -46,8 +46,15 @@ class Weights {
   ~Weights() = default;
 };
 
-// A constant stored as [blocks][depth][kC0], in fp16 or fp32.
+// A constant stored as [blocks][depth][kC0], in fp16, fp32 or int8.
 class PackedWeights final : public Weights {
+  template <class Body>
+  GE_INLINE auto with_data(Body body) const {
+    if (type_ == kFloat16) return body(static_cast<const Half*>(data_));
+    if (type_ == kInt8) return body(static_cast<const std::int8_t*>(data_));
+    return body(static_cast<const float*>(data_));
+  }
+
  public:
   PackedWeights(const Tensor& tensor, Index blocks, Index depth);
   Panel panel(Index first_block, Index blocks, Index start, Index depth,
@@ -55,14 +62,18 @@ class PackedWeights final : public Weights {
   bool all_below(float magnitude) const;
   Vec at(Index block, Index term, Index lane) const {
     const Index offset = (block * depth_ + term) * kC0 + lane;
-    return half_ ? load(static_cast<const Half*>(data_) + offset)
-                 : load(static_cast<const float*>(data_) + offset);
+    return with_data([&](auto* data) { return load(data + offset); });
+  }
+  // One column's terms, which lie kC0 apart.
+  const std::int8_t* integers(Index column) const {
+    require(type_ == kInt8, "expected int8 weights");
+    return static_cast<const std::int8_t*>(data_) + column / kC0 * depth_ * kC0 + column % kC0;
   }
 
  private:
   const void* data_;
   Index blocks_, depth_;
-  bool half_;
+  int type_;
 };
 
 struct Rows {

@@ -118,6 +118,7 @@ class Sparse final : public Algorithm {
     terms.starts.resize(ceil_div(c_.channels, depth_) * held.area() + 1);
     std::int32_t *const places = terms.places.data(), *start = terms.starts.data();
     const Index plane_size = c_.x.plane_size();
+    const float zero = c_.x.offset;
     Index count = 0;
     for (Index channel = 0; channel < c_.channels; channel += depth_) {
       const Index depth = std::min(depth_, c_.channels - channel);
@@ -130,7 +131,7 @@ class Sparse final : public Algorithm {
           const float* const pixel = plane + (y * c_.x.width + x) * kC0;
           for (Index i = 0; i < depth; i += kLanes)
             count +=
-                keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0),
+                keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0) - zero,
                              (lane_numbers() + int(i)) * int(kC0), values + count, places + count);
         }
       }
@@ -167,7 +168,7 @@ float density(const Convolution& c, Index sample) {
   for (Index probe = 0; probe < kProbes; ++probe) {
     // Steps of the golden ratio spread evenly, and keep in step with no row or plane.
     const Index place = static_cast<Index>(size * (probe * 40503 % 65536) / 65536);
-    for (Index lane = 0; lane < kC0; ++lane) count += data[place * kC0 + lane] != 0.0f;
+    for (Index lane = 0; lane < kC0; ++lane) count += data[place * kC0 + lane] != c.x.offset;
   }
   return static_cast<float>(count) / (kProbes * kC0);
 }

@@ -179,7 +179,7 @@ ort::Domain* make_domain() {
       {"HostMatMul"},       {"HostVector"},           {"HostPool"},       {"HostReduce"},
       {"HostSoftmax"},      {"HostLayerNorm"},        {"HostTransData"},  {"HostSequenceWindows"},
       {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true}, {"HostPython", true},
-      {"HostMetrics"}};
+      {"HostMetrics"},      {"HostIntegerConv", true}, {"HostIntegerMatMul", true}};
   ort::Domain* domain;
   check(ort::CreateCustomOpDomain("ge_emu", &domain));
   for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));

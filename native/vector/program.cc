@@ -66,6 +66,16 @@ GE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 GE_INLINE Vec clip(Vec x, Vec low, Vec high) { return minimum(maximum(x, low), high); }
 GE_INLINE Vec if_negative(Vec x, Vec then, Vec otherwise) { return x < 0.0f ? then : otherwise; }
 
+// To int8, where a NaN becomes 0. The bounds ahead of the rounding keep it from being fused.
+GE_INLINE Vec within_int8(Vec x) { return at_most(saturate(x, 128.0f), splat(127.0f)); }
+GE_INLINE Vec quantize(Vec x, Vec scale, Vec offset) {
+  const Vec whole = nearest_whole(at_most(at_least(x * scale, splat(-256.0f)), splat(255.0f)));
+  return within_int8(whole + offset);
+}
+GE_INLINE Vec quantize_in_half(Vec x, Vec scale, Vec offset) {
+  return nearest_whole(within_int8(round_to_half(round_to_half(x * scale) + offset)));
+}
+
 Vec power(Vec base, Vec exponent) {
   for (int lane = 0; lane < kLanes; ++lane) base[lane] = std::pow(base[lane], exponent[lane]);
   return base;
@@ -106,12 +116,14 @@ const Opcode& find_opcode(const std::string& name) {
       {"cosh", opcode<scalar<::coshf>>()},
       {"add", clamping_opcode<add, 2>()},
       {"sub", opcode<subtract, 2>()},
-      {"mul", opcode<multiply, 2>()},
+      {"mul", clamping_opcode<multiply, 2>()},
       {"div", opcode<divide, 2>()},
       {"max", opcode<maximum, 2>()},
       {"min", opcode<minimum, 2>()},
       {"pow", opcode<power, 2>()},
       {"muladd", opcode<multiply_add, 3>()},
+      {"quantize", opcode<quantize, 3>()},
+      {"quantize_in_half", opcode<quantize_in_half, 3>()},
       {"gelu", opcode<gelu, 3>()},
       {"clip", opcode<clip, 3>()},
       {"if_negative", opcode<if_negative, 3>()},

@@ -13,13 +13,14 @@ from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.vector import Elementwise
 from ge_emu.dialect.writer import Writer, set_attributes
 from ge_emu.graph import dims, edits, graphs
-from ge_emu.graph.dtypes import CARRIED
-from ge_emu.graph.layouts import PLAIN, Blocked, FractalNz, FractalZ, Layout
+from ge_emu.graph.dtypes import CARRIED, INT8, INT32
+from ge_emu.graph.layouts import C0, PLAIN, Blocked, FractalNz, FractalZ, Layout, c0_of
 from ge_emu.graph.tensor import KNOWN, Tensor, Unknown, holds
 from ge_emu.op_defs.concat import ConcatD
 from ge_emu.op_defs.conv import Convolution
 from ge_emu.op_defs.convert import transdata_attributes
 from ge_emu.op_defs.matmul import MatrixProduct
+from ge_emu.op_defs.quantization import Quantization
 from ge_emu.passes.base import Context, Pass
 
 PLAIN_TENSOR = "ge_emu.plain"  # key in a converted constant's `meta`
@@ -53,11 +54,17 @@ class Formats(Pass, abstract=True):
         channels = dims.aligned(tensor.shape, 4)[1]
         if not dims.is_static(channels) or channels == 0:
             raise Unknown
-        return Blocked(channels)
+        return Blocked(channels, self.c0(tensor))
+
+    def c0(self, tensor: Tensor) -> int:
+        return c0_of(tensor.dtype)
 
     def candidate(self, node: OpNode) -> Candidate:
         inputs, output = self.converted_inputs(node), node.outputs[0]
-        if not inputs or any(tensor.dtype not in CARRIED for tensor in [*inputs, output]):
+        is_quantized = isinstance(node.op, Quantization) or (inputs and inputs[0].dtype == INT8)
+        is_known = "offset_x" in node.attrs or isinstance(node.op, Quantization | ConcatD)
+        dtypes = (*CARRIED, INT8, INT32) if is_quantized and is_known else CARRIED
+        if not inputs or any(tensor.dtype not in dtypes for tensor in [*inputs, output]):
             raise Unknown
         placed = enumerate(node.flat_inputs)
         layouts = {index: self.layout(t) for index, t in placed if t and t in inputs}
@@ -91,7 +98,8 @@ class Formats(Pass, abstract=True):
 
 def _transdata(value: ir.Value, layout: Layout, beside: ir.Node, packs: bool) -> ir.Value:
     writer = Writer(graphs.graph_of(beside), "trans_TransData", before=beside)
-    result = writer.add("TransData", value, **transdata_attributes(layout, packs)).source
+    c0 = None if layout.c0 == c0_of(Tensor(value).dtype) else layout.c0
+    result = writer.add("TransData", value, c0=c0, **transdata_attributes(layout, packs)).source
     result.name = f"{value.name}:{layout.name if packs else PLAIN}"
     if not packs:
         beside.append(writer.written)
@@ -160,7 +168,9 @@ class HeavyFormatPropagation(Formats):
             index = [port.name for port in node.input_ports].index("filter")
             shape = node.inputs[index].shape
             if dims.is_static(*shape) and math.prod(shape):
-                candidate.inputs[index] = FractalZ(shape, node.op.groups)
+                candidate.inputs[index] = FractalZ(
+                    shape, node.op.groups, self.c0(node.inputs[index])
+                )
         return candidate
 
     def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
@@ -206,7 +216,7 @@ class FractalFormatPropagation(HeavyFormatPropagation):
         matrix = tensor.shape[-2:]
         if len(matrix) < 2 or not dims.is_static(*matrix) or 0 in matrix:
             raise Unknown
-        return FractalNz(matrix)
+        return FractalNz(matrix, self.c0(tensor))
 
 
 class HostFormatPropagation(Formats):
@@ -217,6 +227,14 @@ class HostFormatPropagation(Formats):
 
     def is_seed(self, node: OpNode) -> bool:
         return super().is_seed(node) or node.op.sums_in_blocks
+
+    def c0(self, tensor: Tensor) -> int:
+        return C0  # floats carry its int8 values
+
+    def neighbours(self, node: ir.Node) -> Iterator[ir.Node]:
+        yield from super().neighbours(node)
+        makers = (maker for maker in node.predecessors() if graphs.is_ge(maker, "AscendQuant"))
+        yield from (maker for maker in makers if maker in self._candidates)
 
     def converted_inputs(self, node: OpNode) -> list[Tensor]:
         # Unlike the chip, the host can join channels that do not fill whole blocks.

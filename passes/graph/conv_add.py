@@ -37,5 +37,7 @@ class TBEConvAddFusion(Fusion):
         self.require(dims.is_static(y.shape[1]), "the number of channels is not fixed")
         return True
 
-    def replacement(self, out: Writer, conv: OpNode, filter: Tensor, addend: Tensor) -> Tensor:
-        return out.like(conv, bias=store(bias_of(conv) + addend.value.ravel(), filter.dtype))
+    def replacement(self, out: Writer, conv: OpNode, addend: Tensor) -> Tensor:
+        return out.like(
+            conv, bias=store(bias_of(conv) + addend.value.ravel(), conv.outputs[0].dtype)
+        )

@@ -26,7 +26,8 @@ class PadConv2dFusionPass(Fusion):
         self, pad: OpNode, conv: OpNode, paddings: Tensor, value: Tensor | None, filter: Tensor
     ) -> None:
         self.require(paddings.is_constant, "the pads are not constants")
-        is_zero = value is None or (value.is_constant and not value.value.any())
+        zero = conv.attrs["offset_x"]
+        is_zero = not zero if value is None else value.is_constant and (value.value == zero).all()
         self.require(pad.attrs["mode"] == "constant" and is_zero, "the padding is not zeros")
         self.require(conv.attrs["data_format"] == "NCHW", "the channels come last")
         self.require(conv.attrs["auto_pad"] == "NOTSET", "the convolution pads by auto_pad")

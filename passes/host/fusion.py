@@ -5,6 +5,7 @@ from typing import Any
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.vector import MAX_INPUTS, Elementwise, VectorProgram
 from ge_emu.graph import dims
+from ge_emu.graph.dtypes import INT8
 from ge_emu.graph.tensor import Tensor
 from ge_emu.op_defs.conv_transpose import Conv2DTranspose
 from ge_emu.op_defs.matmul import MatrixProduct
@@ -60,7 +61,7 @@ class HostConvGroupFusionPass(KernelFusion):
 
 
 class HostMatMulFusionPass(KernelFusion):
-    """A matrix product, and element-wise ops that need nothing else but numbers."""
+    """A matrix product, and element-wise ops that need only numbers or, with int8, rows."""
 
     def is_head(self, node: OpNode) -> bool:
         if isinstance(node.op, Conv2DTranspose):
@@ -69,7 +70,12 @@ class HostMatMulFusionPass(KernelFusion):
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         same_rank = node.outputs[0].rank == members[0].outputs[0].rank
-        return _fits(members, node) and same_rank and not _outside_operands(members, node)
+        if not (_fits(members, node) and same_rank):
+            return False
+        head, operands = members[0], _outside_operands(members, node)
+        columns = head.outputs[0].shape[-1:] if head.inputs[0].dtype == INT8 else None
+        are_constant = all(not isinstance(x, Tensor) or x.is_constant for x in operands)
+        return are_constant and all(x.shape == columns for x in operands)
 
 
 class HostElementwiseFusionPass(KernelFusion):

@@ -17,6 +17,7 @@ from ge_emu.graph.dtypes import (
     CARRIED,
     FLOAT32,
     HALVES,
+    INT8,
     SATURATE,
     carrier,
     is_among,
@@ -108,6 +109,8 @@ class _Lowering:
             for value, result in zip(last.outputs, results):
                 if result is not None:
                     g.values[value] = _described(g.value(result), value)
+                    if floats := g.carriers.get(g.values[value]):
+                        floats.type, floats.shape = ir.TensorType(ir.DataType.FLOAT), result.shape
         for value in dict.fromkeys(graph.outputs) if g.is_root else graph.outputs:
             is_real = real_types and is_among(dtype_of(value), HALVES)
             result = _real(g, value) if is_real else g.value(Tensor(value))
@@ -127,7 +130,11 @@ class _Lowering:
                 _round_cube_inputs(g, head)
             try:
                 if g.has_kernels and head.is_native:
-                    return self._native(g, members)
+                    results, is_int8 = (
+                        self._native(g, members),
+                        members[-1].outputs[0].dtype == INT8,
+                    )
+                    return list(map(g.as_int8, results)) if is_int8 else results
                 if g.has_kernels and not self._onnxruntime_has_kernels(head):
                     raise Unknown
                 results = head.flat_results(head.op.lower(g, *head.inputs))
@@ -147,6 +154,9 @@ class _Lowering:
         for member in members:
             if isinstance(member.op, Elementwise):
                 result = member.op.vectorize(program, *member.inputs)
+            elif member is head and head.op.result_dtype not in CARRIED and head is not last:
+                program.alias(head.node.outputs[0], Register("i0"))
+                continue
             elif member is head:
                 result = Register("i0")
             else:

@@ -1,10 +1,12 @@
 """The chip's kernel fusions. GE calls them UB fusions, after the Unified Buffer."""
 
 import itertools
+from typing import ClassVar
 
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.vector import Elementwise
 from ge_emu.graph import dims, graphs
+from ge_emu.op_defs.quantization import Quantization
 from ge_emu.passes.kernels.grouping import KernelFusion
 
 _AFTER_CONV = {
@@ -25,28 +27,102 @@ class ConvFusion(KernelFusion, abstract=True):
     heads = ("Conv2D",)
 
 
-class TbeConvSigmoidMulQuantFusionPass(ConvFusion):
-    """Conv and SiLU."""
+def _between(members: list[OpNode]) -> list[OpNode]:
+    """Those after the head, but for the nodes of quantisation."""
+    return [member for member in members[1:] if not isinstance(member.op, Quantization)]
 
-    most_members = 3
+
+def _is_of_quantization(members: list[OpNode], node: OpNode) -> bool:
+    """An AscendDequant comes first, and an AscendQuant last."""
+    wanted = "AscendQuant" if members[-1].outputs[0].dtype.kind != "i" else "AscendDequant"
+    return node.op_type == wanted and _only_reader(members, node) and not _has_ended(members)
+
+
+def _has_ended(members: list[OpNode]) -> bool:
+    return members[-1].op_type in ("AscendQuant", "AscendRequant")
+
+
+class TbeConvSigmoidMulQuantFusionPass(ConvFusion):
+    """Conv and SiLU, each perhaps with its quantisation."""
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
-        inner = {member.node.outputs[0] for member in members}
+        done = len(_between(members))
+        if done != 1 and _is_of_quantization(members, node):
+            return True
+        inner = {member.node.outputs[0] for member in members[-1 - done :]}
         return (
-            node.op_type == ("Sigmoid", "Mul")[len(members) - 1] and set(node.node.inputs) == inner
+            done < 2 and node.op_type == ("Sigmoid", "Mul")[done] and set(node.node.inputs) == inner
         )
 
     def is_whole(self, members: list[OpNode]) -> bool:
-        return len(members) == 3
+        return len(_between(members)) == 2
 
 
 class TbeConvCommonRules0FusionPass(ConvFusion):
-    """Conv and up to five element-wise ops, each with one reader."""
+    """Conv and up to five element-wise ops, each with one reader, and their quantisation."""
 
-    most_members, locked = 6, True
+    locked = True
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
-        return node.op_type in _AFTER_CONV and _is_elementwise(node) and _only_reader(members, node)
+        is_allowed = node.op_type in _AFTER_CONV and _is_elementwise(node)
+        has_room = len(_between(members)) < 5 and not _has_ended(members)
+        is_plain = is_allowed and has_room and _only_reader(members, node)
+        return is_plain or _is_of_quantization(members, node)
+
+    def is_whole(self, members: list[OpNode]) -> bool:
+        return bool(_between(members)) or members[1].op_type == "AscendQuant"
+
+
+class Chain(KernelFusion, abstract=True):
+    tail: ClassVar[tuple[str, ...]]
+
+    def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
+        return node.op_type in self.tail[len(members) - 1 :][:1] and _only_reader(members, node)
+
+    def is_whole(self, members: list[OpNode]) -> bool:
+        return len(members) > len(self.tail)
+
+
+class TbeConvDequantFusionPass(Chain):
+    """Conv, or an AveragePool that runs as one, and AscendDequant."""
+
+    heads, tail = ("Conv2D", "Conv3D", "AvgPoolV2"), ("AscendDequant",)
+
+
+class TbeConvDequantQuantFusionPass(TbeConvDequantFusionPass):
+    """The same, and AscendQuant."""
+
+    tail = ("AscendDequant", "AscendQuant")  # type: ignore[assignment]
+
+
+class TbeConvRequantFusionPass(TbeConvDequantFusionPass):
+    """The same, with AscendRequant."""
+
+    tail = ("AscendRequant",)
+
+
+class TbeConv2DBackpropDequantFusionPass(Chain):
+    """A transposed convolution and AscendDequant."""
+
+    heads, tail = ("Conv2DTranspose",), ("AscendDequant",)
+
+
+class TbeMatmulRequantFusionPass(Chain):
+    """A matrix product and AscendRequant."""
+
+    heads, tail = ("MatMulV2", "BatchMatMulV2"), ("AscendRequant",)
+
+
+class TbeMatmulDequantFusionPass(TbeMatmulRequantFusionPass):
+    """A matrix product and AscendDequant."""
+
+    tail = ("AscendDequant",)
+
+
+class TbePool2dQuantFusionPass(Chain):
+    """A pool and AscendQuant."""
+
+    heads, tail = ("MaxPoolV3", "AvgPoolV2"), ("AscendQuant",)
 
 
 class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
@@ -56,9 +132,15 @@ class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
 
     def is_head(self, node: OpNode) -> bool:
         reader = graphs.sole_consumer(node.node.outputs[0])
+        if reader and graphs.is_ge(reader, "AscendDequant"):
+            reader = graphs.sole_consumer(reader.outputs[0])
         if reader is None:
             return False
-        rivals = [n for n in reader.predecessors() if graphs.is_ge(n, "Conv2D")]
+        makers = (
+            graphs.present_inputs(n)[0].producer() if graphs.is_ge(n, "AscendDequant") else n
+            for n in reader.predecessors()
+        )
+        rivals = [n for n in makers if n and graphs.is_ge(n, "Conv2D")]
         depths = [OpNode(conv).ports["filter"].shape[1] for conv in (node.node, *rivals)]
         return len(rivals) == 2 and dims.is_static(*depths) and depths[0] == max(depths)
 
@@ -66,12 +148,14 @@ class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
 class TbeConvFixPipeFusionPass(ConvFusion):
     """The FixPipe unit casts, activates and changes format as a result leaves the cube."""
 
-    _STAGES = {"Cast": 1, "Relu": 2, "LeakyRelu": 2, "PRelu": 2, "TransData": 3}
+    _STAGES = {"Cast": 1, "Relu": 2, "LeakyRelu": 2, "PRelu": 2, "TransData": 4}
+    _STAGES |= {"AscendDequant": 1, "AscendRequant": 1, "AscendQuant": 3}
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         stages = [self._STAGES.get(member.op_type, 0) for member in (*members, node)]
         is_next_stage = all(a < b for a, b in itertools.pairwise(stages))
         is_tail = len(members) > 1 and _is_elementwise(node) and node.op_type in _AFTER_CONV
+        is_tail = (is_tail or node.op_type == "AscendQuant") and not _has_ended(members)
         return (is_next_stage or is_tail) and _only_reader(members, node)
 
 
@@ -104,16 +188,17 @@ class TbeAippConvReluMaxpoolingFusion(KernelFusion):
 
 
 class TbeFullyconnectionElemwiseDequantFusionPass(KernelFusion):
-    """A matrix product and one or two element-wise ops, the first not a Mul."""
+    """A matrix product, any AscendDequant, and one or two element-wise ops, the first no Mul."""
 
-    most_members, heads = 3, ("MatMulV2", "BatchMatMulV2")
+    heads = ("MatMulV2", "BatchMatMulV2")
 
     def is_head(self, node: OpNode) -> bool:
         return graphs.ENGINE not in node.node.metadata_props
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
-        allowed = _AFTER_CONV | {"Gelu"}
-        barred = {"Mul"} if len(members) == 1 else set()
+        done = len(_between(members))
+        allowed = _AFTER_CONV | {"Gelu", "AscendDequant"} if done < 2 else set()
+        barred = {"AscendDequant"} if done else {"Mul"}
         return (
             node.op_type in allowed - barred
             and _is_elementwise(node)

@@ -12,8 +12,8 @@ from ge_emu.compiler.chip_view.steps import Schedule, Step
 from ge_emu.dialect.node import OpNode
 from ge_emu.graph import dims, graphs
 from ge_emu.graph.dtypes import FLOAT16, is_among
-from ge_emu.graph.layouts import C0, TILE_ROWS, FractalZ
-from ge_emu.graph.tensor import dtype_of
+from ge_emu.graph.layouts import C0, TILE_ROWS, FractalZ, c0_of
+from ge_emu.graph.tensor import Tensor, dtype_of
 
 CUBE, VECTOR, MEMORY, LAUNCH, AI_CPU = "cube", "vector", "memory", "launch", "AI CPU"
 
@@ -71,11 +71,12 @@ class Estimator:
         shapes, result = list(map(self._origin_shape, inputs)), self._origin_shape(node.outputs[0])
         attrs, is_transposed = op_node.op.attrs, node.op_type.endswith("Transpose")
         slowness = 1 if dtype_of(inputs[is_transposed]) != "float32" else 4
+        c0 = c0_of(Tensor(inputs[is_transposed]).dtype)  # int8 tiles are twice as deep
         if "MatMul" in node.op_type:
             turned = attrs.get("transpose_x1") or attrs.get("adj_x1")
             depth = shapes[0][-2 if turned and len(shapes[0]) > 1 else -1]
             *batch, rows, columns = dims.aligned(result, 2)
-            sides = (dims.ceil_div(size, C0) for size in (rows, depth, columns))
+            sides = map(dims.ceil_div, (rows, depth, columns), (C0, c0, C0))
             return slowness * math.prod(batch) * math.prod(sides)
         if node.op_type == "Einsum":
             terms = attrs["equation"].replace(" ", "").partition("->")[0].split(",")
@@ -89,9 +90,9 @@ class Estimator:
         if not dims.is_static(filters, depth, *window) or not filters * depth:
             return 0
         taps, groups = math.prod(window), attrs["groups"]
-        tiles = math.prod(FractalZ((filters, depth, taps, 1), groups).stored_shape(())[:2])
+        tiles = math.prod(FractalZ((filters, depth, taps, 1), groups, c0).stored_shape(())[:2])
         if self._small_channel and groups == 1 and depth <= 4:
-            tiles = dims.ceil_div(4 * taps, C0) * dims.ceil_div(filters, C0)
+            tiles = dims.ceil_div(4 * taps, c0) * dims.ceil_div(filters, C0)
         return slowness * batch * dims.ceil_div(math.prod(plane), TILE_ROWS) * tiles
 
     def _vector_bytes(self, node: ir.Node) -> float:
@@ -100,8 +101,10 @@ class Estimator:
             "global_pooling"
         ):
             return (size(result) or 0) * math.prod(node.attributes["ksize"].as_ints())
+        if dtype_of(result) == "int32" and node.op_type in CUBE_OPS:
+            return 0  # it passes the vector unit once, in the node that scales it
         touched = list(node.outputs)
-        if node.op_type not in (*CUBE_OPS, *_SELECTING):
+        if node.op_type not in (*CUBE_OPS, *_SELECTING, "AscendDequant", "AscendRequant"):
             touched += graphs.present_inputs(node)
         count = _INSTRUCTIONS.get(node.op_type, 1)
         is_wide = node.op_type in _WIDE_INSIDE and not is_among(dtype_of(result), (FLOAT16,))

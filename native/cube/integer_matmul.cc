@@ -1,0 +1,102 @@
+// HostIntegerMatMul: rows of int8 values, carried as floats, times a constant int8 matrix.
+// Inputs: a, the packed matrix, the bias, then the program's other inputs, each with a value for
+// every column. If `raw`, it gives the int32 sums, and otherwise what the program makes of them.
+#include <mutex>
+#include <optional>
+
+#include "cube/integer_gemm.h"
+#include "vector/program.h"
+
+namespace ge {
+namespace {
+
+constexpr Index kTaskRows = 120, kFirstOperand = 3;
+
+class HostIntegerMatMul final : public Kernel {
+ public:
+  explicit HostIntegerMatMul(const Attributes& attributes)
+      : program_(attributes.text("program")),
+        depth_(attributes.integer("depth")),
+        columns_(attributes.integer("columns")),
+        offset_(attributes.integer("offset")),
+        is_raw_(attributes.integer("raw")) {
+    require(depth_ > 0 && columns_ > 0, "the matrix is empty");
+    require(offset_ >= -128 && offset_ <= 127, "the offset is not an int8");
+  }
+
+  void run(Context& context) const override {
+    const Tensor a = context.input(0);
+    require(!a.shape.empty() && a.shape.back() == depth_, "the sizes of a product do not fit");
+    const float* const x = a.floats();
+    const Index blocks = ceil_div(columns_, kC0), rows = a.size() / depth_;
+    const IntegerWeights& weights = weights_of(context);
+    require(context.input_count() == kFirstOperand + program_.input_count() - 1,
+            "the program and the node differ in their inputs");
+    std::vector<const float*> operands;
+    for (Index i = kFirstOperand; i < context.input_count(); ++i) {
+      require_shape(context.input(i).shape, {blocks * kC0}, "an operand of the fused kernel");
+      operands.push_back(context.input(i).floats());
+    }
+    Shape shape = a.shape;
+    shape.back() = columns_;
+    auto* const y = static_cast<float*>(context.allocate(0, shape, is_raw_ ? kInt32 : kFloat32));
+    if (rows == 0) return;
+    const Index band = ceil_div(rows, ceil_div(rows, kTaskRows));
+    const Index panels = ceil_div(blocks, kTaskBlocks);
+    const std::uint64_t call = SharedInput::new_call();
+
+    context.parallel_for(ceil_div(rows, band) * panels, [&](Index task) {
+      static thread_local SharedInput shared;
+      static thread_local IntegerRows left;
+      static thread_local Buffer buffer;
+      const Index top = task / panels * band, count = std::min(band, rows - top);
+      const Index first = task % panels * kTaskBlocks;
+      const Span own = Span{first, first + kTaskBlocks}.within(blocks);
+      if (shared.is_stale(call, top)) pack(x + top * depth_, count, left);
+      float* sums = buffer.reserve(own.size() * count * kC0);
+      weights.multiply(left, own, is_raw_, sums, nullptr);
+      for (Index column = first * kC0; column < own.end * kC0; column += kC0) {
+        Operand inputs[Program::kMaxInputs] = {{sums, false}};
+        for (std::size_t i = 0; i < operands.size(); ++i) inputs[i + 1] = {operands[i] + column, true};
+        if (!is_raw_) program_.run(inputs, count * kC0, sums);
+        for (Index row = top; row < top + count; ++row, sums += kC0)
+          GE_UNROLLED_FOR (Index i = 0; i < kC0; i += kLanes)
+            store_some(y + row * columns_ + column + i, columns_ - column - i, load(sums + i));
+      }
+    });
+  }
+
+ private:
+  void pack(const float* x, Index count, IntegerRows& rows) const {
+    const Index blocks = ceil_div(depth_, kC0), plane = count | 1;
+    rows.reset(blocks * plane);
+    for (Index block = 0; block < blocks; ++block) {
+      rows.pack(block * plane, count, x + block * kC0, depth_, depth_ - block * kC0);
+      rows.steps.push_back(block * plane);
+    }
+    for (Index row = 0; row < count; ++row) rows.starts.push_back(row);
+  }
+
+  const IntegerWeights& weights_of(Context& context) const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!weights_) {
+      const Index blocks = ceil_div(columns_, kC0);
+      const Tensor bias = context.input(2);
+      require_shape(bias.shape, {blocks * kC0}, "the bias");
+      weights_.emplace(PackedWeights(context.input(1), blocks, depth_),
+                       IntegerShape{1, depth_, columns_, 1}, bias.integers(), offset_);
+    }
+    return *weights_;
+  }
+
+  Program program_;
+  Index depth_, columns_, offset_;
+  bool is_raw_;
+  mutable std::mutex mutex_;
+  mutable std::optional<IntegerWeights> weights_;
+};
+
+}  // namespace
+}  // namespace ge
+
+GE_EXPORT_KERNEL(HostIntegerMatMul)

@@ -1,0 +1,123 @@
+"""What the ops have in common that take int8 and sum it in int32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.dialect import (
+    FLOAT32,
+    FLOATS,
+    INT32,
+    Array,
+    Case,
+    CaseSampler,
+    Emitter,
+    GeError,
+    Op,
+    OpNode,
+    Role,
+    Tensor,
+    Unknown,
+    dims,
+)
+from ge_emu.dialect.op import REGISTRY
+from ge_emu.graph import edits, graphs
+from ge_emu.graph.dtypes import INT8
+from ge_emu.graph.layouts import C0
+
+FLOATS_OR_INT8, BIASES = (*FLOATS, INT8), (*FLOATS, INT32)
+WIDER = {INT8: INT32}
+
+
+def check_offset(op: Op, x: Tensor, bias: Tensor | None = None) -> None:
+    offset = op.attrs["offset_x"]
+    if not -128 <= offset <= 127 or (offset and x.dtype != INT8):
+        raise GeError(f"offset_x is {offset}, which cannot stand for zero in {x.dtype}")
+    if bias and (bias.dtype in FLOATS) != (x.dtype in FLOATS):
+        raise GeError(f"a bias of {bias.dtype} does not go with {x.dtype}")
+
+
+def centred(op: Op, x: Array) -> Array:
+    """For a reference. float64 holds every sum of int8 products exactly."""
+    return x.astype(np.float64) - op.attrs["offset_x"] if x.dtype == INT8 else x
+
+
+def wrapped(op: Op, sums: Array) -> Array:
+    """A float that is out of range would not wrap around as int32 does."""
+    return np.asarray(sums).astype(np.int64) if op.result_dtype == INT32 else sums
+
+
+def moved_from(x: Tensor) -> tuple[list[OpNode], OpNode | None]:
+    """The nodes that only moved an int8 tensor, the last first, and the node that made it."""
+    path = []
+    while (maker := x.source.producer()) is not None:
+        if graphs.is_ge(maker, "AscendQuant", "AscendRequant"):
+            return path, OpNode(maker)
+        if graphs.is_ge(maker):
+            if REGISTRY[maker.op_type].role is Role.ARITHMETIC:
+                break
+            path.append(OpNode(maker))
+        elif maker.op_type != "MaxPool":
+            break
+        data = (t for t in map(Tensor, graphs.present_inputs(maker)) if t.dtype == INT8)
+        if (x := next(data, None)) is None:  # type: ignore[assignment]
+            break
+    return path, None
+
+
+def imported_offset(x: Tensor) -> int | None:
+    """A deploy model states it only on the AscendQuant. A Pad on the way holds it too."""
+    if x.source.type is None or x.dtype != INT8:
+        return None
+    path, maker = moved_from(x)
+    offset = maker.op.zero(*maker.inputs) if maker else 0  # type: ignore[attr-defined]
+    if offset != int(offset) or not -128 <= offset <= 127:
+        raise GeError(f"its input is quantised with an offset of {offset:g}, which is no int8")
+    for pad in (node for node in path if node.op_type == "PadV3"):
+        value = pad.ports["constant_values"]
+        if value is None or (value.is_constant and not value.value.any()):
+            graph, name = graphs.graph_of(pad.node), f"{pad.node.name}:offset"
+            pad.node.resize_inputs(3)
+            pad.node.replace_input_with(2, edits.add_constant(graph, np.array(offset, INT8), name))
+    return int(offset)
+
+
+def padded_bias(bias: Tensor | None, count: int, dtype: Any) -> Array:
+    values = np.zeros(dims.ceil_div(count, C0) * C0, dtype)
+    values[:count] = bias.value if bias else 0
+    return values
+
+
+def fits_float32(total: int) -> bool:
+    """Whether fp32 sums are exact, where an output's weights have this total magnitude."""
+    return 255 * total <= 2**24
+
+
+def through_float32(
+    g: Emitter, op: Op, x: Tensor, total: int, compute: Callable[[ir.Value], Any]
+) -> Any:
+    """onnxruntime has no such op for int8."""
+    if not fits_float32(total):
+        raise Unknown
+    shifted = g.Sub(g.cast(x, FLOAT32), np.float32(op.attrs["offset_x"]))
+    return g.cast(compute(shifted), INT32)
+
+
+def with_full_range(draw: CaseSampler, case: Case) -> Case:
+    """An int8 case, some of whose values are the extremes at which a 16-bit sum would saturate."""
+    if draw.dtype != INT8:
+        return case
+    offset, is_extreme = draw.choice(-128, 0, draw.integer(-128, 127)), draw.rng.random() < 0.3
+
+    def widened(name: str, old: Array) -> Array:
+        if name == "bias":
+            return draw.rng.integers(-(limit := draw.choice(999, 2**30)), limit, old.shape, INT32)
+        values = draw.rng.integers(-128, 128, old.shape, INT8)
+        values = np.where(values < -100, -128, 127).astype(INT8) if is_extreme else values
+        is_sparse = name == "x" and old.size and (old == 0).mean() > 0.5
+        return np.where(old == 0, INT8.type(offset), values) if is_sparse else values
+
+    arrays = {k: v for k, v in case.items() if isinstance(v, np.ndarray) and v.dtype == INT8}
+    return case | {name: widened(name, old) for name, old in arrays.items()} | {"offset_x": offset}
