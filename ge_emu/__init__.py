@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ge_emu import backend, builder, conformance, extend, models, training
     from ge_emu.analysis.compare import compare
     from ge_emu.analysis.gate import Gate, assert_passes, gate
+    from ge_emu.analysis.layers.quantized import Int8Study, QuantizedLayer
     from ge_emu.analysis.layers.rows import RangeEvent, Row
     from ge_emu.analysis.result import Comparison
     from ge_emu.analysis.tuning.tune import Tuning, tune
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from ge_emu.fixes.mend import fix
     from ge_emu.fixes.result import Change, Mended
     from ge_emu.options import Options
+    from ge_emu.quantization.result import Quantization, Trade
+    from ge_emu.quantization.search import quantize
     from ge_emu.runtime.library import library_path
     from ge_emu.runtime.pictures import Pictures
     from ge_emu.runtime.session import Session
@@ -39,6 +42,7 @@ _silence_onnxruntime()
 _HOMES = {
     "analysis.compare": ["compare"],
     "analysis.gate": ["Gate", "assert_passes", "gate"],
+    "analysis.layers.quantized": ["Int8Study", "QuantizedLayer"],
     "analysis.layers.rows": ["RangeEvent", "Row"],
     "analysis.result": ["Comparison"],
     "analysis.tuning.tune": ["Tuning", "tune"],
@@ -56,6 +60,8 @@ _HOMES = {
     "fixes.mend": ["fix"],
     "fixes.result": ["Change", "Mended"],
     "options": ["Options"],
+    "quantization.result": ["Quantization", "Trade"],
+    "quantization.search": ["quantize"],
     "runtime.library": ["library_path"],
     "runtime.pictures": ["Pictures"],
     "runtime.session": ["Session"],

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from ge_emu.analysis.examiner import Exam, Examiner, on_ray
+from ge_emu.analysis.layers.quantized import Int8Study, study_quantization
 from ge_emu.analysis.layers.rows import Row
 from ge_emu.analysis.layers.study import Layers
 from ge_emu.analysis.result import NOTHING_COMPARED, Comparison
@@ -31,6 +32,7 @@ def compare(
     model: Source,
     feeds: AnyFeeds = None,
     *,
+    reference: Source | None = None,
     task: TaskSpec = None,
     task_options: Mapping[str, Any] | None = None,
     labels: Any = None,
@@ -40,9 +42,14 @@ def compare(
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
-    """Run the model on a chip and in fp32, on one dict of inputs or on each of many."""
+    """Run the model on a chip and in fp32, on one dict of inputs or on each of many.
+
+    `reference` is another model to run in fp32, such as the float one of a deploy model.
+    """
     criteria = Criteria.of(thresholds, task, task_options, labels)
     tested = ModelUnderTest(model, options, threads)
+    if reference is not None:
+        tested.judge_against(reference)
     warn(tested.findings)
     return compare_model(tested, tested.inputs(feeds), criteria, layers, ray)
 
@@ -57,6 +64,8 @@ def compare_model(
     if layers not in LAYERS:
         raise unknown_name("choice of layers", layers, LAYERS)
     survey = Survey(tested, inputs, criteria, layers == "all", ray)
+    if layers == "all":
+        survey.study_quantization()
     return survey.studied() if layers == "worst" else survey.comparison(layers)
 
 
@@ -74,6 +83,7 @@ class Survey:
         criteria.check_names([spec.name for spec in tested.compiled.outputs])
         self.tested, self.criteria, self.total = tested, criteria, Exam()
         self.examiner = Examiner(tested, criteria, every_layer)
+        self._int8: Int8Study | None = None
         self.count, self.is_made_up, progress = 0, False, Progress()
         # By rank, and then the earlier input first.
         self._ranked: list[tuple[tuple[float, float], int, str]] = []
@@ -110,7 +120,15 @@ class Survey:
                     self.worst_sample, self._worst_exam, with_rows
                 )
             self.examiner.rest()
+        if with_rows:
+            self.study_quantization()
         return self.comparison("worst")
+
+    def study_quantization(self) -> None:
+        if self.tested.is_quantized and not (self._int8 or self.total.failure):
+            gear = self.tested.gear_for(sample := self.worst_sample)
+            with using_threads(self.tested.threads):
+                self._int8 = study_quantization(gear, gear.reference(sample.preprocessed), sample)
 
     def comparison(self, layers: str = "none") -> Comparison:
         total, tested, task = self.total, self.tested, self.criteria.task
@@ -146,6 +164,7 @@ class Survey:
             _harmful_departures(total.layers, tested.findings),
             [name for name in outputs if name in closeness and closeness[name].not_finite],
             total.aipp_error,
+            self._int8,
         )
 
 

@@ -226,6 +226,7 @@ def _own_definitions() -> list[str]:
 
 def _remote_examiner(
     source: Packed,
+    original: Packed | None,
     options: Any,
     threads: int,
     criteria: Criteria,
@@ -244,7 +245,10 @@ def _remote_examiner(
             f"Ray's workers lack {listing(missing)}: give those as a plugin's file, or install "
             "their package on the cluster"
         )
-    return Examiner(ModelUnderTest(source, options, threads), criteria, every_layer)
+    tested = ModelUnderTest(source, options, threads)
+    if original:
+        tested.judge_against(original)
+    return Examiner(tested, criteria, every_layer)
 
 
 def on_ray(
@@ -259,7 +263,8 @@ def on_ray(
     count = max(2, int(workers.connect(where).cluster_resources().get("CPU", 0)) // threads)
     source = Packed(read_model(tested.source))
     own = plugins.loaded_files, _own_definitions()
-    share = (source, tested.compiled.options, threads, criteria, every_layer, *own)
+    original = tested.original and Packed(read_model(tested.original.source))
+    share = (source, original, tested.compiled.options, threads, criteria, every_layer, *own)
     team = workers.Workers(_remote_examiner, [share] * count, where)
     # A generator may use its arrays again.
     numbered = enumerate(sample.copied() for sample in samples)

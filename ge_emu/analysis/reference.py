@@ -23,6 +23,7 @@ from ge_emu.op_defs.dynamic_aipp import DynamicAipp
 from ge_emu.op_defs.pool import Pool
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
+from ge_emu.passes.graph.rollback import is_quantized, restore_floats
 from ge_emu.runtime.bridge import Kernels
 from ge_emu.runtime.feeds import Feeds
 
@@ -36,6 +37,8 @@ def _misleads_onnxruntime(graph: ir.Graph) -> bool:
             return node.op.window(node.ports["filter"]).trips_onnxruntime(spare=1)
         return not isinstance(node.op, Pool) or node.op.window(node.ports["x"]).trips_onnxruntime()
 
+    if is_quantized(graph):
+        return True
     nodes = graphs.all_nodes(graph)
     values = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
     suspects = (
@@ -101,7 +104,7 @@ class Reference:
     """The source model in stock onnxruntime if that can run it, and else `imported`, op by op.
 
     `run` gives the outputs and these `tensors`. It is fed the inputs in `past_aipp` as the source
-    model takes them.
+    model takes them. `imported` `is_restored` if it is a deploy model's floats.
     """
 
     def __init__(
@@ -111,20 +114,20 @@ class Reference:
         tensors: Collection[str],
         past_aipp: Collection[str],
         threads: int | None,
+        is_restored: bool = False,
     ) -> None:
         self._source, self._threads = source, threads
         self._imported = _without_aipp(imported, past_aipp) if past_aipp else imported
-        self._is_stock, self._tensors = not _misleads_onnxruntime(self._imported), tensors
+        self._is_stock = not (is_restored or _misleads_onnxruntime(self._imported))
+        self._tensors = tensors
         self._run: Run | None = None
         self.refusal: str | None = None if self._is_stock else "onnxruntime misreads it"
         self.original: Reference | None = None  # gives the outputs, if this is of a mended model
         try:
-            self._start()
+            if self._is_stock:
+                self._start()
         except GeError as error:  # as for a user's op, or a newer opset
-            if not self._is_stock:
-                raise
             self._is_stock, self.refusal = False, str(error)
-            self._start()
         self.name = f"the source model {'in onnxruntime' if self._is_stock else 'on ideal'}"
         if self._is_stock and any(map(is_huawei_op, source.graph.all_nodes())):
             self.name += ", with numpy kernels for Huawei's ops"
@@ -134,11 +137,12 @@ class Reference:
         return self._run
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        if self.original and not self._tensors:
+        own = set(self._tensors) - set(self.original._tensors if self.original else ())
+        if self.original and not own:
             return self.original.run(feeds)
         results = self._start()(feeds)
         originals = self.original.run(feeds) if self.original else {}
-        return results | {name: x for name, x in originals.items() if name not in self._tensors}
+        return results | {name: x for name, x in originals.items() if name not in own}
 
     def rest(self) -> None:
         """Free the session's memory, until the next run."""
@@ -152,7 +156,7 @@ class Reference:
     def _runnable(self, tensors: Collection[str]) -> Runnable:
         if not self._is_stock:
             graph = self._imported.clone()
-            return Runnable.of(graph, _op_by_op, tagged(graph, tensors))
+            return Runnable.of(graph, op_by_op, tagged(graph, tensors))
         model = self._source.clone()
         model.ir_version, kernels = standard.IR_VERSION, _with_python_kernels(model, self._imported)
         graph = model.graph
@@ -160,8 +164,23 @@ class Reference:
         return Runnable(_with_exact_sigmoids(model), kernels)
 
 
-def _op_by_op(graph: ir.Graph) -> None:
+def op_by_op(graph: ir.Graph) -> None:
     context = Context(IDEAL, opsets=graph.opset_imports)
     pipeline.fold_constants(graph, context)
     edits.make_names_unique(graph)
     pipeline.plan_host_formats(graph, context)
+
+
+def in_floats(imported: ir.Graph) -> ir.Graph:
+    """A deploy model with its weights restored, and with no activation quantised."""
+    graph = folded(imported)
+    restore_floats(graph)
+    edits.make_names_unique(graph)
+    return graph
+
+
+def folded(imported: ir.Graph | None) -> ir.Graph:
+    assert imported is not None
+    graph = imported.clone()
+    pipeline.fold_constants(graph, Context(IDEAL, opsets=graph.opset_imports))
+    return graph

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ge_emu.analysis.layers.quantized import Int8Study
 from ge_emu.analysis.layers.rows import SOURCE, TUNE, RangeEvent, Row
 from ge_emu.analysis.verdict.checks import Check, tightest
 from ge_emu.analysis.verdict.metrics import FP16_MAX
@@ -18,6 +19,10 @@ MADE_UP = "The input is made up, of random numbers: real data can give another v
 # Under this, a layer adds no more than rounding always does, and is no culprit.
 ROUNDING_ERROR = 2e-3
 _WRONG_PREPROCESSING = 0.05
+
+
+def figure_text(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "none" if value is None else str(value)
 
 
 def margin_sentence(checks: list[Check]) -> str:
@@ -49,6 +54,7 @@ class Comparison:
     departures: list[Finding]
     not_finite: list[str]  # the outputs in which the reference itself has NaN or +Inf
     aipp_error: float | None  # from the preprocessing that was given, if any
+    int8: Int8Study | None = None  # of a deploy model, on the worst input
 
     @property
     def outputs(self) -> list[Row]:
@@ -70,8 +76,7 @@ class Comparison:
 
     @property
     def task_figures(self) -> str:
-        shown = {n: f"{v:.4g}" if isinstance(v, float) else v for n, v in (self.task or {}).items()}
-        return ", ".join(f"{name} {'none' if v is None else v}" for name, v in shown.items())
+        return ", ".join(f"{name} {figure_text(v)}" for name, v in (self.task or {}).items())
 
     @property
     def first_overflow(self) -> str | None:
@@ -133,6 +138,8 @@ class Comparison:
             )
         if self.departures:
             return departing(self.departures) + f". Besides, {harmful}" * bool(harmful)
+        if self.int8 and self.int8.quantization_error > 2 * self.int8.chip_error:
+            return str(self.int8)
         if harmful and harmful.remedy == SOURCE:
             return f"{harmful}: {SOURCE}"
         return self.failure if self.failure and self.failure.startswith(NOTHING_COMPARED) else None

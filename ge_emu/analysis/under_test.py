@@ -6,16 +6,18 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.reference import Reference, in_floats
 from ge_emu.analysis.runnable import Run, Runnable, tagged
 from ge_emu.analysis.verdict.parts import Judged, judged_tensors
-from ge_emu.base.errors import GeError
+from ge_emu.base.errors import GeError, listing
 from ge_emu.compiler.departures import Reading
 from ge_emu.compiler.gears import each_gear
 from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.shapes import GEAR_OPTIONS
 from ge_emu.compiler.stages import Fused, Job
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.dialect.writer import set_attributes
@@ -25,6 +27,8 @@ from ge_emu.graph.dtypes import FLOAT16, HALVES, DType, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.options import Options
 from ge_emu.passes import pipeline
+from ge_emu.passes.base import no_dump
+from ge_emu.passes.graph.rollback import is_quantized
 from ge_emu.runtime.feeds import FeedFiles, Feeds, InputChecker, Sample, random_feeds
 from ge_emu.runtime.pictures import Pictures
 from ge_emu.runtime.session import check_threads
@@ -63,9 +67,22 @@ class ModelUnderTest:
         self.compiled, self.findings = outcome.model(), outcome.findings
         assert outcome.fused is not None
         self.fused, self._checker = outcome.fused, InputChecker(self.compiled)
-        self.original: ModelUnderTest | None = None  # that this is a mended form of
+        self.original: ModelUnderTest | None = None  # that this is a mended or quantised form of
         self._kept: frozenset[str] = frozenset()
         self._gears: dict[int, ModelUnderTest] = {}
+
+    def judge_against(self, source: Source) -> None:
+        """Have another model give the reference's outputs, such as a deploy model's source."""
+        names = ("input_shape", "input_format", "insert_op_conf", "input_fp16_nodes", *GEAR_OPTIONS)
+        options: Any = {name: self.compiled.options[name] for name in names}
+        self.original = other = ModelUnderTest(source, options | {"soc": "ideal"}, self.threads)
+        for side in ("inputs", "outputs"):
+            own, theirs = ({spec.name for spec in getattr(m.compiled, side)} for m in (self, other))
+            if own - theirs or (side == "inputs" and theirs - own):
+                raise GeError(
+                    f"the reference has the {side} {listing(sorted(theirs))}, "
+                    f"and the model {listing(sorted(own))}"
+                )
 
     def gear_for(self, feeds: Feeds) -> "ModelUnderTest":
         index, _ = self._checker.checked(feeds)
@@ -82,7 +99,7 @@ class ModelUnderTest:
         other = copy.copy(self)
         other._source_model, other.fused, other.compiled, other._gears = source, fused, compiled, {}
         other._checker = InputChecker(compiled)
-        for cached in ("judged", "keepable"):
+        for cached in ("judged", "keepable", "is_quantized", "_floats"):
             vars(other).pop(cached, None)
         return other
 
@@ -102,7 +119,37 @@ class ModelUnderTest:
 
     @property
     def source_tensors(self) -> set[str]:
-        return {value.name or "" for node in self._source_model.graph for value in node.outputs}
+        """Those that the reference has too."""
+        names = {value.name or "" for node in self._source_model.graph for value in node.outputs}
+        return set(tagged(self._floats, names)) if self.is_quantized else names
+
+    @functools.cached_property
+    def is_quantized(self) -> bool:
+        assert self.fused.imported is not None
+        return is_quantized(self.fused.imported)
+
+    @functools.cached_property
+    def _floats(self) -> ir.Graph:
+        assert self.fused.imported is not None
+        return in_floats(self.fused.imported) if self.is_quantized else self.fused.imported
+
+    def microseconds(self, sample: Feeds) -> float | None:
+        """The estimate for the chip, on inputs of these shapes."""
+        shapes = {name: getattr(array, "shape", ()) for name, array in sample.items()}
+        kernels = self.compiled.for_shapes(shapes).kernels
+        return sum(kernel.microseconds or 0 for kernel in kernels) or None
+
+    def in_float_on_chip(self) -> Run:
+        """The same model with no quantisation."""
+        graph, context = (
+            self._floats.clone(),
+            replace(
+                self.fused.context, findings=[], near_misses=[], fusions=Counter(), dump=no_dump
+            ),
+        )
+        pipeline.fuse_graph(graph, context)
+        pipeline.choose_dtypes(graph, context)
+        return Runnable.of(graph, lambda g: pipeline.fuse_for_host(g, context)).whole(self.threads)
 
     @functools.cached_property
     def judged(self) -> list[Judged]:
@@ -176,15 +223,26 @@ class ModelUnderTest:
             return fused.whole(self.threads)
 
     def reference(self, past_aipp: Collection[str] = ()) -> Reference:
-        assert self.fused.imported is not None
         with graphs.collecting_first(self.fused.graph):
             own = Reference(
-                self._source_model, self.fused.imported, self.parts, past_aipp, self.threads
+                self._source_model,
+                self._floats,
+                self.parts,
+                past_aipp,
+                self.threads,
+                self.is_quantized,
             )
+        if self.is_quantized:
+            own.name = "the model with its weights restored, and no activation quantised"
         if first := self.original:
+            # A fix may rescale a tensor and keep its name. Quantisation leaves the parts alone.
+            is_float = self.is_quantized and not first.is_quantized
+            parts = self.parts & first.source_tensors if is_float else set()
+            imported = in_floats(first.open_import) if first.is_quantized else first.open_import
             own.original = Reference(
-                first._source_model, first.open_import, (), past_aipp, self.threads
+                first._source_model, imported, parts, past_aipp, self.threads, first.is_quantized
             )
+            own.name = own.original.name if is_float else own.name
         return own
 
     @property

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from ge_emu.base.errors import GeError, listing, punctuation_hint, unknown_name
+from ge_emu.base.errors import GeError, listing
 from ge_emu.base.files import Lines
+from ge_emu.base.protobuf import parse_text
 from ge_emu.op_defs.aipp import BYTES_IN_A_ROW, CROP, MATRIX, NV12, SIDES, SOURCE, each_channel
 
 # A field's type, or its choices, or its least and greatest value.
@@ -100,10 +101,7 @@ class AippConfig:
 def read_aipp(file: Lines) -> list[AippConfig]:
     path, text = file.origin, file.text
     code = [line.partition("#")[0] for line in text.split("\n")]
-    try:
-        blocks = text_format.Parse(text, _message_class()()).aipp_op
-    except text_format.ParseError as error:
-        raise GeError(f"{path}, {_fault(error, code)}", code="E10052") from None
+    blocks = parse_text(file, _message_class(), "E10052").aipp_op
     if not blocks:
         raise GeError(f"{path} has no aipp_op block", code="E10052")
     lines: list[dict[str, int]] = []
@@ -120,21 +118,6 @@ def read_aipp(file: Lines) -> list[AippConfig]:
         configs.append(AippConfig(path, values, places))
         _check_values(configs[-1])
     return configs
-
-
-def _fault(error: text_format.ParseError, code: list[str]) -> str:
-    number = min(error.GetLine() or len(code), len(code))
-    line, message = code[number - 1].strip(), re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
-    if hint := punctuation_hint(line):
-        message = f"cannot read {line!r}{hint}"
-    elif found := re.search(r'"(\w+)" has no field named "(.*)"', message):
-        known = FIELDS if found[1] == "aipp_op" else ["aipp_op"]
-        message = str(unknown_name("field", found[2], known))
-    elif found := re.search(r'Enum type "(\w+)" has no value named (.*)\.', message):
-        message = str(unknown_name(found[1], found[2], FIELDS[found[1]]))
-    elif line:
-        message = f"cannot read {line!r}: {message.rstrip('.')}"
-    return f"line {number}: {message}"
 
 
 def _check_values(config: AippConfig) -> None:

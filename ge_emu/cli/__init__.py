@@ -25,6 +25,7 @@ from ge_emu.cli import (
     fix,
     gate,
     ops,
+    quantize,
     sdca,
 )
 from ge_emu.cli.common import ATC_FAILED, BAD_INPUT, say, tell
@@ -51,6 +52,7 @@ for command in (
     analyse.check,
     analyse.report,
     fix.fix,
+    quantize.quantize,
     gate.gate,
     export.export,
     ops.conform,

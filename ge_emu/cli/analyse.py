@@ -59,9 +59,24 @@ def describe_outputs(comparison: "Comparison") -> None:
         say(f"Worst inputs, by their share of the allowance: {', '.join(shares)}")
 
 
+def describe_quantization(comparison: "Comparison", every_layer: bool = False) -> None:
+    if (study := comparison.int8) is None:
+        return
+    say(
+        f"Against {comparison.reference}, quantisation gives a relative error of "
+        f"{study.quantization_error:.3g}, and fp16 alone {study.chip_error:.3g}."
+    )
+    rows = [
+        (q.node, q.op_type, f"{q.error:.3g}", f"{q.clipped:.3%}", f"{q.reach:.2f}")
+        for q in (study.layers if every_layer else study.worst[:5])
+    ]
+    say_table([("quantised layer", "op", "added", "clipped", "values over range"), *rows])
+
+
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
     describe_outputs(comparison)
+    describe_quantization(comparison, every_layer)
     overflows = sorted(comparison.overflows, key=lambda overflow: not overflow.harmful)
     if overflows:
         say("Overflows:")
@@ -104,6 +119,10 @@ def compare(
     model: common.Model,
     data: Data,
     judging: Judging,
+    reference: Annotated[
+        Path | None,
+        Option(metavar="MODEL", help="Run this in fp32, such as an INT8 model's source."),
+    ] = None,
     layers: Annotated[bool, Option("--layers", help="Print every layer.")] = False,
     layers_from: Annotated[
         str, Option(metavar="INPUTS", help="Compare the layers on the worst input, all or none.")
@@ -119,7 +138,10 @@ def compare(
 
     criteria = judging.criteria()
     table = common.optional_file(csv, f"{model.stem}.compare.csv")
-    comparison = compare_model(*study(model, options, data), criteria, layers_from, ray_choice(ray))
+    tested, samples = study(model, options, data)
+    if reference:
+        tested.judge_against(reference)
+    comparison = compare_model(tested, samples, criteria, layers_from, ray_choice(ray))
     if as_json:
         say_json(comparison.to_dict())
     else:

@@ -253,7 +253,4 @@ class Mender:
         """In microseconds, for the first input. A model that atc refuses has no time."""
         if self._tested is None or blockers(self._findings):
             return None
-        sample = next(self._tested.samples(self.inputs))
-        shapes = {name: getattr(array, "shape", ()) for name, array in sample.items()}
-        kernels = self._tested.compiled.for_shapes(shapes).kernels
-        return sum(kernel.microseconds or 0 for kernel in kernels) or None
+        return self._tested.microseconds(next(self._tested.samples(self.inputs)))

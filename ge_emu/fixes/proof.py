@@ -14,6 +14,7 @@ from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.analysis.verdict.checks import tightest
 from ge_emu.analysis.verdict.criteria import Criteria
+from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.analysis.verdict.parts import judged_tensors
 from ge_emu.base.errors import GeError
 from ge_emu.compiler.model import TensorSpec
@@ -22,11 +23,13 @@ from ge_emu.fixes.draft import Draft, Range
 from ge_emu.fixes.ranges import range_of, widest
 from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
 from ge_emu.graph.tensor import dtype_of
+from ge_emu.passes.graph.rollback import is_quantized
 from ge_emu.runtime.feeds import Feeds, random_feeds
 from ge_emu.runtime.onnxruntime_backend import take_weights
 
 # Shares of the default verdict's allowance: a relative error of 0.0001, and of 0.01 in fp16.
 _ROUNDING, _NARROW_ROUNDING = 0.002, 0.2
+_ROUNDING_TO_INT8 = 0.1  # a relative error
 _GUESSES = (32, 8, 1, 224)  # for the open sizes of a drawn input
 
 
@@ -50,6 +53,7 @@ class Proof:
         self._threads = threads
         self._load(source)
         self.source, self._judged = self._reference, judged_tensors(self._imported, set())
+        self._is_quantized = is_quantized(self._imported)
         self._was_valid = _checkers_complaint(source) is None
         values = (
             value for node in self._imported for value in (*node.inputs, *node.outputs) if value
@@ -71,6 +75,8 @@ class Proof:
         """Why the draft is not the source. It is studied on the way."""
         try:
             self._load(draft)
+            if is_quantized(self._imported) and not self._is_quantized:
+                return self._fault_of_conversion()
             if self.source.refusal is None and self._reference.refusal:
                 return self._reference.refusal
             for feeds, want in self._cases:
@@ -85,6 +91,19 @@ class Proof:
             self._reference.rest()
         complaint = _checkers_complaint(draft) if self._was_valid else None
         return complaint and f"onnx.checker says: {complaint}"
+
+    def _fault_of_conversion(self) -> str | None:
+        """An int8 step goes the other way now and then, and deep layers make more of each.
+
+        What follows is held to the converted model.
+        """
+        cases = [(feeds, self._reference.run(feeds)) for feeds, _ in self._cases]
+        for (_, got), (_, want) in zip(cases, self._cases):
+            for name in want:
+                if not (error := relative_distance(got[name], want[name])) <= _ROUNDING_TO_INT8:
+                    return f"in fp32, for {name!r}, the relative error is {error:.3g}"
+        self.source, self._cases, self._is_quantized = self._reference, cases, True
+        return None
 
     def ranges(self, draft: Draft, samples: Iterable[Feeds]) -> dict[str, Range]:
         """Of the draft that was last proved."""

@@ -1,5 +1,7 @@
 """A quantised layer as the float layer that it stands for, with its weights restored."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,12 @@ from ge_emu.op_defs.pool import Pool
 from ge_emu.op_defs.quantization import COUNTS_WINDOWS, summing_node
 from ge_emu.passes.base import Context, Rewrite
 
+_ENDS = ("AscendDequant", "AscendAntiQuant")
+
 
 def why_rolled_back(layer: OpNode, context: Context) -> list[Finding]:
     """Of a float layer too: what atc would say, were it quantised."""
-    data = next(tensor for tensor in layer.flat_inputs if tensor and not tensor.is_constant)
+    data = layer.ports[(*layer.op.cube_ports, "x")[0]]
     maker = data.source.producer()
     while maker is not None and graphs.is_ge(maker, "AscendQuant", "Cast"):
         maker = graphs.present_inputs(maker)[0].producer()
@@ -123,6 +127,33 @@ def written_in_float(end: OpNode) -> tuple[Writer, list[ir.Node], Tensor]:
         edits.remove(*out.written)
         raise
     return out, ends, y if y.dtype == dtype else out.add("Cast", y, dst_type=dtype)
+
+
+def is_quantized(graph: ir.Graph) -> bool:
+    return any(graphs.is_ge(node, "AscendQuant", *_ENDS) for node in graphs.all_nodes(graph))
+
+
+def _ends(graph: ir.Graph) -> Iterator[OpNode]:
+    return (OpNode(node) for node in graphs.all_nodes(graph) if graphs.is_ge(node, *_ENDS))
+
+
+def restore_floats(graph: ir.Graph) -> None:
+    """Roll back every layer that can be. Its constants must have been folded."""
+    for end in _ends(graph):
+        with contextlib.suppress(Unknown):
+            roll_back(end)
+
+
+def beside_their_floats(graph: ir.Graph) -> list[tuple[OpNode, ir.Value, ir.Value]]:
+    """The same, but the quantised layers stay, and read the floats. Gives both of their results."""
+    pairs = []
+    for end in _ends(graph):
+        with contextlib.suppress(Unknown):
+            out, ends, exact = written_in_float(end)
+            out.replace(quantized := ends[-1].outputs[0], exact)
+            quantized.name = f"{quantized.name}:quantized"
+            pairs.append((end, quantized, exact.source))
+    return pairs
 
 
 def roll_back(end: OpNode) -> None:

@@ -17,6 +17,7 @@ MODELLED = (
     *(
         "optimization_switch",
         "oo_level",
+        "compression_optimize_conf",
         "plugin",
         "host_env_os",
         "host_env_cpu",
@@ -36,7 +37,6 @@ NO_EFFECT = (
 )
 # What each would change on a card, and the value that changes nothing.
 NOT_MODELLED = {
-    "compression_optimize_conf": ("results, by quantising the model", None),
     "sparsity": ("results, by pruning weights", "0"),
     "is_input_adjust_hw_layout": ("the dtype and format of inputs", "false"),
     "is_output_adjust_hw_layout": ("the dtype and format of outputs", "false"),

@@ -21,7 +21,7 @@ from ge_emu.compiler.dump import ge_graph
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import Job
 from ge_emu.compiler.verdict import Findings
-from ge_emu.frontend.onnx_file import read_model
+from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.options import TABLE
 from ge_emu.runtime.feeds import shape_text
 
@@ -32,6 +32,7 @@ _FILES = (
     "om",
     "singleop",
     "plugin",
+    "compression_optimize_conf",
     *(o.name for o in TABLE.values() if o.is_file),
 )
 _WITH_SINGLEOP = {
@@ -93,7 +94,12 @@ def _offline_model(flags: Flags, options: Any, say: Printer, tell: Printer) -> F
     if flags["output"].endswith("/"):
         raise GeError("--output must end in the model's name, not in a folder", code="E10001")
     reserve(path := f"{flags['output']}.om")
-    job = Job(flags["model"], options)
+    source: Source = flags["model"]
+    if "compression_optimize_conf" in flags:
+        from ge_emu.compat.atc.compression import compressed
+
+        source = compressed(source, flags["compression_optimize_conf"], options, tell)
+    job = Job(source, options)
     for value in job.model.graph.inputs:
         is_fixed = value.shape is not None and value.shape.is_static()
         if not (is_fixed or value.name in job.settings.shapes.sizes):

@@ -4,6 +4,16 @@ import importlib
 
 for _kind in (
     *("whole_model", "new_ops", "contrib", "contrib_attention", "respellings", "indexing"),
-    *("windows", "resizes", "recurrent", "opset", "ai_cpu", "stable_forms", "angles", "rescale"),
+    *(
+        "windows",
+        "resizes",
+        "recurrent",
+        "opset",
+        "qdq",
+        "ai_cpu",
+        "stable_forms",
+        "angles",
+        "rescale",
+    ),
 ):
     importlib.import_module(f"{__name__}.{_kind}")

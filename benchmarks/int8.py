@@ -1,0 +1,160 @@
+"""What `quantize` gives on real models, what it costs, and how fast the result is emulated.
+
+    python benchmarks/int8.py FOLDER [accuracy MODEL... | cost | speed]
+
+FOLDER has resnet50.onnx, ocr_det.onnx, minilm.onnx and the pictures of benchmarks/task_models.py.
+The inputs are seeded crops of those pictures, and for MiniLM the sentences of Python's own
+reference manual, which need the package `tokenizers`.
+"""
+
+import pydoc_data.topics
+import re
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from timing import interleaved
+
+import ge_emu
+
+# isort: split
+import onnxruntime  # after ge_emu, which turns its telemetry off
+
+PHOTOS = (
+    "chelsea.png",
+    "astronaut.png",
+    "coffee.png",
+    "rocket.jpg",
+    "motorcycle_left.png",
+    "camera.png",
+)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Crops:
+    """Made anew each time that they are read, so that they take no memory."""
+
+    def __init__(self, files, name, size, scaling, count, seed):
+        self.files, self.name, self.size, self.scaling = files, name, size, scaling
+        self.count, self.seed = count, seed
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        rng, pictures = (
+            np.random.default_rng(self.seed),
+            [Image.open(f).convert("RGB") for f in self.files],
+        )
+        for number in range(self.count):
+            picture = pictures[number % len(pictures)]
+            sides = np.array(picture.size) * rng.uniform(0.6, 1)
+            corner = rng.uniform(0, picture.size - sides)
+            crop = picture.resize(self.size, Image.BILINEAR, (*corner, *corner + sides))
+            mean, std = self.scaling
+            yield {
+                self.name: np.float32((np.asarray(crop) / 255 - mean) / std)
+                .transpose(2, 0, 1)[None]
+                .copy()
+            }
+
+
+def sentences(count, seed):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokenizer.enable_padding(length=48), tokenizer.enable_truncation(48)
+    text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+    found = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z ,]{50,160}\.", text)))
+    chosen = np.random.default_rng(0).permutation(found)[seed::2][:count]
+    return [
+        {
+            "input_ids": np.array([e.ids]),
+            "attention_mask": np.array([e.attention_mask]),
+            "token_type_ids": np.array([e.type_ids]),
+        }
+        for e in tokenizer.encode_batch(list(map(str, chosen)))
+    ]
+
+
+def inputs(folder, model, count, seed):
+    if model == "minilm":
+        return sentences(count, seed)
+    if model == "ocr_det":
+        files = [folder / "pictures" / name for name in ("page.png", "text.png")]
+        return Crops(files, "x", (640, 320), (0.5, 0.5), count, seed)
+    return Crops(
+        [folder / "pictures" / n for n in PHOTOS], "pixel_values", (224, 224), IMAGENET, count, seed
+    )
+
+
+def accuracy(folder, *models):
+    tasks = {"resnet50": ("classify", 200), "ocr_det": ("segment", 32), "minilm": ("embed", 200)}
+    for model in models or tasks:
+        (task, count), path, start = tasks[model], folder / f"{model}.onnx", time.perf_counter()
+        result = ge_emu.quantize(path, inputs(folder, model, 32, 0), task=task)
+        print(f"{model}, in {time.perf_counter() - start:.0f} s: {result.verdict}")
+        print(*result.reasons.items(), *result.trades, sep="\n")
+        unseen = inputs(folder, model, count, 1)
+        comparison = ge_emu.compare(result.model, unseen, reference=path, task=task, layers="none")
+        print(f"On {count} other inputs: {comparison.task_figures}", flush=True)
+
+
+def peer(model, threads):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options)
+
+
+def cost(folder):
+    path, pictures = folder / "resnet50.onnx", list(inputs(folder, "resnet50", 32, 0))
+    start = time.perf_counter()
+    ge_emu.quantize(path, pictures, fallback=False, thresholds={"cosine": 0.9}, threads=2)
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    session = peer(path, 2)
+    (runs,) = interleaved(lambda: [session.run(None, feeds) for feeds in pictures], rounds=1)
+    print(
+        f"{seconds:.1f} s, {seconds / runs:.1f} times onnxruntime's 32 runs, {peak / 1024:.0f} MiB"
+    )
+
+
+def speed(folder):
+    from onnxruntime import quantization
+
+    path, pictures = folder / "resnet50.onnx", list(inputs(folder, "resnet50", 8, 0))
+    deploy = ge_emu.quantize(path, pictures, fallback=False, thresholds={"cosine": 0.9}).model
+    ours, feeds = ge_emu.compile(deploy), next(iter(inputs(folder, "resnet50", 1, 1)))
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return pictures.pop() if pictures else None
+
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as theirs:
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            path, theirs.name, Reader(), per_channel=True, activation_type=unsigned
+        )
+        print("| Threads | ge-emu, ms | onnxruntime's fp32, ms | Ratio | onnxruntime's INT8 |")
+        print("| --- | --- | --- | --- | --- |")
+        for threads in (1, 2):
+            session, peers = (
+                ge_emu.Session(ours, threads=threads),
+                [peer(m, threads) for m in (path, theirs.name)],
+            )
+            runs = [lambda s=s: s.run(None, feeds) for s in peers]
+            own, plain, integer = interleaved(lambda: session.run(feeds), *runs, rounds=30)
+            print(
+                f"| {threads} | {1000 * own:.1f} | {1000 * plain:.1f} | {own / plain:.2f} | {integer / plain:.2f} |"
+            )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", ge_emu.GeWarning)
+    folder, part, *rest = sys.argv[1:]
+    {"accuracy": accuracy, "cost": cost, "speed": speed}[part](Path(folder), *rest)

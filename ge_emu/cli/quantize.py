@@ -1,0 +1,94 @@
+"""The command `quantize`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ge_emu.base.errors import GeError
+from ge_emu.base.files import note_input
+from ge_emu.base.findings import INFO
+from ge_emu.base.outputs import Destination, names_a_folder
+from ge_emu.cli import analyse, common
+from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.cli.compile_flags import takes_compile_options
+from ge_emu.cli.data_flags import Data, Judging
+from ge_emu.options import Options
+
+if TYPE_CHECKING:
+    from ge_emu.quantization.result import Quantization
+
+
+def _describe(result: "Quantization") -> None:
+    from ge_emu.analysis.result import figure_text
+
+    say(result.verdict)
+    analyse.describe_outputs(result.comparison)
+    analyse.describe_quantization(result.comparison)
+    if result.reasons:
+        say("Left in float:")
+        say_table(list(result.reasons.items()))
+    say("Accuracy against the estimated time on the chip:")
+    figures = list(result.chosen.task or ())
+    rows = [
+        (
+            len(trade.in_float),
+            f"{trade.int8_share:.1%}",
+            f"{trade.microseconds / 1000:.3g}" if trade.microseconds else "?",
+            f"{trade.error:.3g}",
+            *(figure_text((trade.task or {}).get(name)) for name in figures),
+            ("passes" if trade.accurate else "fails") + ", written" * (trade is result.chosen),
+        )
+        for trade in result.trades
+    ]
+    say_table([("more in float", "INT8", "ms", "error", *figures, ""), *rows])
+    common.say_findings(f for f in result.comparison.findings if f.severity != INFO)
+
+
+@takes_compile_options
+def quantize(
+    options: Options,
+    model: common.Model,
+    data: Data,
+    judging: Judging,
+    output: Annotated[
+        str | None,
+        Option(
+            "--output", "-o", metavar="PREFIX", help="Of the models to write.  [default: MODEL]"
+        ),
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="AMCT's quant.cfg.")] = None,
+    no_fallback: Annotated[
+        bool, Option("--no-fallback", help="Only calibrate and judge, even if that fails.")
+    ] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Calibrate as AMCT does, and write an INT8 model that passes on the chip."""
+    from ge_emu.compat.atc.command import atc_command
+    from ge_emu.quantization.result import DEPLOY, FAKE_QUANT, MARK, RECORD
+    from ge_emu.quantization.search import Quantizer, quant_config
+
+    if not data.inputs:
+        raise GeError("calibration needs real inputs: give some with --input")
+    note_input(model)
+    is_named = output is not None and not names_a_folder(output)
+    prefix = output if is_named else Path(output or common.beside(model, ".x").parent, model.stem)
+    paths = [f"{prefix}{ending}" for ending in (DEPLOY, FAKE_QUANT)]
+    files = [Destination(path if is_named else None, path, MARK.encode()) for path in paths]
+    files.append(Destination(None, Path(paths[0]).with_name(RECORD)))
+    quantizer = Quantizer(model, options, quant_config(config), judging.criteria(), data.threads)
+    result = quantizer.run(data.samples(quantizer.first.compiled), not no_fallback)
+    deploy, fake_quant, record = (
+        *(f.settled() for f in files[:2]),
+        files[2].settled(result.record.encode()),
+    )
+    result.save_as(deploy, fake_quant, record)
+    shapes, soc = analyse.first_shapes(quantizer.inputs), result.comparison.soc
+    command = atc_command(deploy, options.get("keep_dtype"), options, soc, shapes)  # type: ignore[arg-type]
+    if as_json:
+        written = {"output": str(deploy), "fake_quant": str(fake_quant), "record": str(record)}
+        say_json(result.to_dict() | written | {"command": command})
+    else:
+        _describe(result)
+        say(f"Wrote {deploy}, {fake_quant} and {record}. Compile for the card with:\n  {command}")
+    common.finish(result.passed)

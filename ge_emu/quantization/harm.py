@@ -1,0 +1,69 @@
+"""How far each layer alone moves the outputs when it is quantised."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.analysis.verdict.metrics import relative_distance
+from ge_emu.base.progress import Progress
+from ge_emu.graph import edits
+from ge_emu.quantization.calibration import FloatModel, Plan, in_float
+from ge_emu.quantization.deploy import FakeQuantWriter, take_over
+from ge_emu.runtime.feeds import Feeds
+
+
+def _switch(name: str) -> str:
+    return f"{name}.is_quantized"
+
+
+def _switched(model: ir.Model, plan: Plan) -> ir.Model:
+    """Each layer is an If, so that one session serves them all."""
+    graph = model.graph
+    for node in [node for node in graph if node.name in plan]:
+        branches = {}
+        for side in ("then_branch", "else_branch"):
+            result = ir.Value(name=f"{node.name}.{side}")
+            twin = ir.node(
+                node.op_type, node.inputs, node.attributes, outputs=[result], name=node.name
+            )
+            branches[side] = body = ir.Graph([], [result], nodes=[twin], name=side)
+            if side == "then_branch":
+                FakeQuantWriter(model).write(twin, plan[node.name or ""])
+            for value in list(body.initializers.values()):  # so that they are fed, not copied
+                del body.initializers[value.name or ""]
+                value.name = f"{value.name}.{len(graph.initializers)}"
+                graph.register_initializer(value)
+        graph.inputs.append(switch := ir.val(_switch(node.name or ""), ir.DataType.BOOL, []))
+        node.prepend(choice := ir.node("If", [switch], branches, name=f"{node.name}.choice"))
+        take_over(node, choice.outputs[0])
+    edits.make_names_unique(graph)
+    return model
+
+
+def squared_error(got: dict[str, Any], want: dict[str, Any]) -> float:
+    """Each tensor counts alike. One that is ruined counts as 1."""
+    return float(np.mean([np.fmin(relative_distance(got[n], want[n]), 1) ** 2 for n in want]))
+
+
+def harms(
+    model: FloatModel, plan: Plan, samples: Sequence[Feeds], tensors: set[str]
+) -> dict[str, float]:
+    """The relative error of these tensors, with the most harmful layer first."""
+    switched, progress = _switched(model.as_model(), plan), Progress()
+    shown = [v for node in switched.graph for v in node.outputs if v.name in tensors]
+    switched.graph.outputs[:] = shown or list(switched.graph.outputs)
+    reference, _ = in_float(switched, model.threads)
+
+    def run(feeds: Feeds, chosen: str | None) -> dict[str, Any]:
+        return reference.run(
+            {**feeds, **{_switch(name): np.array(name == chosen) for name in plan}}
+        )
+
+    exact, errors = [run(feeds, None) for feeds in samples], {}
+    for number, name in enumerate(plan, 1):
+        progress(f"Trying layer {number} of {len(plan)} alone")
+        squares = [squared_error(run(feeds, name), want) for feeds, want in zip(samples, exact)]
+        errors[name] = float(np.sqrt(np.mean(squares)))
+    return dict(sorted(errors.items(), key=lambda item: -item[1]))

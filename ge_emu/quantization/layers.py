@@ -1,0 +1,236 @@
+"""The layers of a float model that can be quantised, and each one's factors."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ge_emu.graph import edits, graphs, standard
+from ge_emu.graph.dtypes import FLOAT16, FLOAT32, INT8, INT32, DType
+from ge_emu.op_defs.quantization import cut, half
+
+LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "AveragePool")
+_ON_WEIGHTS = (
+    "Identity",
+    "Transpose",
+    "Reshape",
+    "Cast",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Concat",
+)
+_LEAST_SCALE = np.finfo(np.float32).eps
+
+
+def constant_of(value: ir.Value | None, opsets: Mapping[str, int]) -> np.ndarray | None:
+    """Exporters often leave a weight behind a Transpose or a Cast."""
+    if value is None or value.const_value is not None:
+        return value and value.const_value and value.const_value.numpy()  # type: ignore[return-value]
+    if (maker := value.producer()) is None or maker.domain:
+        return None
+    if maker.op_type == "Constant":
+        tensor = ir.convenience.get_const_tensor(value)
+        return tensor and tensor.numpy()  # type: ignore[return-value]
+    if maker.op_type not in _ON_WEIGHTS:
+        return None
+    arrays = {}
+    for read in standard.distinct_reads(maker):
+        if (array := constant_of(read, opsets)) is None:
+            return None
+        arrays[read] = edits.constant_value(array, read.name or "")
+    inputs = [read and arrays[read] for read in maker.inputs]
+    twin = ir.node(maker.op_type, inputs, maker.attributes, name=maker.name)
+    return standard.Runner(twin, opsets)([v.const_value.numpy() for v in arrays.values()])[0]  # type: ignore[union-attr]
+
+
+@dataclass(eq=False)
+class Layer:
+    """`weights` is [groups, outputs, inputs, taps], whatever the op. A pool has none."""
+
+    name: str
+    op_type: str
+    input: str
+    weights: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    kernel: tuple[int, ...] = ()
+    dtype: DType = FLOAT32
+
+    @classmethod
+    def of(cls, node: ir.Node, opsets: Mapping[str, int]) -> "Layer | None":
+        if node.domain or node.op_type not in LAYER_TYPES or node.inputs[0] is None:
+            return None
+        attrs, names = (
+            graphs.attribute_values(node),
+            (node.name or "", node.op_type, node.inputs[0].name or ""),
+        )
+        if node.op_type == "AveragePool":
+            return cls(*names) if len(attrs["kernel_shape"]) == 2 else None
+        _, weight, given_bias = [*node.inputs, None][:3]
+        stored, bias = constant_of(weight, opsets), constant_of(given_bias, opsets)
+        is_plain = not attrs.get("transA") and attrs.get("alpha", 1) == attrs.get("beta", 1) == 1
+        if (
+            stored is None
+            or stored.dtype not in (FLOAT32, FLOAT16)
+            or not (stored.size and is_plain)
+        ):
+            return None
+        if (given_bias and bias is None) or not (stored.ndim == 2 or "Conv" in node.op_type):
+            return None
+        weights = cls.arranged(stored.astype(FLOAT32, copy=False), node)
+        if bias is not None:
+            if math.prod(bias.shape[:-1]) > 1:
+                return None
+            bias = np.broadcast_to(bias.ravel(), math.prod(weights.shape[:2])).astype(FLOAT32)
+        return cls(*names, weights, bias, stored.shape[2:], stored.dtype)
+
+    @staticmethod
+    def arranged(stored: np.ndarray, node: ir.Node) -> np.ndarray:
+        groups, is_turned = (
+            node.attributes.get_int(*pair) for pair in (("group", 1), ("transB", 0))
+        )
+        rows = stored.T if stored.ndim == 2 and not is_turned else stored
+        weights = rows.reshape(groups, len(rows) // groups, rows.shape[1], -1)
+        return weights.swapaxes(1, 2) if node.op_type == "ConvTranspose" else weights
+
+    @property
+    def is_product(self) -> bool:
+        return self.op_type in ("Gemm", "MatMul")
+
+    @property
+    def axis(self) -> int:
+        """Of the channels, in its input and its output."""
+        return -1 if self.is_product else 1
+
+    def stored(self, weights: np.ndarray) -> np.ndarray:
+        """In ONNX's layout. A Gemm's is not transposed."""
+        ordered = weights.swapaxes(1, 2) if self.op_type == "ConvTranspose" else weights
+        flat = ordered.reshape(-1, ordered.shape[2], *self.kernel)
+        return flat.T if self.is_product else flat
+
+    def along_channels(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, *[1] * len(self.kernel))
+
+
+def usable(scales: Any) -> np.ndarray:
+    return np.where(scales < _LEAST_SCALE, 1, scales).astype(FLOAT32)
+
+
+def symmetric_scales(low: Any, high: Any) -> np.ndarray:
+    """AMCT's ARQ. The negative side has one more step."""
+    return usable(np.where(np.abs(low) > np.abs(high), np.abs(low) / 128, np.abs(high) / 127))
+
+
+def weight_scales(weights: np.ndarray | None, is_per_channel: bool) -> np.ndarray:
+    if weights is None:
+        return np.ones(1, FLOAT32)
+    axes = (2, 3) if is_per_channel else None
+    return symmetric_scales(weights.min(axes), weights.max(axes)).ravel()
+
+
+@dataclass(eq=False)
+class Quantized:
+    """A real input is scale_d (q - offset_d), once each channel is divided by its `divisors`."""
+
+    layer: Layer
+    scale_w: np.ndarray
+    divisors: np.ndarray | None = None
+    scale_d: np.float32 = field(default_factory=lambda: np.float32(1))
+    offset_d: int = 0
+    correction: np.ndarray | None = None  # of the bias
+    force_fp16: bool = False
+
+    def _by_input(self, factors: np.ndarray) -> np.ndarray:
+        assert self.layer.weights is not None
+        return factors.reshape(len(self.layer.weights), 1, -1, 1)
+
+    @property
+    def _by_output(self) -> np.ndarray:
+        assert self.layer.weights is not None
+        groups = len(self.layer.weights) if self.scale_w.size > 1 else 1
+        return self.scale_w.reshape(groups, -1, 1, 1)
+
+    @property
+    def equalized(self) -> np.ndarray:
+        weights = self.layer.weights
+        assert weights is not None
+        return weights if self.divisors is None else weights * self._by_input(self.divisors)
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        return np.rint(self.equalized / self._by_output).clip(-128, 127).astype(INT8)
+
+    @property
+    def restored(self) -> np.ndarray:
+        """The float weights that these stand for, on the input as it comes."""
+        weights = self.weights * self._by_output
+        return weights if self.divisors is None else weights / self._by_input(self.divisors)
+
+    @property
+    def input_scale(self) -> np.float32:
+        return np.float32(half(self.scale_d)) if self.force_fp16 else self.scale_d
+
+    @property
+    def deq_scales(self) -> np.ndarray:
+        scales = self.scale_w * self.input_scale
+        return cut(scales) if self.force_fp16 else scales
+
+    @property
+    def float_bias(self) -> np.ndarray | None:
+        terms = [term for term in (self.layer.bias, self.correction) if term is not None]
+        return np.sum(terms, 0, FLOAT32) if terms else None
+
+    @property
+    def bias(self) -> np.ndarray | None:
+        bias = self.float_bias
+        return None if bias is None else np.rint(bias / self.deq_scales).astype(INT32)
+
+    def make_room_for_the_bias(self) -> None:
+        """AMCT stops at a bias beyond int32, as a channel of tiny weights gives."""
+        if (bias := self.float_bias) is not None:
+            least = np.abs(bias) / (self.input_scale * np.float32(2**30))
+            least = least if self.scale_w.size > 1 else least.max(keepdims=True)
+            if (least > 1.99 * self.scale_w).any():
+                self.scale_w = np.where(least > 1.99 * self.scale_w, least, self.scale_w)
+                vars(self).pop("weights", None)
+
+    def record(self) -> dict[str, Any]:
+        factors = {"scale_d": self.input_scale, "offset_d": self.offset_d, "act_type": "INT8"}
+        factors |= {"scale_w": self.scale_w.tolist(), "offset_w": [0] * self.scale_w.size}
+        return factors | ({} if self.layer.weights is None else {"wts_type": "INT8"})
+
+
+def find_layers(model: ir.Model) -> dict[str, Layer]:
+    found = (Layer.of(node, model.opset_imports) for node in model.graph)
+    return {layer.name: layer for layer in found if layer}
+
+
+def fold_batch_norms(model: ir.Model, spared: Collection[str]) -> None:
+    """Each into the Conv that feeds only it, unless that is `spared`."""
+    graph, opsets = model.graph, model.opset_imports
+    for norm in [n for n in graph if (n.domain, n.op_type) == ("", "BatchNormalization")]:
+        x = graphs.present_inputs(norm)[0]
+        conv = x.producer()
+        if not (conv and conv.op_type == "Conv" and graphs.sole_consumer(x) is norm):
+            continue
+        layer, terms = Layer.of(conv, opsets), [constant_of(v, opsets) for v in norm.inputs[1:]]
+        is_fit = len(norm.outputs) == 1 and all(t is not None and t.ndim == 1 for t in terms)
+        if not (layer and is_fit) or {conv.name, norm.name} & set(spared):
+            continue
+        gamma, beta, mean, variance = (np.asarray(term, FLOAT32) for term in terms)
+        factors = gamma / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
+        weights = (layer.stored(layer.weights).T * factors).T  # type: ignore[arg-type]
+        bias = ((0 if layer.bias is None else layer.bias) - mean) * factors + beta
+        conv.resize_inputs(3)
+        for index, (name, array) in enumerate({"weight": weights, "bias": bias}.items(), 1):
+            constant = edits.add_constant(graph, array.astype(layer.dtype), f"{conv.name}.{name}")
+            conv.replace_input_with(index, constant)
+        (y,) = norm.outputs
+        x.name = y.name
+        y.replace_all_uses_with(x, replace_graph_outputs=True)
+        x.type, x.shape = y.type, y.shape
+        edits.remove(norm)

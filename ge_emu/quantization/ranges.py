@@ -1,0 +1,170 @@
+"""AMCT's two ways to choose an activation's scale and offset, fed one batch at a time."""
+
+import math
+
+import numpy as np
+
+from ge_emu.ascend_files.quant_config import HfmgConfig, IfmrConfig
+from ge_emu.quantization.layers import symmetric_scales, usable
+
+Factors = tuple[np.float32, int]
+_KEPT_EXTREMES = 4096  # enough for the default percentile of four billion values
+_CELLS = 256
+
+
+def _offset(low: np.float32, scale: np.float32) -> int:
+    return int(np.clip(-np.rint(low / scale) - 128, -128, 127))
+
+
+class _Extremes:
+    """The largest values so far."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.values = count, np.zeros(0, np.float32)
+
+    def add(self, values: np.ndarray) -> None:
+        # Only what is above zero counts, since the range is widened to include it.
+        least = self.values[0] if len(self.values) == self.count else 0
+        joined = np.concatenate([self.values, values[values > least]])
+        self.values = np.sort(joined)[-self.count :]
+
+    def ranked(self, rank: int) -> np.float32:
+        return self.values[-rank] if rank <= len(self.values) else np.float32(0)
+
+
+class Ifmr:
+    """It reads the values twice, and so need not hold them: for the range, then the errors."""
+
+    def __init__(self, config: IfmrConfig) -> None:
+        self._config, self._count = config, 0
+        self._sides = [_Extremes(_KEPT_EXTREMES) for _ in range(2)]
+        self._losses: np.ndarray | None = None
+
+    def add(self, values: np.ndarray) -> None:
+        if self._losses is None:
+            self._count += values.size
+            self._sides[0].add(values)
+            if values.min(initial=0) < 0:
+                self._sides[1].add(-values)
+            return
+        ordered = np.sort(values)
+        # Zeros have no error, and are most of what a Relu gives.
+        first, last = (
+            ordered.searchsorted(np.float32(0)),
+            ordered.searchsorted(np.float32(0), "right"),
+        )
+        ordered = np.concatenate([ordered[:first], ordered[last:]])
+        totals = np.zeros(len(ordered) + 1)
+        np.cumsum(ordered, dtype=np.float64, out=totals[1:])
+        ends = np.pad(ordered.searchsorted(self._bounds), ((0, 0), (1, 1)))
+        ends[:, -1] = len(ordered)
+        # The squared error, less the values' own squares, which every candidate has.
+        counts, sums = np.diff(ends), np.diff(totals[ends])
+        self._losses += (self._levels * (counts * self._levels - 2 * sums)).sum(1)
+
+    def finish(self) -> Factors | None:
+        """None if it needs the batches again."""
+        if self._losses is not None:
+            scale = self._scales[self._losses.argmin()]
+            return scale, _offset(self._low, scale) if self._config.asymmetric else 0
+        shares = self._config.max_percentile, self._config.min_percentile
+        ranks = [max(self._count - int(share * self._count), 1) for share in shares]
+        if any(rank > side.count for rank, side in zip(ranks, self._sides)):
+            self._sides, self._count = list(map(_Extremes, ranks)), 0
+        else:
+            high, low = (side.ranked(rank) for rank, side in zip(ranks, self._sides))
+            self._propose(-low, high)
+        return None
+
+    def _propose(self, low: np.float32, high: np.float32) -> None:
+        config, self._low = self._config, low
+        ratios = np.arange(config.search_range_start, config.search_range_end, config.search_step)
+        tops = ratios.astype(np.float32) * (high if config.asymmetric else max(high, -low))
+        bottoms = low if config.asymmetric else -tops
+        steps = 128 if -low > high else 127
+        self._scales = scales = usable((tops - low) / 255 if config.asymmetric else tops / steps)
+        least, most = (np.rint(edge / scales)[:, None] for edge in (bottoms, tops))
+        wholes = np.minimum(least + np.arange(_CELLS + 1), most)
+        self._levels = wholes * scales[:, None]
+        self._bounds = ((self._levels[:, 1:] + self._levels[:, :-1]) / 2).astype(np.float32)
+        self._losses = np.zeros(len(scales))
+
+
+class Hfmg:
+    def __init__(self, config: HfmgConfig) -> None:
+        self._config, self._counts = config, np.zeros(config.num_of_bins, np.int64)
+        self._low, self._high = np.float32(np.inf), np.float32(-np.inf)
+
+    def add(self, values: np.ndarray) -> None:
+        if not values.size:
+            return
+        bins, low, high = (
+            len(self._counts),
+            min(self._low, values.min()),
+            max(self._high, values.max()),
+        )
+        if (low, high) != (self._low, self._high) and self._counts.any():
+            self._share_out(low, high)
+        self._low, self._high = low, high
+        places = (values - low) * np.float32(bins) / (high - low or 1)
+        self._counts += np.bincount(np.minimum(places.astype(np.intp), bins - 1), minlength=bins)
+
+    def _share_out(self, low: np.float32, high: np.float32) -> None:
+        """Among the bins of a wider range, by overlap."""
+        bins = len(self._counts)
+        edges = self._low + np.arange(bins + 1, dtype=np.float32) * (
+            (self._high - self._low) / bins
+        )
+        width = (high - low) / bins
+        places = np.clip((edges - low) // width, 0, bins - 1).astype(np.intp)
+        border = low + (places[:-1] + 1).astype(np.float32) * width
+        with np.errstate(all="ignore"):
+            shares = np.where(places[1:] > places[:-1], (border - edges[:-1]) / np.diff(edges), 1)
+        lower = (self._counts * shares.clip(0, 1)).astype(np.int64)
+        parts = (
+            np.bincount(places[:-1], lower, bins),
+            np.bincount(places[1:], self._counts - lower, bins),
+        )
+        self._counts = np.add(*parts).astype(np.int64)
+
+    def _candidates(self) -> np.ndarray:
+        """First and last bins. Each drops the longer of the two tails that hold few values."""
+        before = np.concatenate([[0], self._counts.cumsum()])
+        few, found = max(math.ceil(before[-1] / 100_000), 1), []
+        left, right = 0, len(self._counts) - 1
+        while right - left > len(self._counts) // 4:
+            inner_left = min(before.searchsorted(before[left] + few), right)
+            inner_right = max(before.searchsorted(before[right + 1] - few, "right") - 2, inner_left)
+            if right - inner_right >= inner_left - left:
+                right = inner_right
+            else:
+                left = inner_left
+            found.append((left, right))
+        return np.array(found)
+
+    def _losses(self, candidates: np.ndarray) -> np.ndarray:
+        """In units of a bin, within which the values are taken to be uniform."""
+        bins, counts = len(self._counts), self._counts.astype(np.float64)
+        widths = (np.diff(candidates) + 1) / _CELLS
+        edges = candidates[:, :1] + widths * np.arange(_CELLS + 1)
+        centres = edges[:, :-1] + widths / 2
+        edges[:, 0], edges[:, -1] = 0, bins
+        places = np.minimum(edges.astype(np.intp), bins - 1)
+        below = (np.cumsum(counts) - counts)[places] + counts[places] * (edges - places)
+        moments = counts * (np.arange(bins) + 0.5)
+        moment = (np.cumsum(moments) - moments)[places] + counts[places] * (
+            edges**2 - places**2
+        ) / 2
+        return (centres * (np.diff(below) * centres - 2 * np.diff(moment))).sum(1)
+
+    def finish(self) -> Factors:
+        low, high = self._low, self._high
+        if low < high:
+            candidates, width = self._candidates(), (high - low) / len(self._counts)
+            first, last = candidates[self._losses(candidates).argmin()].astype(np.float32)
+            low, high = low + first * width, low + (last + 1) * width
+        low, high = min(low, np.float32(0)), max(high, np.float32(0))
+        if not self._config.asymmetric:
+            return symmetric_scales(low, high)[()], 0
+        scale = usable((high - low) / 255)[()]
+        return scale, _offset(low, scale)

@@ -1,0 +1,113 @@
+"""What the deploy format allows beyond AMCT's calibration. Each gives a new plan."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ge_emu.graph.dtypes import FLOAT32
+from ge_emu.quantization.calibration import Batches, FloatModel, Plan, by_channel, divided
+from ge_emu.quantization.layers import Quantized
+
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' spread moves into the weights
+_WORTHWHILE = 0.7  # of the layer's squared error, since it may cost a Mul
+_MOST_FACTOR = 64.0  # either way, so that fp16 holds what is divided
+
+
+@dataclass
+class _Channels:
+    low: Any = 0
+    high: Any = 0
+    squares: Any = 0
+    count: int = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        self.low = np.minimum(self.low, rows.min(1, initial=0))
+        self.high = np.maximum(self.high, rows.max(1, initial=0))
+        self.squares += np.einsum("ij,ij->i", rows, rows).astype(np.float64)
+        self.count += rows.shape[1]
+
+
+def _groups(layers: Sequence[Quantized]) -> Iterator[list[Quantized]]:
+    """Of the layers that read one tensor: those that can share its divisors."""
+    for axis in (1, -1):
+        if own := [q for q in layers if q.layer.axis == axis and q.layer.weights is not None]:
+            yield own
+
+
+def _noise(layers: Sequence[Quantized], channels: _Channels, divisors: np.ndarray) -> float:
+    """The squared error of their outputs, where each rounding adds uniform noise."""
+    step = ((channels.high / divisors).max() - (channels.low / divisors).min()) / 255
+    powers, total = channels.squares / max(channels.count, 1) / divisors**2, 0.0
+    for q in layers:
+        assert q.layer.weights is not None
+        groups, _, _, taps = q.layer.weights.shape
+        weights = q.layer.weights * divisors.reshape(groups, 1, -1, 1).astype(FLOAT32)
+        steps = np.abs(weights).max((2, 3)) / 127
+        # A channel that is smaller than a step loses no more than it has.
+        lost = np.minimum(step**2 / 12, powers).reshape(groups, -1)
+        total += (np.square(weights).sum((1, 3)) * lost).sum()
+        total += taps * (np.square(steps).sum(1) / 12 * powers.reshape(groups, -1).sum(1)).sum()
+    return total
+
+
+def _divisors(layers: Sequence[Quantized], channels: _Channels) -> np.ndarray | None:
+    spans = np.maximum(channels.high, -channels.low).astype(np.float64)
+    sizes = np.max([np.abs(q.layer.weights).max((1, 3)).ravel() for q in layers], 0)  # type: ignore[arg-type]
+    if not (spans.any() and sizes.any()):
+        return None
+    # A channel that was quiet here may not be on other inputs.
+    spans, sizes = (
+        np.maximum(spans, np.median(spans[spans > 0]) / 8),
+        np.maximum(sizes, sizes.max() / 1e4),
+    )
+    choices = [spans**strength / sizes ** (1 - strength) for strength in _STRENGTHS]
+    choices = [np.clip(c / np.median(c), 1 / _MOST_FACTOR, _MOST_FACTOR) for c in choices]
+    plain, *noises = (_noise(layers, channels, c) for c in (np.ones_like(spans), *choices))
+    return choices[np.argmin(noises)].astype(FLOAT32) if min(noises) < _WORTHWHILE * plain else None
+
+
+def equalized(model: FloatModel, plan: Plan, batches: Batches) -> Plan:
+    """Divide each channel of an input by a number, and multiply the weights that read it.
+
+    A product's weights then get a scale for each column too, as a convolution's have.
+    """
+    found: dict[tuple[Quantized, ...], _Channels] = defaultdict(_Channels)
+    for layers, x in model.reader(plan, restores=False)(batches, plan.values()):
+        for own in _groups(layers):
+            found[tuple(own)].add(by_channel(own, x))
+    chosen = {own: _divisors(own, channels) for own, channels in found.items()}
+    divisors = {q.layer.name: d for own, d in chosen.items() if d is not None for q in own}
+    return model.calibrate(model.plan(divisors, by_column=True), batches)
+
+
+def corrected(model: FloatModel, plan: Plan, batches: Batches) -> Plan:
+    """Have each bias make up for the mean error of its layer's output."""
+    sums: dict[Quantized, Any] = defaultdict(int)
+    counts: dict[Quantized, int] = defaultdict(int)
+    wanted = [q for q in plan.values() if q.layer.op_type in ("Conv", "Gemm", "MatMul")]
+    for layers, x in model.reader(plan, restores=False)(batches, wanted):
+        for q in layers:
+            whole = np.rint(divided(q, x) / q.input_scale).clip(-128 - q.offset_d, 127 - q.offset_d)
+            sides = by_channel([q], x), by_channel([q], whole)
+            sums[q] += np.stack([side.sum(1, np.float64) for side in sides])
+            counts[q] += sides[0].shape[1]
+    result = dict(plan)
+    for q, total in sums.items():
+        assert q.layer.weights is not None
+        exact, whole = total / max(counts[q], 1)
+        rounded = whole * q.input_scale * (1 if q.divisors is None else q.divisors)
+        means = (
+            np.einsum("goi,gi->go", weights.sum(3), inputs.reshape(len(weights), -1))
+            for weights, inputs in ((q.layer.weights, exact), (q.restored, rounded))
+        )
+        result[q.layer.name] = other = copy.copy(q)
+        other.correction = np.subtract(*means).ravel().astype(FLOAT32)
+        other.make_room_for_the_bias()
+    return result
+
+
+REMEDIES = {"equalised ranges": equalized, "bias correction": corrected}

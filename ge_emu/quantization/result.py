@@ -1,0 +1,108 @@
+"""What `quantize` gives back."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ge_emu.analysis.result import Comparison
+from ge_emu.ascend_files.quant_config import record_text
+from ge_emu.base.errors import GeError, counted
+from ge_emu.base.files import PathLike, is_same_file
+from ge_emu.base.json_results import json_result
+from ge_emu.base.outputs import write_text
+from ge_emu.frontend.onnx_file import write_model
+from ge_emu.quantization.calibration import FloatModel, Plan
+from ge_emu.quantization.deploy import DeployWriter, FakeQuantWriter
+
+MARK = "ge_emu.quantized"  # in the metadata of both models
+DEPLOY, FAKE_QUANT, RECORD = "_deploy_model.onnx", "_fake_quant_model.onnx", "record.txt"
+
+
+@dataclass(frozen=True)
+class Trade:
+    """One model that was tried on the chip."""
+
+    in_float: tuple[str, ...]  # the layers left so for their error
+    int8_share: float  # of the multiply-adds
+    microseconds: float | None  # an estimate
+    accurate: bool
+    error: float  # the outputs' worst relative error
+    task: dict[str, Any] | None
+
+
+@dataclass
+class Quantization:
+    comparison: Comparison  # of the deploy model against the float one
+    reasons: dict[str, str]  # by layer, why it is in float
+    remedies: list[str]  # what was done beyond AMCT's calibration
+    chosen: Trade
+    trades: list[Trade]  # with the most int8 first
+    calibrated_on: int  # inputs
+    obstacle: str | None  # why no choice of layers passes
+    _float: FloatModel = field(repr=False)
+    _plan: Plan = field(repr=False)
+    _sources: Sequence[PathLike] = field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.comparison.passed and not self.obstacle
+
+    @property
+    def skipped(self) -> list[str]:
+        return list(self.reasons)
+
+    @property
+    def verdict(self) -> str:
+        total, done = len(self._float.layers), " and ".join(self.remedies)
+        sentences = [
+            f"{len(self._plan)} of {counted(total, 'layer')} in INT8, with "
+            f"{self.chosen.int8_share:.1%} of the multiply-adds, calibrated on "
+            f"{counted(self.calibrated_on, 'input')}{f', with {done}' * bool(done)}.",
+            self.obstacle,
+            self.comparison.verdict,
+        ]
+        return " ".join(filter(None, sentences))
+
+    def _written(self, writer: type[DeployWriter]) -> ir.Model:
+        model = writer(self._float.as_model()).write_all(self._plan.values())
+        model.metadata_props[MARK] = ",".join(["calibration", *self.remedies])
+        return model
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """The deploy model, for atc."""
+        return ir.serde.serialize_model(self._written(DeployWriter))
+
+    @functools.cached_property
+    def fake_quant_model(self) -> onnx.ModelProto:
+        """The same in float32 and standard ops, for onnxruntime."""
+        return ir.serde.serialize_model(self._written(FakeQuantWriter))
+
+    @property
+    def record(self) -> str:
+        return record_text({name: q.record() for name, q in self._plan.items()})
+
+    def save(self, prefix: PathLike) -> None:
+        """`net` gives net_deploy_model.onnx, net_fake_quant_model.onnx and record.txt."""
+        stem = os.fspath(prefix)
+        self.save_as(stem + DEPLOY, stem + FAKE_QUANT, Path(stem + DEPLOY).with_name(RECORD))
+
+    def save_as(self, deploy: PathLike, fake_quant: PathLike, record: PathLike) -> None:
+        for path in (deploy, fake_quant, record):
+            if any(is_same_file(path, source) for source in self._sources):
+                raise GeError(f"{path} holds the source model, which quantize never writes over")
+        write_model(self._written(DeployWriter), deploy)
+        write_model(self._written(FakeQuantWriter), fake_quant)
+        write_text(record, self.record)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("passed", "verdict", "skipped", "reasons", "remedies", "calibrated_on")
+        nested = {"chosen": asdict(self.chosen), "trades": list(map(asdict, self.trades))}
+        nested["comparison"] = self.comparison.to_dict()
+        return json_result({name: getattr(self, name) for name in names} | nested)
