@@ -4,7 +4,7 @@
 
 FOLDER has resnet50.onnx, ocr_det.onnx, minilm.onnx and the pictures of benchmarks/task_models.py.
 The inputs are seeded crops of those pictures, and for MiniLM the sentences of Python's own
-reference manual, which need the package `tokenizers`.
+reference manual, which need the package `tokenizers<0.23`.
 """
 
 import pydoc_data.topics
@@ -68,17 +68,13 @@ def sentences(count, seed):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    tokenizer.enable_padding(length=48), tokenizer.enable_truncation(48)
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     found = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z ,]{50,160}\.", text)))
     chosen = np.random.default_rng(0).permutation(found)[seed::2][:count]
+    rows = (np.trim_zeros(tokenizer.encode(str(sentence)).ids) for sentence in chosen)
     return [
-        {
-            "input_ids": np.array([e.ids]),
-            "attention_mask": np.array([e.attention_mask]),
-            "token_type_ids": np.array([e.type_ids]),
-        }
-        for e in tokenizer.encode_batch(list(map(str, chosen)))
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+        for ids in (np.array([row]) for row in rows)
     ]
 
 

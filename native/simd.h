@@ -38,6 +38,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));  // whose sums may wrap
 using Half = std::uint16_t;
 
 GE_INLINE Vec splat(float value) { return value - Vec{}; }
@@ -221,8 +222,7 @@ GE_INLINE Vec round_to_bfloat(Vec x) {
 
 // HF32 keeps 11 bits of the mantissa. Ties go away from zero.
 GE_INLINE Vec round_to_hf32(Vec x) {
-  using Unsigned = std::uint32_t __attribute__((vector_size(kLanes * 4)));
-  const Unsigned rounded = (reinterpret_cast<Unsigned>(x) + 0x800) & ~0xfffu;
+  const Words rounded = (reinterpret_cast<Words>(x) + 0x800) & ~0xfffu;
   return from_bits(reinterpret_cast<Ints>(rounded) | (x != x));
 }
 

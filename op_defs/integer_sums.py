@@ -51,7 +51,7 @@ def wrapped(op: Op, sums: Array) -> Array:
 
 def moved_from(x: Tensor) -> tuple[list[OpNode], OpNode | None]:
     """The nodes that only moved an int8 tensor, the last first, and the node that made it."""
-    path = []
+    path: list[OpNode] = []
     while (maker := x.source.producer()) is not None:
         if graphs.is_ge(maker, "AscendQuant", "AscendRequant"):
             return path, OpNode(maker)

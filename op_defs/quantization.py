@@ -32,7 +32,7 @@ from ge_emu.dialect import (
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import INT8, SATURATE, store
 from ge_emu.op_defs.huawei_ops import HuaweiOp
-from ge_emu.op_defs.pool import Pool
+from ge_emu.op_defs.pool import Average
 from ge_emu.op_defs.window import Windowed
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class AscendQuant(Quantization):
         return self.scale ** (1 + self.sqrt_mode)
 
     @property
-    def _factors(self) -> list[Array]:
+    def _factors(self) -> list[Any]:
         is_narrow = self.in_half and not self.wide_scale
         return [half(self.scale) if is_narrow else np.float32(self.scale)] * (1 + self.sqrt_mode)
 
@@ -119,7 +119,8 @@ class AscendQuant(Quantization):
         return {"in_half": True, "scale": math.sqrt(self.scale), "sqrt_mode": True}
 
     def reference(self, x: Array) -> Array:
-        step, whole = half if self.in_half else np.float32, _ROUNDINGS[self.round_mode]
+        step: Any = half if self.in_half else np.float32
+        whole = _ROUNDINGS[self.round_mode]
         x = step(x)
         for factor in self._factors:
             x = step(x * factor)
@@ -180,7 +181,7 @@ class AscendAntiQuant(Quantization):
     in_half = Attr(False)
 
     @property
-    def _factors(self) -> list[Array]:
+    def _factors(self) -> list[Any]:
         return [half(self.scale) if self.in_half else np.float32(self.scale)] * (1 + self.sqrt_mode)
 
     def chip_attributes(self, chip: "Chip") -> dict[str, Any]:
@@ -424,7 +425,7 @@ def _import_dequant(n: SourceNode) -> Any:
     sums, parameter, attrs = _of_sums(n)
     attrs |= _stated(n, "dtype", "sqrt_mode")
     pool = summing_node(sums)
-    if not (pool and isinstance(pool.op, Pool)):
+    if not (pool and isinstance(pool.op, Average)):
         return n.add(AscendDequant, sums, parameter, **attrs)
     try:
         area, factors = pool.op.shares(*pool.inputs)

@@ -125,8 +125,11 @@ class ModelUnderTest:
 
     @functools.cached_property
     def is_quantized(self) -> bool:
-        assert self.fused.imported is not None
-        return is_quantized(self.fused.imported)
+        """Whether it stands for a float model, which its own weights give again."""
+        graph = self.fused.imported
+        return (
+            graph is not None and graphs.CLIPS not in graph.metadata_props and is_quantized(graph)
+        )
 
     @functools.cached_property
     def _floats(self) -> ir.Graph:

@@ -23,6 +23,7 @@ CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file tha
 OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
 COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
 FIXES = "ge_emu.fixes"  # on a mended model: the fixes that changed it
+CLIPS = "ge_emu.clips"  # on a graph whose AscendQuants also stand for its Relus and Clips
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.

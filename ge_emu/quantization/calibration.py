@@ -136,7 +136,7 @@ class FloatModel(Held):
 
         keys = {key(q) for q in plan.values()}
         waiting = {k: Hfmg(k[0]) if isinstance(k[0], HfmgConfig) else Ifmr(k[0]) for k in keys}
-        read, found = self.reader(plan), {}
+        read, found = self.reader(plan), dict[Any, Any]()
         while waiting:
             for own, x in read(batches, [q for q in plan.values() if key(q) in waiting]):
                 for name, q in {key(q): q for q in own}.items():
@@ -144,7 +144,7 @@ class FloatModel(Held):
             found |= {name: method.finish() for name, method in waiting.items()}
             waiting = {name: method for name, method in waiting.items() if found[name] is None}
         for q in plan.values():
-            q.scale_d, q.offset_d = found[key(q)]  # type: ignore[misc]
+            q.scale_d, q.offset_d = found[key(q)]
             q.make_room_for_the_bias()
         return plan
 

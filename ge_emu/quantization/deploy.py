@@ -101,12 +101,9 @@ def _divided_for(node: ir.Node, layers: Mapping[str, Quantized]) -> Sequence[ir.
             break
         value = reader.outputs[0]
     readers = value.consumers()
-    takers = [layers.get(reader.name or "") for reader in readers]
-    are_alike = all(
-        q
-        and q.divisors is not None
-        and q.divisors is takers[0].divisors
-        and q.layer.axis == own.axis  # type: ignore[union-attr]
+    takers = [layers[r.name or ""] for r in readers if r.name in layers]
+    are_alike = len(takers) == len(readers) and all(
+        q.divisors is not None and q.divisors is takers[0].divisors and q.layer.axis == own.axis
         for q in takers
     )
     return readers if are_alike and own.weights is not None and not value.is_graph_output() else ()

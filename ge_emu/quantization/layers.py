@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.dtypes import FLOAT16, FLOAT32, INT8, INT32, DType
+from ge_emu.graph.tensor import Tensor
 from ge_emu.op_defs.quantization import cut, half
 
 LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "AveragePool")
@@ -45,7 +46,10 @@ def constant_of(value: ir.Value | None, opsets: Mapping[str, int]) -> np.ndarray
         arrays[read] = edits.constant_value(array, read.name or "")
     inputs = [read and arrays[read] for read in maker.inputs]
     twin = ir.node(maker.op_type, inputs, maker.attributes, name=maker.name)
-    return standard.Runner(twin, opsets)([v.const_value.numpy() for v in arrays.values()])[0]  # type: ignore[union-attr]
+    given = [Tensor(value).value for value in arrays.values()]
+    is_cast = maker.op_type == "Cast"
+    dtype = ir.DataType(maker.attributes["to"].as_int()).numpy() if is_cast else given[0].dtype
+    return standard.Runner(twin, opsets)(given)[0].astype(dtype, copy=False)
 
 
 @dataclass(eq=False)
@@ -116,11 +120,11 @@ class Layer:
         return values.reshape(-1, *[1] * len(self.kernel))
 
 
-def usable(scales: Any) -> np.ndarray:
+def usable(scales: Any) -> Any:
     return np.where(scales < _LEAST_SCALE, 1, scales).astype(FLOAT32)
 
 
-def symmetric_scales(low: Any, high: Any) -> np.ndarray:
+def symmetric_scales(low: Any, high: Any) -> Any:
     """AMCT's ARQ. The negative side has one more step."""
     return usable(np.where(np.abs(low) > np.abs(high), np.abs(low) / 128, np.abs(high) / 127))
 

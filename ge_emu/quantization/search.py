@@ -225,8 +225,11 @@ class Quantizer:
             other = remedy(self._float, plan, self._batches(used))
             if (new := self._error(other, unseen)) < _HELPS * error:
                 plan, error = other, new
-                self._plan, self._used = plan, used
                 self._remedies.append(name)
+        if used is self._used:
+            self._plan = plan
+        for name in self._remedies if used is not self._used else ():  # again, with every input
+            self._plan = REMEDIES[name](self._float, self._plan, self._batches(self._used))
         return bool(self._remedies)
 
     def _fall_back(self, failed: Survey) -> tuple[Survey, dict[str, float]]:
@@ -235,16 +238,16 @@ class Quantizer:
         samples = [worst, *self._batches(spread - {failed.worst_place[0]} or {0})()]
         tensors = {one.tensor for one in self._criteria.relevant(self.first.judged)}
         ranked = harms(self._float, self._int8(self._plan, ()), samples, tensors)
-        names, best = list(ranked), {}
+        names, best = list(ranked), dict[frozenset[str], Survey]()
 
         def passes(kept: list[str]) -> bool:
-            if (known := self._trades.get(frozenset(kept))) is None:
+            if (key := frozenset(kept)) not in self._trades:
                 survey = self._survey(kept)
                 survey.examiner.rest()
-                if (known := self._trades[frozenset(kept)]).accurate:
+                if self._trades[key].accurate:
                     best.clear()
-                    best[frozenset(kept)] = survey
-            return known.accurate
+                    best[key] = survey
+            return self._trades[key].accurate
 
         low, high = 0, 1
         while high < len(names) and not passes(names[:high]):

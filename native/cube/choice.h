@@ -9,7 +9,7 @@
 
 namespace ge {
 
-enum class Method { kDirect, kDepthwise, kSparse, kWinograd, kInteger };
+enum class Method { kDirect, kDepthwise, kSparse, kWinograd, kInteger, kIntegerWinograd };
 
 // Keeps what it derives from the filter, which must be a constant.
 class AlgorithmChoice {
@@ -31,31 +31,36 @@ class AlgorithmChoice {
     if (method == Method::kSparse) return make_sparse(c);
     const std::lock_guard<std::mutex> lock(mutex_);
     if (method == Method::kInteger) {
-      if (!integer_) integer_.emplace(c.weights, shape_of(c), c.integers->bias, c.x.offset);
+      const IntegerShape shape{c.window.taps(), c.channels, c.filters, c.groups};
+      if (!integer_) integer_.emplace(c.weights, shape, c.integers->bias, c.x.offset);
       return make_integer(c, *integer_);
+    }
+    if (method == Method::kIntegerWinograd) {
+      if (points_.empty()) points_ = integer_winograd_filters(c);
+      return make_integer_winograd(c, points_);
     }
     if (!winograd_) winograd_.emplace(c);
     return make_winograd(c, *winograd_);
   }
 
  private:
-  static IntegerShape shape_of(const Convolution& c) {
-    return {c.window.taps(), c.channels, c.filters, c.groups};
-  }
-
   // Where the integer product would multiply mostly zeros, fp32 does better, if it is exact.
   Method choose_exact(const Convolution& c, Index sample) const {
-    Method method = Method::kInteger;
-    if (c.is_depthwise())
-      method = Method::kDepthwise;
-    else if (c.channels < kC0 / 2)
-      method = Method::kDirect;
-    else if (suits_sparse(c) && density(c, sample) < IntegerWeights::break_even_density())
-      method = Method::kSparse;
-    if (method == Method::kInteger) return method;
+    const SumBounds& bounds = sum_bounds(c);
+    if ((c.is_depthwise() || c.channels < kC0 / 2) && bounds.fit_float(c, sample))
+      return c.is_depthwise() ? Method::kDepthwise : Method::kDirect;
+    if (!IntegerWeights::has_wide_terms()) return Method::kInteger;
+    const bool winograd = suits_winograd(c) && bounds.products < kMostWinogradSum;
+    const float densest = !winograd ? 0.4f : c.window.output().area() <= 256 ? 0.2f : 0.1f;
+    if (suits_sparse(c) && density(c, sample) < densest && bounds.fit_float(c, sample))
+      return Method::kSparse;
+    return winograd ? Method::kIntegerWinograd : Method::kInteger;
+  }
+
+  const SumBounds& sum_bounds(const Convolution& c) const {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (!exact_) exact_ = fits_float(c.weights, shape_of(c), c.integers->bias, c.x.offset);
-    return *exact_ ? method : Method::kInteger;
+    if (!bounds_) bounds_.emplace(c);
+    return *bounds_;
   }
 
   // 0 * Inf cannot be skipped, and Winograd's transforms need room to grow.
@@ -66,7 +71,9 @@ class AlgorithmChoice {
   }
 
   mutable std::mutex mutex_;
-  mutable std::optional<bool> tame_, exact_;
+  mutable std::optional<bool> tame_;
+  mutable std::optional<SumBounds> bounds_;
+  mutable std::vector<IntegerWeights> points_;
   mutable std::optional<IntegerWeights> integer_;
   mutable std::optional<WinogradFilters> winograd_;
 };

@@ -48,8 +48,6 @@ class Algorithm {
 
 std::unique_ptr<Algorithm> make_direct(const Convolution& convolution);
 std::unique_ptr<Algorithm> make_depthwise(const Convolution& convolution);
-std::unique_ptr<Algorithm> make_integer(const Convolution& convolution,
-                                        const IntegerWeights& weights);
 
 // The direct sums of a small rectangle, with no set-up beforehand.
 void compute_patch(const Convolution& convolution, const Work& work, float* sums);
@@ -70,5 +68,22 @@ struct WinogradFilters {
 bool suits_winograd(const Convolution& convolution);
 std::unique_ptr<Algorithm> make_winograd(const Convolution& convolution,
                                          const WinogradFilters& filters);
+
+// How large the sums of an int8 filter can be, and any part of one.
+struct SumBounds {
+  explicit SumBounds(const Convolution& convolution);
+  // Whether the fp32 kernels are exact on this sample.
+  bool fit_float(const Convolution& convolution, Index sample) const;
+
+  double products = 0, bias = 0, filter_norm = 0;
+};
+
+std::unique_ptr<Algorithm> make_integer(const Convolution& convolution,
+                                        const IntegerWeights& weights);
+
+constexpr double kMostWinogradSum = 1 << 25;
+std::vector<IntegerWeights> integer_winograd_filters(const Convolution& convolution);
+std::unique_ptr<Algorithm> make_integer_winograd(const Convolution& convolution,
+                                                 const std::vector<IntegerWeights>& points);
 
 }  // namespace ge

@@ -64,11 +64,6 @@ class PackedWeights final : public Weights {
     const Index offset = (block * depth_ + term) * kC0 + lane;
     return with_data([&](auto* data) { return load(data + offset); });
   }
-  // One column's terms, which lie kC0 apart.
-  const std::int8_t* integers(Index column) const {
-    require(type_ == kInt8, "expected int8 weights");
-    return static_cast<const std::int8_t*>(data_) + column / kC0 * depth_ * kC0 + column % kC0;
-  }
 
  private:
   const void* data_;

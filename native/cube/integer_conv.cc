@@ -70,6 +70,41 @@ class Integer final : public Algorithm {
 
 }  // namespace
 
+SumBounds::SumBounds(const Convolution& c) {
+  const double above = 127 - c.x.offset, below = 128 + c.x.offset;
+  for (Index first = 0; first < c.filters; first += kLanes) {
+    Words sizes{}, positives{};
+    Vec squares{};
+    for (Index term = 0; term < c.window.taps() * c.channels / c.groups; ++term) {
+      const Vec weight = c.weights.at(first / kC0, term, first % kC0);
+      sizes += Words(__builtin_convertvector(abs(weight), Ints));
+      positives += Words(__builtin_convertvector(at_least(weight, Vec{}), Ints));
+      squares += weight * weight;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const double up = positives[lane], down = sizes[lane] - up;
+      products = std::max({products, above * up + below * down, below * up + above * down});
+      filter_norm = std::max<double>(filter_norm, std::sqrt(squares[lane]));
+      bias = std::max(bias, std::abs(static_cast<double>(c.integers->bias[first + lane])));
+    }
+  }
+}
+
+bool SumBounds::fit_float(const Convolution& c, Index sample) const {
+  if (products + bias <= 1 << 24) return true;
+  if (c.channels % kC0) return false;
+  // By Cauchy and Schwarz, with room for the rounding of both norms.
+  double squares = 0;
+  const float *const x = c.x.plane(sample, 0), zero = c.x.offset;
+  for (Index start = 0, size = c.x.blocks * c.x.plane_size(); start < size; start += 1024) {
+    Vec part{};
+    for (Index i = start; i < std::min(start + 1024, size); i += kLanes)
+      part += (load(x + i) - zero) * (load(x + i) - zero);
+    for (int lane = 0; lane < kLanes; ++lane) squares += part[lane];
+  }
+  return 1.1 * std::sqrt(squares) * filter_norm + bias <= 1 << 24;
+}
+
 std::unique_ptr<Algorithm> make_integer(const Convolution& convolution,
                                         const IntegerWeights& weights) {
   return std::make_unique<Integer>(convolution, weights);

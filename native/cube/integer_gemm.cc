@@ -12,9 +12,6 @@
 namespace ge {
 namespace {
 
-// Unsigned, since parts of a sum may wrap around where the whole does not.
-using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));
-
 // `dot` adds the products of the terms in each word. None of its forms has a 16-bit sum.
 #if defined(__AVX512VNNI__)
 using Term = std::int8_t;
@@ -179,6 +176,13 @@ void IntegerRows::reset(Index runs) {
   corrected = {-1, -1};
 }
 
+void IntegerRows::reset_as_matrix(Index rows, Index blocks) {
+  const Index plane = rows | 1;  // odd, to spread over cache sets
+  reset(blocks * plane);
+  for (Index block = 0; block < blocks; ++block) steps.push_back(block * plane);
+  for (Index row = 0; row < rows; ++row) starts.push_back(row);
+}
+
 void IntegerRows::pack(Index run, Index count, const float* source, Index stride, Index lanes) {
   Term* target = terms_of(*this) + run * kC0;
   const auto convert = [&](auto read) {
@@ -196,7 +200,7 @@ void IntegerRows::fill(Index run, Index count, int value) {
   std::fill_n(terms_of(*this) + run * kC0, count * kC0, static_cast<Term>(value + kShift));
 }
 
-float IntegerWeights::break_even_density() { return kPairs ? 0.45f : 0.0f; }
+bool IntegerWeights::has_wide_terms() { return kPairs; }
 
 // Groups that share a strip lie on its diagonal, with zeros beside them.
 IntegerWeights::IntegerWeights(const PackedWeights& weights, const IntegerShape& shape,
@@ -213,22 +217,21 @@ IntegerWeights::IntegerWeights(const PackedWeights& weights, const IntegerShape&
   Term* const terms = reinterpret_cast<Term*>(words_.reserve(std::max<Index>(size, 1)));
   std::fill_n(terms, size * kWordTerms, Term{});
   initial_.resize(strips_.size() * kStripLanes);
+  std::vector<float> block_weights(taps_ * depth * kC0);
   for (Index filter = 0; filter < shape.filters; ++filter) {
+    if (filter % kC0 == 0) weights.panel(filter / kC0, 1, 0, taps_ * depth, block_weights.data());
     const Strip& strip = strips_[filter / kStripLanes];
     Term* const own = terms + (strip.start + filter % kStripLanes) * kWordTerms;
-    const auto at = [&](Index run, Index lane) -> Term& {
+    const auto at = [&](std::size_t run, std::size_t lane) -> Term& {
       return own[(run * kRunWords + lane / kWordTerms) * kStripLanes * kWordTerms +
                  lane % kWordTerms];
     };
-    const Index first_channel = filter / width * depth - strip.blocks.begin * kC0;
-    const std::int8_t* source = weights.integers(filter);
+    const std::size_t first_channel = filter / width * depth - strip.blocks.begin * kC0;
+    const float* source = &block_weights[filter % kC0];
     std::uint32_t total = 0, paired = 0;
-    for (Index tap = 0; tap < taps_; ++tap) {
-      for (Index channel = first_channel; channel < first_channel + depth; ++channel) {
-        total += at(channel / kC0 * taps_ + tap, channel % kC0) = *source;
-        source += kC0;
-      }
-    }
+    for (Index tap = 0; tap < taps_; ++tap)
+      for (auto channel = first_channel; channel < first_channel + depth; ++channel, source += kC0)
+        total += at(channel / kC0 * taps_ + tap, channel % kC0) = static_cast<Term>(*source);
     for (Index run = 0; kPairs && run < strip.blocks.size() * taps_; ++run)
       for (Index lane = 0; lane < kHalf; ++lane) paired += at(run, lane) * at(run, lane + kHalf);
     initial_[filter] = bias[filter] - total * (offset + kShift) - paired;
@@ -268,28 +271,6 @@ void IntegerWeights::multiply(IntegerRows& rows, Span blocks, bool is_raw, float
       row += height;
     }
   }
-}
-
-bool fits_float(const PackedWeights& weights, const IntegerShape& shape, const std::int32_t* bias,
-                int offset) {
-  const Index depth = shape.taps * shape.channels / shape.groups;
-  const Index above = 127 - offset, below = 128 + offset;
-  for (Index first = 0; first < shape.filters; first += kC0) {
-    const std::int8_t* const source = weights.integers(first);
-    Index positive[kC0] = {}, negative[kC0] = {};
-    for (Index term = 0; term < depth; ++term) {
-      for (Index lane = 0; lane < kC0; ++lane) {
-        const int weight = source[term * kC0 + lane];
-        positive[lane] += std::max(weight, 0), negative[lane] += std::max(-weight, 0);
-      }
-    }
-    for (Index lane = 0; lane < kC0; ++lane) {
-      const Index most = std::max(above * positive[lane] + below * negative[lane],
-                                  below * positive[lane] + above * negative[lane]);
-      if (most + std::abs(Index{bias[first + lane]}) > 1 << 24) return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace ge

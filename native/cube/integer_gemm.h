@@ -18,7 +18,9 @@ struct IntegerRows {
 
   // Makes room for this many runs, and forgets the old rows.
   void reset(Index runs);
-  // Whole numbers from -128 to 127, of which each run has `lanes`. They lie `stride` floats apart.
+  // The same for rows that have one run in each block. Block b then starts at steps[b].
+  void reset_as_matrix(Index rows, Index blocks);
+  // Whole numbers, of which each run has `lanes`. They lie `stride` floats apart.
   void pack(Index run, Index count, const float* source, Index stride, Index lanes);
   void fill(Index run, Index count, int value);
 };
@@ -33,8 +35,9 @@ class IntegerWeights {
   IntegerWeights(const PackedWeights& weights, const IntegerShape& shape, const std::int32_t* bias,
                  int offset);
 
-  // Below this share of terms that are not zero, skipping the others in fp32 is faster.
-  static float break_even_density();
+  // Whether terms have 16 bits, for lack of a dot-product instruction. A term and a weight may
+  // then be any whose magnitudes add up to less than 2^15.
+  static bool has_wide_terms();
 
   // sums[block][row][kC0], as floats, or if `is_raw` as int32. `blocks` starts a task.
   void multiply(IntegerRows& rows, Span blocks, bool is_raw, float* sums, Upcoming* upcoming) const;
@@ -50,9 +53,5 @@ class IntegerWeights {
   Buffer words_;
   std::vector<std::uint32_t> initial_;
 };
-
-// Whether no sum, nor any part of one, can pass 2^24. fp32 kernels are then exact too.
-bool fits_float(const PackedWeights& weights, const IntegerShape& shape, const std::int32_t* bias,
-                int offset);
 
 }  // namespace ge

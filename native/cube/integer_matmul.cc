@@ -68,13 +68,10 @@ class HostIntegerMatMul final : public Kernel {
 
  private:
   void pack(const float* x, Index count, IntegerRows& rows) const {
-    const Index blocks = ceil_div(depth_, kC0), plane = count | 1;
-    rows.reset(blocks * plane);
-    for (Index block = 0; block < blocks; ++block) {
-      rows.pack(block * plane, count, x + block * kC0, depth_, depth_ - block * kC0);
-      rows.steps.push_back(block * plane);
-    }
-    for (Index row = 0; row < count; ++row) rows.starts.push_back(row);
+    const Index blocks = ceil_div(depth_, kC0);
+    rows.reset_as_matrix(count, blocks);
+    for (Index block = 0; block < blocks; ++block)
+      rows.pack(rows.steps[block], count, x + block * kC0, depth_, depth_ - block * kC0);
   }
 
   const IntegerWeights& weights_of(Context& context) const {

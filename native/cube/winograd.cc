@@ -1,12 +1,12 @@
 // Winograd F(4x4, 3x3): a 6x6 input tile gives 4x4 outputs in a quarter of the multiplications.
 #include "cube/convolution.h"
+#include "cube/tiles.h"
 
 namespace ge {
 namespace {
 
 // Interpolation at 0, +-kA, +-kB and infinity. These lose fewer bits than the usual 1 and 2.
 constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
-constexpr Index kOut = 4, kIn = 6, kPoints = kIn * kIn;
 
 // Winograd spreads each input's rounding error over the whole tile. A tile goes to the direct
 // kernel if it holds a value this many times the largest that one of its outputs reads, or that
@@ -40,21 +40,6 @@ GE_INLINE void transform_output(const Vec (&m)[kIn], Vec (&y)[kOut]) {
   y[3] = m[5] + kA2 * kA * difference_a + kB2 * kB * difference_b;
 }
 
-// Applies a 1-D transform down the columns, then along the rows.
-template <Index From, Index To, auto Transform, class Read, class Write>
-GE_INLINE void transform_2d(Read read, Write write) {
-  Vec middle[To][From], from[From], to[To];
-  GE_UNROLLED_FOR (Index j = 0; j < From; ++j) {
-    GE_UNROLLED_FOR (Index i = 0; i < From; ++i) from[i] = read(i, j);
-    Transform(from, to);
-    GE_UNROLLED_FOR (Index i = 0; i < To; ++i) middle[i][j] = to[i];
-  }
-  GE_UNROLLED_FOR (Index i = 0; i < To; ++i) {
-    Transform(middle[i], to);
-    GE_UNROLLED_FOR (Index j = 0; j < To; ++j) write(i, j, to[j]);
-  }
-}
-
 // The transformed filters lie as [panel][point][channel][the panel's filters], in reading order.
 Index panel_offset(Index first_block, Index blocks, Index point, Index channel, Index channels) {
   return (first_block * kPoints * channels + (point * channels + channel) * blocks) * kC0;
@@ -75,7 +60,7 @@ struct PointWeights final : Weights {
 struct TileSet {
   SharedInput shared;
   Buffer values, patch, magnitudes;
-  std::vector<Rect> tiles, direct_tiles;
+  std::vector<Rect> direct_tiles;
   std::vector<Index> offsets;
   Depth depth;
   Index point_stride = 0;
@@ -94,8 +79,9 @@ class Winograd final : public Algorithm {
   void compute(const Work& work, float* sums) const override {
     static thread_local TileSet set;
     static thread_local Buffer buffer;
-    if (set.shared.is_stale(call_, work.region)) prepare(work, set);
-    const Index count = set.tiles.size(), blocks = work.blocks.size();
+    const Tiles tiles(c_.window, work.rect);
+    if (set.shared.is_stale(call_, work.region)) prepare(work, tiles, set);
+    const Index count = tiles.count(), blocks = work.blocks.size();
     const Index stride = (blocks * count + 1) * kC0, plane = work.rect.area() * kC0;
     float* const products = buffer.reserve(kPoints * stride + kOut * kOut * blocks * kC0);
     for (Index point = 0; point < kPoints; ++point)
@@ -103,24 +89,10 @@ class Winograd final : public Algorithm {
            PointWeights(filters_.values.data(), point, c_.channels), work.blocks.begin, blocks,
            nullptr, products + point * stride, work.upcoming);
 
-    const Index row_size = work.rect.columns.size() * kC0;
-    for (Index block = 0; block < blocks; ++block) {
-      for (Index t = 0; t < count; ++t) {
-        const Rect& tile = set.tiles[t];
-        const Index height = tile.rows.size(), width = tile.columns.size();
-        for (Index lane = 0; lane < kC0; lane += kLanes) {
-          const float* const source = products + (block * count + t) * kC0 + lane;
-          float* const target =
-              sums + block * plane + work.rect.offset(tile.rows.begin, tile.columns.begin) + lane;
-          const Vec bias = load(c_.bias + (work.blocks.begin + block) * kC0 + lane);
-          transform_2d<kIn, kOut, transform_output>(
-              [&](Index i, Index j) { return load(source + (i * kIn + j) * stride); },
-              [&](Index i, Index j, Vec y) {
-                if (i < height && j < width) store(target + i * row_size + j * kC0, y + bias);
-              });
-        }
-      }
-    }
+    tiles.write_outputs<transform_output>(products, stride, blocks, sums, [&](Index channel) {
+      const Vec bias = load(c_.bias + work.blocks.begin * kC0 + channel);
+      return [=](Vec y) { return y + bias; };
+    });
     for (const Rect& tile : set.direct_tiles) {
       compute_patch(c_, {work.sample, tile, work.blocks, work.region}, products);
       const float* source = products;
@@ -132,52 +104,31 @@ class Winograd final : public Algorithm {
   }
 
  private:
-  void prepare(const Work& work, TileSet& set) const {
-    const Rect& rect = work.rect;
-    const Index down = ceil_div(rect.rows.size(), kOut),
-                across = ceil_div(rect.columns.size(), kOut);
-    const Index count = down * across;
-    const Rect read = c_.window.reads({{rect.rows.begin, rect.rows.begin + down * kOut},
-                                       {rect.columns.begin, rect.columns.begin + across * kOut}});
-    const Index row_size = read.columns.size() * kC0;
-    const auto corner = [&](Index t) {
-      return (t / across * read.columns.size() + t % across) * kOut;
-    };
+  void prepare(const Work& work, const Tiles& tiles, TileSet& set) const {
+    const Index count = tiles.count();
+    const Rect& read = tiles.read;
     const Index stride = set.point_stride = (c_.x.blocks * count + 1) * kC0;
     float* const values = set.values.reserve(kPoints * stride);
     float* const patch = set.patch.reserve(read.area() * kC0);
     float* const magnitudes = set.magnitudes.reserve(read.area() * kLanes);
     std::fill_n(magnitudes, read.area() * kLanes, 0.0f);
-    std::vector<Index> corners(count);
-    for (Index t = 0; t < count; ++t) corners[t] = corner(t);
 
     for (Index block = 0; block < c_.x.blocks; ++block) {
       c_.x.copy_padded(work.sample, block, read, kC0, patch);
       note_magnitudes(patch, read.area(), c_.channels - block * kC0, magnitudes);
-      for (Index t = 0; t < count; ++t) {
-        for (Index lane = 0; lane < kC0; lane += kLanes) {
-          const float* const source = patch + corners[t] * kC0 + lane;
-          float* const target = values + (block * count + t) * kC0 + lane;
-          transform_2d<kIn, kIn, transform_input>(
-              [&](Index i, Index j) { return load(source + i * row_size + j * kC0); },
-              [&](Index i, Index j, Vec v) { store(target + (i * kIn + j) * stride, v); });
-        }
-      }
+      tiles.transform_inputs<transform_input>(patch, values + block * count * kC0, stride);
     }
 
     for (Index pixel = 0; pixel < read.area(); ++pixel)
       magnitudes[pixel] = across_lanes(load(magnitudes + pixel * kLanes),
                                        [](Vec a, Vec b) { return larger(a, b); })[0];
 
-    set.tiles.clear(), set.direct_tiles.clear(), set.offsets.clear();
+    set.direct_tiles.clear(), set.offsets.clear();
     for (Index t = 0; t < count; ++t) {
-      const Index y = rect.rows.begin + t / across * kOut,
-                  x = rect.columns.begin + t % across * kOut;
-      const Rect tile{Span{y, y + kOut}.within(rect.rows.end),
-                      Span{x, x + kOut}.within(rect.columns.end)};
-      set.tiles.push_back(tile);
+      const Index row = t / tiles.across, column = t % tiles.across;
+      const Rect tile = tiles.outputs(row, column);
       set.offsets.push_back(t * kC0);
-      if (!is_even(tile, magnitudes + corners[t], read.columns.size()))
+      if (!is_even(tile, magnitudes + tiles.corner(row, column), read.columns.size()))
         set.direct_tiles.push_back(tile);
     }
     set.depth = {};

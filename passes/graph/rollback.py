@@ -16,7 +16,7 @@ from ge_emu.op_defs.conv import Conv
 from ge_emu.op_defs.conv_transpose import ConvTranspose
 from ge_emu.op_defs.integer_sums import moved_from
 from ge_emu.op_defs.matmul import MatrixProduct
-from ge_emu.op_defs.pool import Pool
+from ge_emu.op_defs.pool import Average
 from ge_emu.op_defs.quantization import COUNTS_WINDOWS, summing_node
 from ge_emu.passes.base import Context, Rewrite
 
@@ -86,13 +86,13 @@ def _in_float(out: Writer, sums: Tensor, scales: np.ndarray, dtype: Any) -> Tens
         return out.like(layer, x=_in_float(out, layer.inputs[0], scales, dtype))
     if layer.op_type == "Add" and not (np.ptp(scales) and layer.outputs[0].rank == 4):
         return out.add("Add", *(_in_float(out, term, scales, dtype) for term in layer.inputs))
-    if not isinstance(layer.op, Conv | ConvTranspose | MatrixProduct | Pool):
+    if not isinstance(layer.op, Conv | ConvTranspose | MatrixProduct | Average):
         raise Unknown
     out.name = layer.node.name or ""
     data, weight = (*layer.op.cube_ports, "x", "")[:2]
     x, scale = _unquantized(out, layer.ports[data])
     changes: dict[str, Any] = {data: x, "offset_x": None}
-    if isinstance(layer.op, Pool):
+    if isinstance(layer.op, Average):
         return _times(out, out.like(layer, **changes), scales * scale * layer.op.shares(x)[0])
     if layer.ports["bias"]:
         changes["bias"] = _in_float(out, layer.ports["bias"], scales, x.dtype)

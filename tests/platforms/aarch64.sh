@@ -27,5 +27,5 @@ for core in $(seq 0 $(($(nproc --all) - 1))); do
     printf 'processor\t: %s\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\n' "$core"
     printf 'CPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd08\nCPU revision\t: 3\n\n'
 done >"$work/root/proc/cpuinfo"
-PYTHONPATH=$packages OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu cortex-a72 -L "$work/root" \
+PYTHONPATH=$packages OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 -L "$work/root" \
     "$work/python/bin/python3.11" tests/platforms/native_conformance.py "${1:-3}"

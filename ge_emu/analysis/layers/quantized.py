@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -64,7 +65,7 @@ def _clipping(quantizer: OpNode, x: np.ndarray) -> tuple[float, float]:
 
 def _layers(tested: ModelUnderTest, sample: Sample) -> list[QuantizedLayer]:
     graph = folded(tested.fused.imported)
-    pairs, shown, found = beside_their_floats(graph), {}, []
+    pairs, shown, found = beside_their_floats(graph), dict[str, ir.Value](), list[Any]()
     for end, quantized, exact in pairs:
         layer = summing_node(end.inputs[0]) if end.op_type == "AscendDequant" else end
         assert layer is not None

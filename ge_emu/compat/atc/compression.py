@@ -31,7 +31,7 @@ def _data(model: FloatModel, stated: Mapping[str, str]) -> dict[str, np.ndarray]
     inputs = {v.name or "": Tensor(v).dtype for v in model.model.graph.inputs if not v.const_value}
     files, data = [name.strip() for name in stated["input_data_dir"].split(",")], {}
     if shapes.keys() != inputs.keys() or len(files) != len(inputs):
-        raise GeError(f"calibration needs a shape and a file for each of {listing(inputs)}")
+        raise GeError(f"calibration needs a shape and a file for each of {listing([*inputs])}")
     for (name, shape), path in zip(shapes.items(), files):
         size = math.prod(shape) * inputs[name].itemsize
         with reading(path) as file:

@@ -23,7 +23,8 @@ def virtual_card(request: pytest.FixtureRequest) -> Iterator[Any]:
         yield outer
         return
     arguments, keywords = (marker.args, marker.kwargs) if marker else ((), {})
-    with VirtualCard(*arguments, **{"strict": bool(outer and outer.strict)} | keywords) as card:
+    inherited: Any = {"strict": bool(outer and outer.strict)}
+    with VirtualCard(*arguments, **inherited | keywords) as card:
         yield card
 
 

@@ -51,7 +51,7 @@ class Qdq(Fix):
     def _fold(self, node: ir.Node) -> None:
         """A node on a weight becomes a constant."""
         x, scale, zero = self._constants(node)
-        if x is None or scale is None or node.attributes.get_int("block_size", 0):
+        if x is None or scale is None or graphs.attribute_values(node).get("block_size"):
             return
         stored = dtype_of(node.outputs[0])
         if stored is None or (stored.kind not in "iu" and node.op_type == _QUANTIZE):
@@ -90,7 +90,7 @@ class Qdq(Fix):
         # Its AscendQuant would go too, which often stands for a Relu or a Clip.
         if not graphs.is_ge(imported) or why_rolled_back(OpNode(imported), self._context):  # type: ignore[arg-type]
             return None
-        scales = layer.arranged(self._scales[node.inputs[1]], node)  # type: ignore[index]
+        scales = layer.arranged(self._scales[node.inputs[1]], node)
         steps = np.rint(layer.weights / scales)
         if np.ptp(scales, (2, 3)).any() or steps.min() < -128 or steps.max() > 127:
             return None
@@ -140,6 +140,7 @@ class Qdq(Fix):
             if (is_live or node.outputs[0].is_graph_output()) and (factors := self._factors(node)):
                 self._spell_out(writer, node, factors)
         tidied(model)
+        graph.metadata_props[graphs.CLIPS] = "1"
         self.draft.name_nodes()
         return [node.name or "" for node in own if node.graph is None]
 
