@@ -145,9 +145,8 @@ def speed(folder):
             )
             runs = [lambda s=s: s.run(None, feeds) for s in peers]
             own, plain, integer = interleaved(lambda: session.run(feeds), *runs, rounds=30)
-            print(
-                f"| {threads} | {1000 * own:.1f} | {1000 * plain:.1f} | {own / plain:.2f} | {integer / plain:.2f} |"
-            )
+            times = f"{1000 * own:.1f} | {1000 * plain:.1f}"
+            print(f"| {threads} | {times} | {own / plain:.2f} | {integer / plain:.2f} |")
 
 
 if __name__ == "__main__":

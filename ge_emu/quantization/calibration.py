@@ -17,7 +17,13 @@ from ge_emu.frontend.onnx_file import InMemory, Source, read_model
 from ge_emu.graph import edits, graphs
 from ge_emu.graph.dtypes import FLOAT32
 from ge_emu.quantization.deploy import tidied
-from ge_emu.quantization.layers import Quantized, find_layers, fold_batch_norms, weight_scales
+from ge_emu.quantization.layers import (
+    LAYER_TYPES,
+    Quantized,
+    find_layers,
+    fold_batch_norms,
+    weight_scales,
+)
 from ge_emu.quantization.ranges import Hfmg, Ifmr
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.segments import LOST
@@ -147,6 +153,25 @@ class FloatModel(Held):
             q.scale_d, q.offset_d = found[key(q)]
             q.make_room_for_the_bias()
         return plan
+
+    def multiply_adds(self, feeds: Feeds) -> dict[str, int]:
+        """By node. Products of two activations count too, though none is quantised."""
+        model = self.as_model()
+        nodes = [n for n in model.graph if not n.domain and n.op_type in LAYER_TYPES[:4]]
+        for node in nodes:
+            for side, value in enumerate((*node.inputs[:2], node.outputs[0])):
+                shape = ir.Value(name=f"{node.name}.shape{side}")
+                node.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
+                model.graph.outputs.append(shape)
+        shapes, counts = in_float(model, self.threads)[0].run(feeds), {}
+        for node in nodes:
+            x, weights, y = (shapes[f"{node.name}.shape{side}"] for side in range(3))
+            if "Conv" in node.op_type:
+                count = (y if node.op_type == "Conv" else x).prod() * weights[1:].prod()
+            else:
+                count = y.prod() * x[0 if graphs.attribute_values(node).get("transA") else -1]
+            counts[node.name or ""] = int(count)
+        return counts
 
     def batch_count(self, count: int) -> int:
         """How many of so many inputs calibration takes."""

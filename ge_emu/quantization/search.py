@@ -11,7 +11,6 @@ import numpy as np
 
 from ge_emu.analysis.compare import Survey
 from ge_emu.analysis.examiner import as_the_source_takes
-from ge_emu.analysis.layers.study import elements_by_tensor
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.spool import rereadable
 from ge_emu.analysis.tasks import TaskSpec
@@ -132,7 +131,8 @@ class Quantizer:
         self.inputs = rereadable(self.first, inputs)
         self._count = sum(1 for _ in self._samples())
         self._used: Collection[int] = range(self._float.batch_count(self._count))
-        self._costs, self._remedies, obstacle = self._multiply_adds(), list[str](), None
+        self._costs = self._float.multiply_adds(next(iter(self._batches({0})())))
+        self._remedies, obstacle = list[str](), None
         with using_threads(self._threads):
             self._plan = self._float.calibrate(self._float.plan(), self._batches(self._used))
             survey, kept = self._survey(()), dict[str, float]()
@@ -177,27 +177,6 @@ class Quantizer:
         if self._survey(list(self._int8(self._plan, ()))).comparison().accurate:
             return None
         return "The float model fails on this chip too, so run `ge-emu fix` on it first."
-
-    def _multiply_adds(self) -> dict[str, int]:
-        """By node, on the first input. Products of two activations count too."""
-        graph, costs = self.first.open_import, {}
-        sizes = elements_by_tensor(graph, next(self._samples()))
-        for node in self._float.model.graph:
-            layer, output = self._float.layers.get(node.name or ""), node.outputs[0].name or ""
-            if layer and layer.weights is not None:
-                _, outputs, inputs, taps = layer.weights.shape
-                is_spread = layer.op_type == "ConvTranspose"
-                count = sizes.get(layer.input if is_spread else output, 0)
-                costs[layer.name] = count * (outputs if is_spread else inputs) * taps
-            elif node.op_type == "MatMul":
-                a, b = (sizes.get(v.name or "", 0) for v in graphs.present_inputs(node))
-                product = self._imported.get(node.name or "")
-                shape = product and graphs.present_inputs(product)[0].shape
-                depth = shape[-1] if shape and isinstance(shape[-1], int) else 0
-                # With an open depth, from the three sizes. It is exact for equal batches of 1.
-                y = sizes.get(output, 0)
-                costs[node.name or ""] = y * depth or math.isqrt(a * b * y)
-        return costs
 
     def _error(self, plan: Plan, numbers: Collection[int]) -> float:
         tested, errors = self._tested(self._int8(plan, ())), []
