@@ -9,6 +9,8 @@ from ge_emu.base.privacy import silence_onnxruntime as _silence_onnxruntime
 if TYPE_CHECKING:
     from ge_emu import backend, builder, conformance, extend, models, training
     from ge_emu.analysis.compare import compare
+    from ge_emu.analysis.dumps.excerpt import Excerpt
+    from ge_emu.analysis.dumps.study import DumpedLayer, DumpStudy
     from ge_emu.analysis.gate import Gate, assert_passes, gate
     from ge_emu.analysis.layers.quantized import Int8Study, QuantizedLayer
     from ge_emu.analysis.layers.rows import RangeEvent, Row
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from ge_emu.compiler.verdict import Findings
     from ge_emu.fixes.mend import fix
     from ge_emu.fixes.result import Change, Mended
+    from ge_emu.inspection.contents import Inspection
+    from ge_emu.inspection.match import Match, inspect, match_model
+    from ge_emu.inspection.profile import Profile, TimedKernel, read_profile
     from ge_emu.options import Options
     from ge_emu.quantization.result import Quantization, Trade
     from ge_emu.quantization.search import quantize
@@ -41,6 +46,8 @@ _silence_onnxruntime()
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "analysis.compare": ["compare"],
+    "analysis.dumps.excerpt": ["Excerpt"],
+    "analysis.dumps.study": ["DumpedLayer", "DumpStudy"],
     "analysis.gate": ["Gate", "assert_passes", "gate"],
     "analysis.layers.quantized": ["Int8Study", "QuantizedLayer"],
     "analysis.layers.rows": ["RangeEvent", "Row"],
@@ -59,6 +66,9 @@ _HOMES = {
     "compiler.verdict": ["Findings"],
     "fixes.mend": ["fix"],
     "fixes.result": ["Change", "Mended"],
+    "inspection.contents": ["Inspection"],
+    "inspection.match": ["Match", "inspect", "match_model"],
+    "inspection.profile": ["Profile", "TimedKernel", "read_profile"],
     "options": ["Options"],
     "quantization.result": ["Quantization", "Trade"],
     "quantization.search": ["quantize"],

@@ -43,9 +43,17 @@ class PRelu(Elementwise):
     """x, times `weight` where it is negative."""
 
     x = Input(FLOATS)
-    weight = Input(like=x, weight=True)
+    weight = Input(FLOATS, weight=True)
     y = Output(like=x)
+    wide_slopes = Attr(False)  # they are not narrowed with x
     onnx = "PRelu"
+
+    def is_parameter(self, port: Input) -> bool:
+        return self.wide_slopes and port.name == "weight"
+
+    def lower(self, g: Emitter, x: Tensor, weight: Tensor) -> Any:
+        g.require_dtype("PRelu", x)
+        return g.PRelu(x, g.cast(weight, x.dtype))
 
     def reference(self, x: Array, weight: Array) -> Array:
         return np.where(x < 0, x * weight, x)

@@ -54,7 +54,8 @@ class ConcatD(Op):
         if any(part.rank != 4 for part in x):
             return []
         whole_blocks = all(part.shape[1] % C0 == 0 for part in x[:-1])
-        return x if self.concat_dim % 4 != 1 or whole_blocks else []
+        one_block = holds(lambda: dims.is_static(n := sum(p.shape[1] for p in x)) and n <= C0)
+        return x if self.concat_dim % 4 != 1 or whole_blocks or one_block else []
 
     def keeps_blocks(self, x: list[Tensor]) -> bool:
         return True

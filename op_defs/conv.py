@@ -216,6 +216,11 @@ class Conv2D(Conv):
         x.shape = dims.with_dim(x.shape, 1, filter.shape[1] * self.groups)
         return [x]
 
+    def kernel_type(self, x: Tensor, filter: Tensor, bias: Tensor | None) -> str:
+        planes = (*self.to_first(x.shape)[2:], *self.filter_shape(filter)[2:])
+        is_product = planes == (1,) * 4 and self.groups == 1 and not any(self.attrs["pads"])
+        return "FullyConnection" if is_product and filter.is_constant else super().kernel_type()
+
     def smallest_tile(self, filter: Tensor, width: Dim) -> int:
         """The bytes of the chip's L1 that the input rows for one product take, in fp16."""
         window = self.window(filter)

@@ -105,6 +105,15 @@ class StridedSliceV2(Movement):
     def lower(self, g: Emitter, x: Tensor, *bounds: Tensor | None) -> Any:
         return g.Slice(x, *(bound and g.flat(bound) for bound in bounds))
 
+    def blocked_inputs(self, x: Tensor, begin: Any, end: Any, axes: Any, step: Any) -> list[Tensor]:
+        is_in_plane = x.rank == 4 and axes and all(axis % 4 > 1 for axis in axes.ints)
+        is_window = begin.is_constant and end.is_constant and (not step or {*step.ints} == {1})
+        return [x] if is_in_plane and is_window else []
+
+    def kernel_type(self, x: Tensor, *bounds: Tensor | None) -> str:
+        is_fixed = all(bound.is_constant for bound in bounds if bound)
+        return self.kernel_name if is_fixed else super().kernel_type()
+
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         x = draw.tensor(draw.shape(1, empty=False))

@@ -65,6 +65,14 @@ class BNInfer(Elementwise):
         with np.errstate(all="ignore"):
             return mean, scale / np.sqrt(variance + self.epsilon), offset
 
+    def largest_folded(self, *statistics: Tensor) -> float:
+        """Of a and s in y = (x + a) s. A channel whose s is 0 has no such form, and is left out."""
+        mean, factor, offset = self.terms(2, *(statistic.value for statistic in statistics))
+        live = factor != 0
+        return float(
+            np.abs([offset[live] / factor[live] - mean[live], factor[live]]).max(initial=0)
+        )
+
     def reference(self, x: Array, *statistics: Array) -> Array:
         scale, offset, mean, variance = (
             _per_channel(s, x.ndim, self.channels_last) for s in statistics
@@ -88,6 +96,10 @@ class BNInfer(Elementwise):
 
     def blocked_inputs(self, x: Tensor, *statistics: Tensor) -> list[Tensor]:
         return [x] if x.rank == 4 and not self.channels_last else []
+
+    def kernel_type(self, x: Tensor, *statistics: Tensor) -> str:
+        is_folded = all(statistic and statistic.is_constant for statistic in statistics)
+        return "BNInferenceD" if is_folded else super().kernel_type()
 
     def error_scale(self, x: Array, *statistics: Array) -> Array:
         mean, factor, offset = self.terms(x.ndim, *statistics)

@@ -77,6 +77,14 @@ class Resize(Op):
             return dims.unknown_shape(x.rank)
         return tuple(map(self._scaled, x.shape, scales.value))
 
+    def blocked_inputs(self, x: Tensor, *rest: Any) -> list[Tensor]:
+        is_in_plane = x.rank == 4 and self.infer(x, *rest)[:2] == x.shape[:2]
+        return [x] if is_in_plane and self.mode != "cubic" else []
+
+    def kernel_type(self, x: Tensor, *rest: Any) -> str:
+        names = {"linear": "ResizeBilinearV2", "nearest": "ResizeNearestNeighborV2"}
+        return names[self.mode] if self.blocked_inputs(x, *rest) else super().kernel_type()
+
     def reference(self, x: Array, roi: Any, scales: Any, sizes: Any) -> Array:
         for axis, size in enumerate(x.shape):
             if sizes is not None and sizes.size:

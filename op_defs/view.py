@@ -40,6 +40,9 @@ class View(Op, abstract=True):
     y = Output(like=x)
     role, computes_shapes = Role.VIEW, True
 
+    def blocked_inputs(self, x: Tensor, *rest: Tensor) -> list[Tensor]:
+        return [x] if x.rank == 4 and self.infer(x, *rest) == x.shape else []
+
 
 class Identity(View):
     """x itself."""

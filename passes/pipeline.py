@@ -42,6 +42,7 @@ from ge_emu.passes.graph.div_by_constant import RealDiv2MulsFusionPass
 from ge_emu.passes.graph.gelu import GeluFusionPass, GeluONNXFusionPass
 from ge_emu.passes.graph.layer_norm import LayerNormONNXFusionPass
 from ge_emu.passes.graph.matmul_bias import MatMulBiasAddFusionPass
+from ge_emu.passes.graph.matmul_transpose import BatchMatMulFusionPass
 from ge_emu.passes.graph.pad_conv import PadConv2dFusionPass
 from ge_emu.passes.host import fusion
 from ge_emu.passes.kernels import ub_fusion
@@ -58,6 +59,7 @@ GRAPH_PASSES: list[type[Pass]] = [
     LayerNormONNXFusionPass,
     GeluONNXFusionPass,
     GeluFusionPass,
+    BatchMatMulFusionPass,
     MatMulBiasAddFusionPass,
     BatchNormBnInferFusionPass,
     rollback.Conv2DQuantProcessFusionPass,
@@ -99,6 +101,8 @@ UB_PASSES: list[type[Pass]] = [
     ub_fusion.TbeMatmulRequantFusionPass,
     ub_fusion.TbeMatmulDequantFusionPass,
     ub_fusion.TbePool2dQuantFusionPass,
+    ub_fusion.TbeConv2DBackpropElemwiseFusionPass,
+    ub_fusion.TransdataReshapeFusionPass,
     ub_fusion.AutomaticUbFusion,
 ]
 HOST_PASSES: list[type[Pass]] = [

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import namedtuple
 
 # The suite runs a process for each core, so numpy must not start a thread for each as well.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -59,6 +60,9 @@ def forget_plugins():
         table.update(entries)
 
 
+Outcome = namedtuple("Outcome", "code out err")
+
+
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the command in a scratch folder, and gives its exit code, stdout and stderr."""
@@ -67,6 +71,6 @@ def cli(capsys, tmp_path, monkeypatch):
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
             command_line.main([str(argument) for argument in arguments])
-        return (stop.value.code, *capsys.readouterr())
+        return Outcome(stop.value.code, *capsys.readouterr())
 
     return run

@@ -30,10 +30,10 @@ def test_the_deeper_convolution_takes_the_add():
     assert [k.name for k in kernels] == ["Conv0", "Conv1Add2Relu3"]
 
 
-def test_fixpipe_takes_the_activation_and_the_format():
+def test_fixpipe_takes_the_activation_but_no_transdata():
     net = Net(17)
     model = net.model(net.Relu(conv(net, net.input(normal(1, 16, 4, 4)), 16, 16)))
-    assert [k.op_types for k in inner(model, soc="910B1")] == [("Conv2D", "Relu", "TransData")]
+    assert [k.op_types for k in inner(model, soc="910B1")] == [("Conv2D", "Relu")]
     assert [k.op_types for k in inner(model)] == [("Conv2D", "Relu")]
 
 

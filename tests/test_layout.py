@@ -35,7 +35,7 @@ def test_no_pass_counts_inputs_from_the_end():
 def test_only_other_libraries_messages_are_parsed():
     parsers = files_with(r"str\(error\)\.(r?partition|split|startswith)|re\.\w+\(.*str\(error\)")
     assert parsers == [
-        "ge_emu/ascend_files/aipp_config.py",  # protobuf's
+        "ge_emu/base/protobuf.py",
         "ge_emu/frontend/opsets.py",  # onnx's
         "ge_emu/graph/ort.py",
     ]
@@ -45,7 +45,9 @@ def test_no_code_is_written_into_a_message():
     assert files_with(r"\([EW]Z?\d{4,5}\)") == []
 
 
-@pytest.mark.parametrize("option", [o for o in TABLE.values() if o.is_switch], ids=lambda o: o.name)
+@pytest.mark.parametrize(
+    "option", [o for o in TABLE.values() if o.is_switch and o.atc_flag], ids=lambda o: o.name
+)
 def test_an_option_reaches_every_front_from_the_table_alone(cli, option):
     assert [
         name for name in files_with(rf"\b{option.name}\b") if "/cli/" in name or "/compat/" in name

@@ -58,6 +58,10 @@ FUSIONS = {
         "p = Pow(x, three) a = Mul(k, p) b = Add(a, x) d = Mul(b, r) t = Tanh(d) g = Add(t, one) h = Mul(g, x) y = Mul(h, half)",
         "y = Gelu(x)",
     ),
+    "BatchMatMulFusionPass": (
+        "t = Transpose<perm=[0,1,3,2]>(x) y = MatMul(t, x)",
+        "y = BatchMatMulV2(x, x)",
+    ),
     "MatMulBiasAddFusionPass": ("a = MatMul(x, m) y = Add(v, a)", "y = BatchMatMulV2(x, m, v)"),
     "BatchNormBnInferFusionPass": (
         "y = BatchNormalization(x, s, s, s, s)",

@@ -1,11 +1,13 @@
 """Compare a chip's results with the source model's, over any number of inputs."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+from ge_emu.analysis.dumps.study import DumpStudy, study_dump
 from ge_emu.analysis.examiner import Exam, Examiner, on_ray
 from ge_emu.analysis.layers.quantized import Int8Study, study_quantization
 from ge_emu.analysis.layers.rows import Row
@@ -15,7 +17,8 @@ from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.under_test import AnyFeeds, ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
 from ge_emu.analysis.verdict.sums import using_threads
-from ge_emu.base.errors import unknown_name
+from ge_emu.base.errors import GeError, unknown_name
+from ge_emu.base.files import PathLike
 from ge_emu.base.findings import Finding, departures
 from ge_emu.base.progress import Progress, of_total
 from ge_emu.compiler.stages import warn
@@ -39,19 +42,21 @@ def compare(
     thresholds: Thresholds | None = None,
     layers: str = "worst",
     ray: bool | str | None = None,
+    dump: PathLike | None = None,
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
     """Run the model on a chip and in fp32, on one dict of inputs or on each of many.
 
     `reference` is another model to run in fp32, such as the float one of a deploy model.
+    `dump` is the folder that a card dumped into, when it ran the first of these inputs.
     """
     criteria = Criteria.of(thresholds, task, task_options, labels)
     tested = ModelUnderTest(model, options, threads)
     if reference is not None:
         tested.judge_against(reference)
     warn(tested.findings)
-    return compare_model(tested, tested.inputs(feeds), criteria, layers, ray)
+    return compare_model(tested, tested.inputs(feeds), criteria, layers, ray, dump)
 
 
 def compare_model(
@@ -60,13 +65,32 @@ def compare_model(
     criteria: Criteria,
     layers: str = "worst",
     ray: bool | str | None = None,
+    dump: PathLike | None = None,
 ) -> Comparison:
     if layers not in LAYERS:
         raise unknown_name("choice of layers", layers, LAYERS)
+    on_card = None
+    if dump is not None:
+        inputs, on_card = with_dump(tested, inputs, dump)
     survey = Survey(tested, inputs, criteria, layers == "all", ray)
     if layers == "all":
         survey.study_quantization()
-    return survey.studied() if layers == "worst" else survey.comparison(layers)
+    return replace(
+        survey.studied() if layers == "worst" else survey.comparison(layers), dump=on_card
+    )
+
+
+def with_dump(
+    tested: ModelUnderTest, inputs: Iterable[Feeds], dump: PathLike
+) -> tuple[Iterable[Feeds], DumpStudy]:
+    """The inputs again, since a generator would have lost its first."""
+    first = list(itertools.islice(rest := iter(inputs), 1))
+    sample = next(tested.samples(first))
+    if sample.is_made_up:
+        raise GeError("a dump is of one input: give the one that the card ran")
+    with using_threads(tested.threads):
+        study = study_dump(tested, sample, dump)
+    return itertools.chain(first, rest) if rest is inputs else inputs, study
 
 
 class Survey:

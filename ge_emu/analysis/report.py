@@ -52,7 +52,7 @@ def render(
         findings=grouped(comparison.findings),
         fusions=model.fusions,
         kernels=model.kernels,
-        time=time_sentence(model.kernels),
+        time=time_sentence(model.kernels, model.soc),
         memory=memory_sentence(model.memory),
         near_misses=near_misses,
         layers=layers,

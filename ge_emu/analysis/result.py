@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ge_emu.analysis.dumps.study import DumpStudy
 from ge_emu.analysis.layers.quantized import Int8Study
 from ge_emu.analysis.layers.rows import SOURCE, TUNE, RangeEvent, Row
 from ge_emu.analysis.verdict.checks import Check, tightest
@@ -55,6 +56,7 @@ class Comparison:
     not_finite: list[str]  # the outputs in which the reference itself has NaN or +Inf
     aipp_error: float | None  # from the preprocessing that was given, if any
     int8: Int8Study | None = None  # of a deploy model, on the worst input
+    dump: DumpStudy | None = None  # of a card, on the first input
 
     @property
     def outputs(self) -> list[Row]:
@@ -66,7 +68,8 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.accurate and self.findings.passed
+        is_card_apart = bool(self.dump and self.dump.first_difference)
+        return self.accurate and self.findings.passed and not is_card_apart
 
     @property
     def margin(self) -> float:
@@ -95,8 +98,11 @@ class Comparison:
                 f"{opening}, because {refusal(self.findings)}.",
                 margin_sentence(self.checks),
             ]
+        elif not self.passed:
+            sentences = ["The model's outputs are good here, but it fails on the card."]
         else:
             sentences = [self._passing(), margin_sentence(self.checks)]
+        sentences += [self.dump.verdict] if self.dump else []
         if self.not_finite and SOURCE not in sentences[0]:
             name = self.not_finite[0]
             sentences.append(f"The source model is at fault for Inf or NaN of its own in {name!r}.")
@@ -180,7 +186,8 @@ class Comparison:
             "rows": [asdict(row) | {"headroom": row.headroom} for row in self.rows],
             "checks": [asdict(check) | {"passed": check.passed} for check in self.checks],
         }
-        return json_result({name: getattr(self, name) for name in names} | asdict(self) | lists)
+        own = asdict(replace(self, dump=None)) | {"dump": self.dump and self.dump.to_dict()}
+        return json_result({name: getattr(self, name) for name in names} | own | lists)
 
     def to_csv(self) -> str:
         """In the columns of `msit debug compare`."""

@@ -117,6 +117,9 @@ class ModelUnderTest:
         other.findings, other._kept = findings, self._kept | set(names)
         return other
 
+    def source_copy(self) -> ir.Model:
+        return self._source_model.clone()
+
     @property
     def source_tensors(self) -> set[str]:
         """Those that the reference has too."""

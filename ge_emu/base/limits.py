@@ -6,3 +6,4 @@ MAX_TENSOR_ELEMENTS = 2**40
 # Larger results are left to run time, unless they are no larger than what they are made from.
 MAX_FOLDED_ELEMENTS = 2**28
 MAX_FOLDED_GROWTH = 2**30  # in elements, over all of a graph's folds
+MAX_OM_GRAPH_BYTES = 2**28  # of the graph in a Huawei .om, without its weights

@@ -58,10 +58,6 @@ class Rates:
     l2_rate: int
     ddr_rate: int
     memory_bytes: int | None = None
-    # Fitted to the published times of the 310P. No other family has any.
-    launch: float = 5.0  # microseconds
-    cube_use: float = 0.8
-    vector_use: float = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +84,9 @@ class Chip:
     fp16_aipp: bool = False
     skipped_passes: Sequence[str] = ()
     heavy_matmul: bool = False  # matrix products are in FRACTAL_NZ
+    first_layer_int8: bool = False  # a thin Conv behind AIPP can stay quantised
+    measured_times: int = 0  # published ones, behind the estimate
+    plans_in_classes: bool = False  # a tensor reuses only a block of its own class of sizes
     vector_task: str = "AI_CORE"
     longest_filter: int = 255
     takes_ranges: bool = True

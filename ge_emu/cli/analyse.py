@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from ge_emu.analysis.under_test import ModelUnderTest
 
 _SHOWN = 8
+Dump = Annotated[
+    Path | None,
+    Option(metavar="FOLDER", help="A card's dump of the first input, to set beside the emulator."),
+]
 
 
 def study(model: Path, options: Options, data: Data) -> tuple["ModelUnderTest", Any]:
@@ -73,10 +77,28 @@ def describe_quantization(comparison: "Comparison", every_layer: bool = False) -
     say_table([("quantised layer", "op", "added", "clipped", "values over range"), *rows])
 
 
+def describe_dump(comparison: "Comparison", every_layer: bool = False) -> None:
+    if (study := comparison.dump) is None:
+        return
+    differing = [layer for layer in study.layers if layer.differs][:_SHOWN]
+    rows = [
+        (
+            *(layer.node, layer.op_type),
+            *(f"{n:.3g}" for n in (layer.card_error, layer.emulator_error, layer.difference)),
+            f"{layer.added:.3g}" + " differs" * layer.differs,
+        )
+        for layer in (study.layers if every_layer else differing or study.layers[-1:])
+    ]
+    say(f"The dump in {study.folder}:")
+    heads = "card's error", "emulator's error", "card from emulator", "on the card's inputs"
+    say_table([("node", "kernel", *heads), *rows])
+
+
 def describe(comparison: "Comparison", every_layer: bool = False) -> None:
     say(comparison.verdict)
     describe_outputs(comparison)
     describe_quantization(comparison, every_layer)
+    describe_dump(comparison, every_layer)
     overflows = sorted(comparison.overflows, key=lambda overflow: not overflow.harmful)
     if overflows:
         say("Overflows:")
@@ -127,6 +149,14 @@ def compare(
     layers_from: Annotated[
         str, Option(metavar="INPUTS", help="Compare the layers on the worst input, all or none.")
     ] = "worst",
+    dump: Dump = None,
+    cut: Annotated[
+        Path | None,
+        Option(
+            metavar="FOLDER",
+            help="For the layer where the card leaves the emulator.  [default: MODEL.layer]",
+        ),
+    ] = None,
     ray: Ray = None,
     csv: Annotated[
         str | None, Option(metavar="FILE", help="Write every layer in msit's columns.")
@@ -141,13 +171,16 @@ def compare(
     tested, samples = study(model, options, data)
     if reference:
         tested.judge_against(reference)
-    comparison = compare_model(tested, samples, criteria, layers_from, ray_choice(ray))
+    comparison = compare_model(tested, samples, criteria, layers_from, ray_choice(ray), dump)
     if as_json:
         say_json(comparison.to_dict())
     else:
         describe(comparison, layers)
     if table:
         table.write(comparison.to_csv())
+    if comparison.dump and comparison.dump.excerpt:
+        paths = comparison.dump.excerpt.save(cut or common.beside(model, ".layer"))
+        common.tell(f"Wrote that layer, for a bug report: {', '.join(map(str, paths))}")
     common.finish(comparison.passed)
 
 

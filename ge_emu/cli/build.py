@@ -40,7 +40,7 @@ def describe(model: "CompiledModel", every_kernel: bool = False) -> None:
         say(f"It has {len(model.gears)} gears. The figures are for {model.gear}.")
     elif not all(isinstance(size, int) for spec in model.inputs for size in spec.shape or [None]):
         say("The figures are for the top of each range, and for 1 where the batch is open.")
-    say(time_sentence(model.kernels))
+    say(time_sentence(model.kernels, model.soc))
     say(memory_sentence(model.memory))
     slowest = sorted(model.kernels, key=lambda kernel: -(kernel.microseconds or 0))[:5]
     telling = [kernel for kernel in slowest if kernel.bound not in (None, "launch")]

@@ -37,6 +37,8 @@ def _list_fixes(as_json: bool) -> None:
 
 
 def _describe(mended: "Mended") -> None:
+    from ge_emu.compiler.chip_view.wording import trust_sentence
+
     say(mended.verdict)
     for change in mended.changes:
         say(f"Changed by {change}")
@@ -48,6 +50,7 @@ def _describe(mended: "Mended") -> None:
     if after and mended.changes:
         was = f"was {before / 1000:.3g} ms, and " if before else ""
         say(f"The estimated time on the chip {was}is now {after / 1000:.3g} ms.")
+        say(trust_sentence(mended.soc))
     common.say_findings(finding for finding in mended.findings if finding.severity != INFO)
 
 

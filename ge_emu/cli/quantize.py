@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def _describe(result: "Quantization") -> None:
     from ge_emu.analysis.result import figure_text
+    from ge_emu.compiler.chip_view.wording import trust_sentence
 
     say(result.verdict)
     analyse.describe_outputs(result.comparison)
@@ -42,6 +43,8 @@ def _describe(result: "Quantization") -> None:
         for trade in result.trades
     ]
     say_table([("more in float", "INT8", "ms", "error", *figures, ""), *rows])
+    if result.chosen.microseconds:
+        say(f"{trust_sentence(result.comparison.soc)} None of those models was in INT8.")
     common.say_findings(f for f in result.comparison.findings if f.severity != INFO)
 
 

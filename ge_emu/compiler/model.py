@@ -207,10 +207,9 @@ class CompiledModel:
 
     @functools.cached_property
     def memory(self) -> MemoryPlan:
-        rates = self._context.chip.rates
-        card_bytes = rates.memory_bytes if rates else None
+        context = self._context
         return plan_memory(
-            self._schedule, card_bytes, not self._context.options["disable_reuse_memory"]
+            self._schedule, context.chip, not context.options["disable_reuse_memory"]
         )
 
     def op_summary(self) -> str:

@@ -148,6 +148,14 @@ class Op:
         """Whether the host, too, can run the op in NC1HWC0."""
         return self.is_native(*args)
 
+    def kernel_type(self, *args: Any, **kwargs: Any) -> str:
+        """The type under which the chip launches it."""
+        return self.signature.name
+
+    def is_parameter(self, port: Input) -> bool:
+        """Whether that input keeps its dtype, whatever the precision mode."""
+        return port.parameter
+
     def chip_attributes(self, chip: "Chip") -> dict[str, Any]:
         """Attributes for the shortcuts that the chip's kernel takes."""
         return {}

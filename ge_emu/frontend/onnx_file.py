@@ -38,7 +38,7 @@ def refuse_huawei_model(name: str, data: bytes) -> None:
     if data.startswith(b"IMOD"):
         raise GeError(
             f"{name} is a Huawei .om file, which only an Ascend card can run: "
-            "compile its ONNX source with ge-emu"
+            "compile its ONNX source with ge-emu, or look inside it with `ge-emu inspect`"
         )
 
 

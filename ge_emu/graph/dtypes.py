@@ -32,6 +32,7 @@ ALL_TYPES = (*NUMBERS, BOOL)
 # In .om and dump files, the types are numbered otherwise than in GE's API.
 _IN_FILES = "float32 float16 int8 uint8 int16 uint16 int32 int64 uint32 uint64 bool float64"
 PROTO_CODES = {name: code for code, name in enumerate(_IN_FILES.split(), 1)} | {"bfloat16": 27}
+PROTO_NAMES = {code: name for name, code in PROTO_CODES.items()}
 GE_CODES = {
     "float32": 0,
     "float16": 1,

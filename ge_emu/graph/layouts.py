@@ -201,3 +201,25 @@ def parse_layout(text: str) -> Layout | None:
             case FractalNz.name, [rows, columns]:
                 return FractalNz((rows, columns), c0)
     raise GeError(f"unknown layout {text!r}")
+
+
+def from_storage(
+    stored: np.ndarray, name: str, shape: Sequence[int], groups: int = 1
+) -> np.ndarray:
+    """Undo the format of a tensor in one of a card's files. `shape` is the original one."""
+    shape, c0 = tuple(shape), stored.shape[-1] if stored.ndim else C0
+    if not 0 <= min(shape, default=0) <= math.prod(shape) <= stored.size:
+        raise GeError(f"{list(stored.shape)} in {name} cannot hold {list(shape)}")
+    layout: Layout
+    if name in (Blocked.name, f"{Blocked.name}_C04") and 0 < len(shape) <= 4 and c0:
+        layout = Blocked(shape[len(shape) > 1], c0)
+    elif name == FractalZ.name and c0:
+        layout = FractalZ(shape, max(groups, 1), c0)
+    elif name == FractalNz.name and shape and c0:
+        layout = FractalNz(shape[-2:], c0)
+    elif name in (PLAIN, "NCHW", "NHWC", "NCDHW", "NDHWC"):
+        return stored
+    else:
+        raise GeError(f"ge-emu cannot undo the format {name}")
+    plain = layout.unpack(stored)
+    return plain.reshape(shape) if plain.size == math.prod(shape) else plain

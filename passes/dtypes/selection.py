@@ -101,7 +101,7 @@ class _Selection:
         data = {
             index: value
             for index, (value, port) in enumerate(zip(node.inputs, op_node.input_ports))
-            if value and not port.parameter and is_among(dtype_of(value), FLOATS)
+            if value and not op.is_parameter(port) and is_among(dtype_of(value), FLOATS)
         }
         is_cast = node.op_type == "Cast"  # takes its input as it comes
         is_open = node.name in self.context.open_nodes

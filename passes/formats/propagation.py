@@ -204,7 +204,7 @@ class FractalFormatPropagation(HeavyFormatPropagation):
 
     def converted_inputs(self, node: OpNode) -> list[Tensor]:
         if isinstance(node.op, MatrixProduct):
-            return node.inputs[:2]
+            return [] if node.attrs.get("adj_x1") else node.inputs[:2]
         if node.op_type in ("LayerNorm", "SoftmaxV2"):
             return node.inputs[:1]
         if not isinstance(node.op, Elementwise):

@@ -6,12 +6,14 @@ from typing import ClassVar
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.vector import Elementwise
 from ge_emu.graph import dims, graphs
+from ge_emu.graph.layouts import Blocked, FractalNz
 from ge_emu.op_defs.quantization import Quantization
+from ge_emu.passes.graph.wide_slopes import is_beside_concat
 from ge_emu.passes.kernels.grouping import KernelFusion
 
 _AFTER_CONV = {
     *("Relu", "ClipByValue", "LeakyRelu", "PRelu", "Add", "Mul", "Minimum"),
-    *("Sigmoid", "Tanh", "Softplus", "Mish"),
+    *("Sigmoid", "Tanh", "Softplus", "Mish", "Exp", "Abs"),
 }
 
 
@@ -21,6 +23,13 @@ def _is_elementwise(node: OpNode) -> bool:
 
 def _only_reader(members: list[OpNode], node: OpNode) -> bool:
     return graphs.sole_consumer(members[-1].node.outputs[0]) is node.node
+
+
+def _fits_tail(members: list[OpNode], node: OpNode) -> bool:
+    """It works on each tile as that leaves the cube, so it cannot spread the result further."""
+    is_allowed = node.op_type in _AFTER_CONV and _is_elementwise(node)
+    has_same_shape = is_allowed and node.outputs[0].shape == members[0].outputs[0].shape
+    return has_same_shape and _only_reader(members, node) and not is_beside_concat(node.node)
 
 
 class ConvFusion(KernelFusion, abstract=True):
@@ -64,10 +73,8 @@ class TbeConvCommonRules0FusionPass(ConvFusion):
     locked = True
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
-        is_allowed = node.op_type in _AFTER_CONV and _is_elementwise(node)
         has_room = len(_between(members)) < 5 and not _has_ended(members)
-        is_plain = is_allowed and has_room and _only_reader(members, node)
-        return is_plain or _is_of_quantization(members, node)
+        return (has_room and _fits_tail(members, node)) or _is_of_quantization(members, node)
 
     def is_whole(self, members: list[OpNode]) -> bool:
         return bool(_between(members)) or members[1].op_type == "AscendQuant"
@@ -146,17 +153,42 @@ class TbeConvDoubleInFusionPass(TbeConvCommonRules0FusionPass):
 
 
 class TbeConvFixPipeFusionPass(ConvFusion):
-    """The FixPipe unit casts, activates and changes format as a result leaves the cube."""
+    """The FixPipe unit casts, activates and adds as a result leaves the cube."""
 
-    _STAGES = {"Cast": 1, "Relu": 2, "LeakyRelu": 2, "PRelu": 2, "TransData": 4}
+    heads = ("Conv2D", "Conv2DTranspose")  # type: ignore[assignment]
+    _STAGES = {"Cast": 1, "Relu": 2, "LeakyRelu": 2, "PRelu": 2}
     _STAGES |= {"AscendDequant": 1, "AscendRequant": 1, "AscendQuant": 3}
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         stages = [self._STAGES.get(member.op_type, 0) for member in (*members, node)]
         is_next_stage = all(a < b for a, b in itertools.pairwise(stages))
-        is_tail = len(members) > 1 and _is_elementwise(node) and node.op_type in _AFTER_CONV
-        is_tail = (is_tail or node.op_type == "AscendQuant") and not _has_ended(members)
+        is_tail = (len(members) > 1 and _fits_tail(members, node)) or node.op_type == "AscendQuant"
+        is_tail = is_tail and not _has_ended(members)
         return (is_next_stage or is_tail) and _only_reader(members, node)
+
+
+class TbeConv2DBackpropElemwiseFusionPass(KernelFusion):
+    """A transposed convolution and its activation."""
+
+    heads = ("Conv2DTranspose",)
+
+    def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
+        is_activation = node.op_type in ("Relu", "LeakyRelu", "PRelu")
+        return len(members) == 1 and is_activation and _fits_tail(members, node)
+
+
+class TransdataReshapeFusionPass(Chain):
+    """A matrix [N, C] goes from FRACTAL_NZ to NC1HWC0 [N, C, 1, 1] in one TransData."""
+
+    heads, tail = ("TransData",), ("Reshape", "TransData")
+
+    def is_head(self, node: OpNode) -> bool:
+        return node.attrs["src_format"] == FractalNz.name and node.outputs[0].rank == 2
+
+    def is_whole(self, members: list[OpNode]) -> bool:
+        if not super().is_whole(members) or members[2].attrs["dst_format"] != Blocked.name:
+            return False
+        return members[1].outputs[0].shape == (*members[0].outputs[0].shape, 1, 1)
 
 
 class TbeAippConvReluMaxpoolingFusion(KernelFusion):

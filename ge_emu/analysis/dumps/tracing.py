@@ -1,6 +1,7 @@
 """The tensors that the chip's kernels read and write, from a run on this host."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class KernelTracer:
         sized = model.for_shapes({name: np.shape(array) for name, array in feeds.items()})
         self.schedule = schedule = sized._schedule
         self.steps = [
-            step
+            replace(step, reads=[schedule.filters.get(value, value) for value in step.reads])
             for step in schedule.steps
             if step.is_kernel
             and step.members[0].graph is schedule.graph

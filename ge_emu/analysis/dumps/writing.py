@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer
+from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer, before_transdata
 from ge_emu.ascend_files.dump_file import LONGEST_NAME, MAPPING, DumpedTensor, spelt, write_dump
 from ge_emu.base.errors import GeError, listing
 from ge_emu.base.files import PathLike, csv_text
 from ge_emu.base.outputs import check_folder, write_text
-from ge_emu.compiler.chip_view.kernels import Group
+from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.graph import graphs
 
@@ -54,7 +54,7 @@ class DumpWriter:
         """A layer is the name of a kernel, or of a source node in it. None means all."""
         tracer, chosen, unknown = self._tracer(feeds), [], set(layers)
         for task, step in enumerate(tracer.steps):
-            group = Group.of(step.members)
+            group = Kernel.group_of(step.members)
             if not layers or {group.name, *group.origin} & {*layers}:
                 unknown -= {group.name, *group.origin}
                 sides = step.reads * (mode != "output"), step.writes * (mode != "input")
@@ -82,6 +82,12 @@ def _dumped(tracer: KernelTracer, trace: KernelTrace, value: ir.Value) -> Dumped
     shape = tuple(map(int, layout.origin_shape(array.shape) if layout else array.shape))
     groups = getattr(layout, "groups", 1)
     source = (
-        (graphs.source_name(maker), value.index() or 0) if maker and graphs.origin(maker) else None
+        (graphs.origin(maker)[-1], value.index() or 0) if maker and graphs.origin(maker) else None
     )
+    if (root := before_transdata(value)).is_graph_input() or (
+        maker
+        and graphs.is_inserted(maker, "Cast")
+        and (root := graphs.present_inputs(maker)[0]).is_graph_input()
+    ):
+        source = root.name or "", 0
     return DumpedTensor(array, tracer.schedule.format(value), shape, groups * (groups > 1), source)

@@ -20,25 +20,24 @@ class Isolator:
         values = {
             t: v for t, v in tagged(graph, tensors).items() if is_among(dtype_of(v), ALL_TYPES)
         }
-        exact = {tag: self._cut(graph, v, context.precision.overflow) for tag, v in values.items()}
+        exact = {tag: cut_after(graph, v, context.precision.overflow) for tag, v in values.items()}
         self.tensors = set(values)
         self.tracer = tested.runnable(graph, values).tracer(tested.threads)
         # The reference's tensor that each of its own inputs stands for.
         read = self.tracer.segments.last_read
         self.needs = {value.name or "": tag for tag, value in exact.items() if value.name in read}
 
-    @staticmethod
-    def _cut(graph: ir.Graph, value: ir.Value, overflow: str) -> ir.Value:
-        dtype, maker, readers = Tensor(value).dtype, value.producer(), value.uses()
-        exact = ir.val(f"{value.name}:exact", onnx_type(carrier(dtype)), value.shape)
-        exact.meta.update(value.meta)
-        graph.inputs.append(exact)
-        stored = exact
-        if dtype in HALVES:
-            writer = Writer(graph, f"{value.name}:stored", before=maker)
-            stored = writer.add("Cast", exact, dst_type=dtype, overflow=overflow).source
-        for reader, index in readers:
-            reader.replace_input_with(
-                index, exact if graphs.is_inserted(reader, "Cast") else stored
-            )
-        return exact
+
+def cut_after(graph: ir.Graph, value: ir.Value, overflow: str) -> ir.Value:
+    """Its readers take a new input of the graph instead, which this gives."""
+    dtype, maker, readers = Tensor(value).dtype, value.producer(), value.uses()
+    exact = ir.val(f"{value.name}:exact", onnx_type(carrier(dtype)), value.shape)
+    exact.meta.update(value.meta)
+    graph.inputs.append(exact)
+    stored = exact
+    if dtype in HALVES:
+        writer = Writer(graph, f"{value.name}:stored", before=maker)
+        stored = writer.add("Cast", exact, dst_type=dtype, overflow=overflow).source
+    for reader, index in readers:
+        reader.replace_input_with(index, exact if graphs.is_inserted(reader, "Cast") else stored)
+    return exact

@@ -51,7 +51,7 @@ def compressed(
     """The model to compile. It adds to the options."""
     options[FIRST_LAYER], stated = read_compression(Lines.of_file(path))
     chip = find_chip(options.get("soc", DEFAULTS["soc"]))
-    if options[FIRST_LAYER] and chip.family not in ("310P", "310B"):
+    if options[FIRST_LAYER] and not chip.first_layer_int8:
         tell(f"warning: {FIRST_LAYER} is for the 310P and 310B, so it has no effect here")
         options[FIRST_LAYER] = False
     if stated is None:

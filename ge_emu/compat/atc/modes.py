@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import Job
 from ge_emu.compiler.verdict import Findings
 from ge_emu.frontend.onnx_file import Source, read_model
+from ge_emu.graph import graphs
 from ge_emu.options import TABLE
 from ge_emu.runtime.feeds import shape_text
 
@@ -116,6 +118,8 @@ def _offline_model(flags: Flags, options: Any, say: Printer, tell: Printer) -> F
     if job.settings.shapes.open_inputs or (outcome.fused and outcome.fused.context.open_nodes):
         host = flags.get("host_env_os", "linux"), flags.get("host_env_cpu", platform.machine())
         path = path.replace(".om", f"_{'_'.join(host)}.om", 1)  # the first, as in atc
+    line = ["atc", *(f"--{name}={value}" for name, value in flags.items())]
+    model.graph.metadata_props[graphs.COMMAND] = shlex.join(line)
     model.save(path)
     if flags.get("export_compile_stat") != "0" and (result := model.fusion_result()):
         root = os.environ.get("ASCEND_WORK_PATH")

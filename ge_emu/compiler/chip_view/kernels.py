@@ -1,17 +1,19 @@
 """The list of kernels, as a card's profile would have it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from ge_emu.base.files import csv_text
 from ge_emu.chips.catalogue import CUBE_OPS
 from ge_emu.compiler.chip_view.steps import Schedule
-from ge_emu.compiler.chip_view.timing import Estimator
+from ge_emu.compiler.chip_view.timing import FIT
+from ge_emu.compiler.chip_view.work import WorkCounter
+from ge_emu.dialect.node import OpNode
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import ge_name
-from ge_emu.graph.tensor import dtype_of
+from ge_emu.graph.tensor import Unknown, dtype_of
 from ge_emu.passes.base import Context
 
 
@@ -50,33 +52,54 @@ class Kernel(Group):
     microseconds: float | None  # an estimate
     bound: str | None
 
+    @staticmethod
+    def group_of(members: list[ir.Node]) -> Group:
+        """With the types under which the chip launches them."""
+        group = Group.of(members)
+        if not all(map(graphs.is_ge, members)):
+            return group
+        op_types = tuple(map(_kernel_type, members))
+        return replace(group, op_type=op_types[0], op_types=op_types)
+
+
+def _kernel_type(node: ir.Node) -> str:
+    op_node = OpNode(node)
+    try:
+        return op_node.op.kernel_type(*op_node.inputs)
+    except Unknown:
+        return node.op_type
+
+
+def stored_tensor(schedule: Schedule, value: ir.Value) -> StoredTensor:
+    dtype = str(dtype_of(value) or "sequence")
+    return StoredTensor(schedule.shape(value), dtype, schedule.format(value))
+
+
+def _estimates(schedule: Schedule, context: Context) -> Iterator[tuple[float, str] | None]:
+    """The first also has the time that it takes to start the model."""
+    if rates := context.chip.rates:
+        counter = WorkCounter(schedule, rates, context.options["enable_small_channel"])
+        for place, work in enumerate(counter.of_kernels()):
+            estimate = FIT.estimate(work, rates.megahertz) if work else None
+            yield estimate and (estimate[0] + FIT.start * (place == 0), estimate[1])
+
 
 def list_kernels(schedule: Schedule, context: Context) -> list[Kernel]:
-    rates = context.chip.rates
-    estimator = rates and Estimator(schedule, rates, context.options["enable_small_channel"])
-
-    def stored(values: Sequence[ir.Value]) -> tuple[StoredTensor, ...]:
-        return tuple(
-            StoredTensor(schedule.shape(v), str(dtype_of(v) or "sequence"), schedule.format(v))
-            for v in values
-        )
-
-    kernels = []
-    for step in schedule.steps:
-        if step.is_kernel:
-            group = Group.of(step.members)
-            unit = graphs.AI_CORE if CUBE_OPS & {*group.op_types} else context.chip.vector_task
-            microseconds, bound = (estimator and estimator.estimate(step)) or (None, None)
-            kernels.append(
-                Kernel(
-                    **vars(group),
-                    task_type=step.members[0].metadata_props.get(graphs.ENGINE, unit),
-                    inputs=stored(step.reads),
-                    outputs=stored(step.writes),
-                    microseconds=microseconds,
-                    bound=bound,
-                )
+    kernels, estimates = [], _estimates(schedule, context)
+    for step in (step for step in schedule.steps if step.is_kernel):
+        has_cube = any(node.op_type in CUBE_OPS for node in step.members)
+        unit = graphs.AI_CORE if has_cube else context.chip.vector_task
+        microseconds, bound = next(estimates, None) or (None, None)
+        kernels.append(
+            Kernel(
+                **vars(Kernel.group_of(step.members)),
+                task_type=step.members[0].metadata_props.get(graphs.ENGINE, unit),
+                inputs=tuple(stored_tensor(schedule, value) for value in step.reads),
+                outputs=tuple(stored_tensor(schedule, value) for value in step.writes),
+                microseconds=microseconds,
+                bound=bound,
             )
+        )
     return kernels
 
 

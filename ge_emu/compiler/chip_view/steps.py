@@ -10,8 +10,8 @@ from ge_emu.base.errors import GeError
 from ge_emu.dialect.inference import infer_graph
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import REGISTRY, Role
-from ge_emu.graph import graphs
-from ge_emu.graph.layouts import C0, Layout, plain_format
+from ge_emu.graph import dims, graphs
+from ge_emu.graph.layouts import C0, FractalZ, Layout, plain_format
 from ge_emu.graph.tensor import Tensor, dtype_of, holds
 from ge_emu.passes.kernels.grouping import kernels_of
 
@@ -52,6 +52,9 @@ class Schedule:
         self.graph = graph = _with_sizes(graph, largest)
         self._layouts: dict[ir.Value, Layout] = {}
         self.aliases: dict[ir.Value, Alias] = {}
+        self._strided: set[ir.Value] = set()
+        self._viewed: dict[ir.Value, ir.Value] = {}
+        self.filters: dict[ir.Value, ir.Value] = {}  # those in HWCN, and what each is made of
         for node in filter(graphs.is_ge, graphs.all_nodes(graph)):
             if "output_layouts" in node.attributes:
                 op_node = OpNode(node)
@@ -65,6 +68,10 @@ class Schedule:
         is_fixed = shape is not None and shape.is_static() and dtype_of(value) is not None
         return shape.numpy() if shape is not None and is_fixed else None
 
+    def origin_shape(self, value: ir.Value) -> dims.Shape:
+        shape, layout = self.shape(value) or (), self.layout(value)
+        return layout.origin_shape(shape) if layout else shape
+
     def elements(self, value: ir.Value) -> int:
         return math.prod(self.shape(value) or ())
 
@@ -77,7 +84,8 @@ class Schedule:
 
     def format(self, value: ir.Value) -> str:
         layout = self.layout(value)
-        return layout.name if layout else plain_format(len(value.shape or ()))
+        plain = "HWCN" if value in self.filters else plain_format(len(value.shape or ()))
+        return layout.name if layout else plain
 
     def root(self, value: ir.Value) -> Alias:
         offset = 0
@@ -92,6 +100,8 @@ class Schedule:
             made = {value for node in members for value in node.outputs}
             reads = [v for node in members for v in graphs.values_read(node) if v not in made]
             writes = [value for value in members[-1].outputs if graphs.is_used(value)]
+            if graphs.is_ge(head, "Conv2D", "MaxPoolV3"):
+                self._strided.update(writes)
             if graphs.is_control_flow(head):
                 # A loop reads again what its body has read, so all that lives to its end.
                 bodies = graphs.subgraphs(head)
@@ -101,18 +111,31 @@ class Schedule:
                     yield from self._steps(body)
                 results = [value for body in bodies for value in body.outputs]
                 yield Step(members, [*reads, *states, *results, *writes], [], is_kernel=False)
+            elif graphs.is_ge(head, "TransData") and self.format(head.outputs[0]) == FractalZ.name:
+                turn = self._to_hwcn(reads[0], head)
+                yield Step([turn], reads, list(turn.outputs))
+                yield Step(members, list(turn.outputs), writes)
             else:
                 is_free = graphs.is_ge(head) and holds(lambda: self._shares_memory(head))
                 yield Step(members, list(dict.fromkeys(reads)), writes, not is_free)
+
+    def _to_hwcn(self, weights: ir.Value, packer: ir.Node) -> ir.Node:
+        """The chip packs a filter from HWCN only. The node is in no graph, since no bit changes."""
+        shape = weights.shape and ir.Shape([weights.shape[axis] for axis in (2, 3, 1, 0)])
+        turned = ir.Value(name=f"{weights.name}:HWCN", shape=shape, type=weights.type)
+        self.filters[turned] = weights
+        return ir.Node("", "Transpose", [], outputs=[turned], name=f"{packer.name}_Transpose")
 
     def _shares_memory(self, node: ir.Node) -> bool:
         inputs = graphs.present_inputs(node)
         if REGISTRY[node.op_type].role is Role.VIEW:
             if node.op_type not in ("Shape", "Size"):
                 self.aliases[node.outputs[0]] = inputs[0], 0
+                self._viewed[node.outputs[0]] = self._viewed.get(inputs[0], inputs[0])
             return True
         if node.op_type == "ConcatD":
             # Each producer writes straight into the result, so it can serve only one.
+            inputs = [self._viewed.get(value, value) for value in inputs]
             are_own = all(
                 v.producer() and v.graph is node.graph and not v.is_graph_output() for v in inputs
             )
@@ -125,12 +148,20 @@ class Schedule:
         return False
 
     def _side_by_side(self, whole: ir.Value, parts: Sequence[ir.Value], axis: int) -> bool:
-        """At batch 1, whole blocks of channels lie one after the other."""
+        """At batch 1, whole blocks of channels lie one after the other.
+
+        At any batch, a convolution or a pool can leave gaps for the others as it writes.
+        """
         shape, layout = self.shape(whole), self.layout(whole)
-        if shape is None or len(shape) != (5 if layout else 4) or (shape[0], axis % 4) != (1, 1):
+        if shape is None or len(shape) != (5 if layout else 4) or axis % 4 != 1:
+            return False
+        if shape[0] != 1 and not self._strided.issuperset(parts):
             return False
         shapes = [self.shape(part) for part in parts]
-        if None in shapes or not (layout or all(s and s[1] % C0 == 0 for s in shapes[:-1])):
+        if None in shapes or any(self.format(part) != self.format(whole) for part in parts):
+            return False
+        channels = (self.origin_shape(part)[1] for part in parts[:-1])
+        if any(count % (layout.c0 if layout else C0) for count in channels):
             return False
         offset = 0
         for part in parts:

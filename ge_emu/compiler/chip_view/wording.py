@@ -4,16 +4,33 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ge_emu.base.errors import counted
+from ge_emu.chips.catalogue import find_chip
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.chip_view.memory import MemoryPlan
+from ge_emu.compiler.chip_view.timing import LEAST_RATIO, MEDIAN_ERROR, MOST_RATIO
+
+_ENOUGH_TIMES = 20
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def time_sentence(kernels: Sequence[Kernel]) -> str:
+def trust_sentence(soc: str) -> str:
+    """To stand beside every time."""
+    chip = find_chip(soc)
+    sentence = (
+        f"On the 310P, cards took {LEAST_RATIO:g} to {MOST_RATIO:g} times such estimates, "
+        f"with a median error of {MEDIAN_ERROR:.0%}."
+    )
+    if (count := chip.measured_times) >= _ENOUGH_TIMES:
+        return sentence
+    backing = f"Only {count} measured times are" if count else "No measured time is"
+    return f"{sentence} {backing} behind those for {chip.name}."
+
+
+def time_sentence(kernels: Sequence[Kernel], soc: str) -> str:
     by_bound: Counter[str] = Counter()
     for kernel in kernels:
         by_bound[kernel.bound or ""] += kernel.microseconds or 0  # type: ignore[assignment]
@@ -26,17 +43,18 @@ def time_sentence(kernels: Sequence[Kernel]) -> str:
     sentence = (
         f"Time on the chip, an estimate: {total / 1000:.3g} ms, bound by {', '.join(shares)}."
     )
-    return sentence + f" It leaves out {counted(left_out, 'kernel')} of open size." * bool(left_out)
+    sentence += f" It leaves out {counted(left_out, 'kernel')} of open size." * bool(left_out)
+    return f"{sentence} {trust_sentence(soc)}"
 
 
 def memory_sentence(plan: MemoryPlan) -> str:
     sentence = (
-        f"Memory: {_size(plan.weight_bytes)} of weights, {_size(plan.feature_bytes)} of feature "
-        f"maps and {_size(plan.io_bytes)} of inputs and outputs"
+        f"Memory: {size_text(plan.weight_bytes)} of weights, {size_text(plan.feature_bytes)} "
+        f"of feature maps and {size_text(plan.io_bytes)} of inputs and outputs"
     )
     if plan.unsized:
         sentence += f", without {counted(len(plan.unsized), 'tensor')} of open size"
     if plan.card_bytes is None:
         return f"{sentence}. The card's memory is not known."
     verdict = {True: "It fits", False: "It does not fit", None: "It may fit"}[plan.fits]
-    return f"{sentence}. {verdict} the card's {_size(plan.card_bytes)}."
+    return f"{sentence}. {verdict} the card's {size_text(plan.card_bytes)}."

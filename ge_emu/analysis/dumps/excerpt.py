@@ -1,0 +1,84 @@
+"""One layer of the source model as a model of its own, for a bug report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ge_emu.analysis.under_test import ModelUnderTest
+from ge_emu.base.array_files import write_arrays
+from ge_emu.base.files import PathLike
+from ge_emu.base.outputs import check_folder, unclaimed, write_result
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import FLOAT32, FLOATS, onnx_type
+from ge_emu.graph.tensor import dtype_of
+from ge_emu.runtime.feeds import Sample
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    model: onnx.ModelProto
+    inputs: dict[str, np.ndarray]  # the card's own
+    on_card: np.ndarray
+    emulated: np.ndarray
+
+    def save(self, folder: PathLike) -> list[Path]:
+        """layer.onnx, inputs.npz, and outputs.npz with the card's and the emulator's."""
+        check_folder(folder)
+        data = self.model.SerializeToString()
+        write_result(model := unclaimed(Path(folder, "layer.onnx"), content=data), data)
+        arrays = {
+            "inputs": self.inputs,
+            "outputs": {"card": self.on_card, "emulator": self.emulated},
+        }
+        paths = [unclaimed(Path(folder, f"{name}.npz")) for name in arrays]
+        for path, contents in zip(paths, arrays.values()):
+            write_arrays(path, contents)
+        return [model, *paths]
+
+
+def cut_out(
+    tested: ModelUnderTest,
+    sample: Sample,
+    tensor: str,
+    dumped: Mapping[str, Callable[[], np.ndarray]],
+    emulated: np.ndarray,
+) -> Excerpt | None:
+    """The nodes from the last `dumped` tensors up to `tensor`. None if the source has no such."""
+    model = tested.source_copy()
+    graph, feeds = model.graph, {**sample, **sample.preprocessed}
+    output = next((v for node in graph for v in node.outputs if tensor and v.name == tensor), None)
+    if output is None:
+        return None
+    kept, inputs, waiting = set[ir.Node](), dict[ir.Value, np.ndarray](), [output]
+    while waiting:
+        value = waiting.pop()
+        name, maker = value.name or "", value.producer()
+        if value is not output and name in dumped:
+            inputs[value] = dumped[name]()
+        elif name in feeds:
+            inputs[value] = feeds[name]
+        elif maker and maker not in kept:
+            kept.add(maker)
+            waiting += graphs.values_read(maker)
+    on_card = dumped[tensor]()
+    # The source's own floats, where its file leaves a tensor's type unsaid.
+    floats = next(
+        (d for v in graph.inputs if (d := dtype_of(v)) is not None and d in FLOATS), FLOAT32
+    )
+
+    def stated(value: ir.Value, array: np.ndarray) -> np.ndarray:
+        dtype = dtype_of(value)
+        dtype = dtype if dtype is not None else floats if array.dtype in FLOATS else array.dtype
+        value.type, value.shape = ir.TensorType(onnx_type(dtype)), ir.Shape(array.shape)
+        return array.astype(dtype)
+
+    arrays = {value.name or "": stated(value, array) for value, array in inputs.items()}
+    results = stated(output, on_card), stated(output, np.reshape(emulated, on_card.shape))
+    layer = ir.convenience.extract(graph, list(inputs), [output])
+    layer.name = "layer"
+    excerpt = ir.Model(layer, ir_version=model.ir_version, producer_name="ge-emu")
+    return Excerpt(ir.serde.serialize_model(excerpt), arrays, *results)

@@ -1,0 +1,103 @@
+"""The op_summary table of a card's profile. A row is one launch of a kernel."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ge_emu.base.errors import GeError, listing
+from ge_emu.base.files import PathLike, read_text
+
+_NAME, _TYPE, _DURATION = "Op Name", "OP Type", "Task Duration(us)"
+_ABSENT = ("", "N/A")
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str  # its name or its id, if the table has either
+    task: str
+    name: str
+    op_type: str
+    task_type: str
+    microseconds: float
+    outputs: tuple[tuple[tuple[int, ...] | None, str, str], ...]  # shape, dtype and format
+
+
+def find_table(given: PathLike) -> Path:
+    """The file itself, or the only one below a folder."""
+    found = sorted(Path(given).rglob("op_summary*.csv")) if Path(given).is_dir() else [Path(given)]
+    if not found:
+        raise GeError(f"{given} has no op_summary_*.csv: run `msprof --export=on` on it first")
+    if len(found) > 1:
+        raise GeError(f"{given} has several profiles, so name one: {listing([*map(str, found)])}")
+    return found[0]
+
+
+def _key(column: str) -> str:
+    return re.sub(r"\s", "", column).lower()
+
+
+def read_launches(path: PathLike) -> list[Launch]:
+    rows = csv.reader(io.StringIO(read_text(path)), skipinitialspace=True)
+    try:
+        launches = list(_launches(path, rows))
+    except csv.Error as error:
+        raise GeError(f"{path}, line {rows.line_num}: {error}") from None
+    if not launches:
+        raise GeError(f"{path} has no kernel with a time: profile again, while the model runs")
+    return launches
+
+
+def _launches(path: PathLike, rows: Iterator[list[str]]) -> Iterator[Launch]:
+    filled = ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
+    header = list(map(_key, next(filled, (0, []))[1]))
+    for column in (_NAME, _DURATION):
+        if _key(column) not in header:
+            hint = "; it must be parted by commas" * (len(header) == 1)
+            raise GeError(f"{path} is no op_summary: it has no column {column!r}{hint}")
+    for number, row in filled:
+        if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
+            raise GeError(f"{path}, row {number}: it has {len(row)} cells, not {len(header)}")
+        cells = {key: text.strip() for key, text in zip(header, row) if text.strip() not in _ABSENT}
+        if launch := _launch(f"{path}, row {number}", cells):
+            yield launch
+
+
+def _launch(place: str, cells: dict[str, str]) -> Launch | None:
+    def cell(column: str) -> str:
+        return cells.get(_key(column), "")
+
+    def each_output(what: str) -> list[str]:
+        return [part.strip() for part in cell(f"Output {what}").strip('"').split(";")]
+
+    if not cell(_DURATION):
+        return None
+    try:
+        microseconds = float(cell(_DURATION))
+    except ValueError:
+        microseconds = math.nan
+    if not 0 <= microseconds < math.inf:
+        raise GeError(f"{place}: {cell(_DURATION)!r} is no time in microseconds")
+    outputs = zip(
+        map(_shape, each_output("Shapes")),
+        each_output("Data Types"),
+        (name.removeprefix("FORMAT_") for name in each_output("Formats")),
+    )
+    return Launch(
+        cell("Model Name") or cell("Model ID"),
+        f"{cell('Stream ID')}.{cell('Task ID')}",
+        re.sub(r"^'(?=[=+\-@])", "", cell(_NAME)),  # as we guard a name from a spreadsheet
+        cell(_TYPE),
+        cell("Task Type").replace("AICPU", "AI_CPU"),
+        microseconds,
+        tuple(outputs) if cell("Output Data Types") else (),
+    )
+
+
+def _shape(text: str) -> tuple[int, ...] | None:
+    sizes = [size.strip() for size in text.split(",") if text]
+    is_fixed = all(re.fullmatch("[0-9]{1,18}", size) for size in sizes)
+    return tuple(map(int, sizes)) if is_fixed else None

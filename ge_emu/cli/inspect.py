@@ -1,0 +1,166 @@
+"""The commands `inspect` and `profile`, for the files that come back from a card."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import ge_emu
+from ge_emu.base.errors import GeError, counted
+from ge_emu.base.json_results import json_result
+from ge_emu.cli import common
+from ge_emu.cli.build import compiled_model
+from ge_emu.cli.common import say, say_json, say_table
+from ge_emu.cli.compile_flags import takes_compile_options
+from ge_emu.options import Options
+
+if TYPE_CHECKING:
+    from ge_emu.compiler.chip_view.kernels import Kernel
+    from ge_emu.inspection.contents import Inspection
+    from ge_emu.inspection.match import Match
+    from ge_emu.inspection.profile import Profile
+
+_SHOWN = 15
+
+
+def _row(kernel: "Kernel") -> list[str]:
+    result = [f"{t.dtype} {t.format} {list(t.shape or ())}" for t in kernel.outputs[:1]]
+    on_cpu = " (AI CPU)" * (kernel.task_type == "AI_CPU")
+    return [" + ".join(kernel.op_types) + on_cpu, "".join(result), ", ".join(kernel.origin)]
+
+
+def _memory(file: "Inspection") -> str:
+    from ge_emu.compiler.chip_view.wording import size_text
+
+    parts = {
+        "weights": file.weight_bytes,
+        "feature maps": file.feature_bytes,
+        "inputs and outputs": file.io_bytes,
+    }
+    return ", ".join(f"{size_text(n)} of {what}" for what, n in parts.items() if n is not None)
+
+
+def _describe(file: "Inspection", every_kernel: bool) -> None:
+    from ge_emu.runtime.feeds import shape_text
+
+    maker = "Huawei's atc" if file.written_by == "atc" else file.written_by
+    toolkit = f" ({file.toolkit})" * bool(file.toolkit)
+    say(f"Built by {maker}{toolkit} for {file.soc or 'a chip that it does not name'}.")
+    say(f"Its atc line: {file.command}" if file.command else "It records no atc line.")
+    for side, specs in (("Input", file.inputs), ("Output", file.outputs)):
+        for spec in specs:
+            say(f"{side} {spec.name}: {spec.dtype} {shape_text(spec.shape)} {spec.format}")
+    for name, settings in file.aipp.items():
+        say(f"AIPP on {name}: {', '.join(f'{k} {v}' for k, v in settings.items())}")
+    if file.gears:
+        say(f"Gears: {'; '.join(file.gears)}. The kernels are the largest's.")
+    say(f"Memory: {_memory(file)}.")
+    types = Counter(kernel.op_type for kernel in file.kernels).most_common()
+    say(f"{counted(len(file.kernels), 'kernel')}: {', '.join(f'{n} {name}' for name, n in types)}.")
+    if every_kernel:
+        say_table(list(map(_row, file.kernels)))
+
+
+def _describe_match(match: "Match") -> None:
+    for note in match.notes:
+        common.tell(f"note: {note}")
+    say(match.verdict)
+    kernels_here = counted(len(match.compiled.kernels), "kernel")
+    say(f"Compiled here, it has {kernels_here}, and {match.shared_kernels} are the file's.")
+    say(f"Memory here: {_memory(match.compiled)}.")
+    for place, kernels in (("in the file", match.only_in_file), ("here", match.only_here)):
+        if kernels:
+            say(f"Only {place}:")
+            say_table(list(map(_row, kernels)))
+
+
+@takes_compile_options
+def inspect(
+    options: Options,
+    file: Annotated[
+        Path,
+        Argument(metavar="FILE", help="An .om of Huawei's atc, or of ge-emu.", show_default=False),
+    ],
+    model: Annotated[
+        Path | None,
+        Option(metavar="ONNX", help="Compile this by the recorded line, and compare the two."),
+    ] = None,
+    netron: Annotated[
+        str | None,
+        Option("--onnx", metavar="FILE", help="Write the kernels as an ONNX, to see in Netron."),
+    ] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Show what is in an .om, and whether it came from a given ONNX."""
+    from ge_emu.inspection.match import match_model
+
+    if options and not model:
+        raise GeError(f"{next(iter(options))} is for compiling an ONNX: name that with --model")
+    drawing = common.optional_file(netron, f"{file.stem}.kernels.onnx")
+    found = ge_emu.inspect(file)
+    match = match_model(found, model, **options) if model else None
+    if as_json:
+        say_json(found.to_dict() | {"match": match and match.to_dict()})
+    else:
+        _describe(found, every_kernel=not match)
+        if match:
+            _describe_match(match)
+    if drawing:
+        common.tell(f"Wrote {drawing.write(found.to_onnx().SerializeToString())}")
+    common.finish(not match or match.has_same_weights is not False)
+
+
+def _describe_profile(result: "Profile", every_kernel: bool) -> None:
+    def share(time: float) -> str:
+        return f"{time:.0f} us ({time / (result.measured or 1):.0%})"
+
+    def figure(time: float | None) -> str:
+        return "-" if time is None else f"{time:.1f}"
+
+    for note in result.notes:
+        common.tell(f"note: {note}")
+    estimate = f", and the estimate is {(result.estimated or 0) / 1000:.3g} ms"
+    say(
+        f"On the card the kernels take {result.measured / 1000:.3g} ms, over "
+        f"{counted(result.runs, 'run')}{estimate * bool(result.estimated)}."
+    )
+    say(f"Of that: {', '.join(f'{kind} {share(t)}' for kind, t in result.overheads.items())}.")
+    slowest = sorted(result.kernels, key=lambda kernel: -(kernel.measured or 0))[:_SHOWN]
+    say("Every kernel:" if every_kernel else "The slowest kernels:")
+    rows = [
+        (figure(k.measured), figure(k.estimated), k.op_type, k.task_type, k.name)
+        for k in (result.kernels if every_kernel else slowest)
+    ]
+    say_table([("measured, us", "estimated, us", "type", "unit", "name"), *rows])
+    if result.remedies:
+        say("What would save time:")
+        say_table([(share(time), remedy) for remedy, time in result.remedies.items()])
+
+
+@takes_compile_options
+def profile(
+    options: Options,
+    table: Annotated[
+        Path,
+        Argument(metavar="PROFILE", help="An op_summary_*.csv, or its folder.", show_default=False),
+    ],
+    model: Annotated[
+        Path | None, Option(metavar="ONNX", help="Set the estimate for this beside each kernel.")
+    ] = None,
+    kernels: Annotated[bool, Option("--kernels", help="Print every kernel.")] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Show where a card's time went, and what would save some."""
+    from ge_emu.compiler.chip_view.wording import trust_sentence
+
+    if options and not model:
+        raise GeError(f"{next(iter(options))} is for compiling an ONNX: name that with --model")
+    compiled = compiled_model(model, options) if model else None
+    result = ge_emu.read_profile(table, compiled)
+    if as_json:
+        say_json(json_result(result.to_dict()))
+        return
+    _describe_profile(result, kernels)
+    if compiled and result.estimated:
+        say(trust_sentence(compiled.soc))

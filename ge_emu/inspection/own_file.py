@@ -1,0 +1,66 @@
+"""The contents of a model that ge-emu compiled."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ge_emu.chips.catalogue import CUBE_OPS
+from ge_emu.compiler.chip_view.kernels import StoredTensor, stored_tensor
+from ge_emu.compiler.model import CompiledModel, aipp_of
+from ge_emu.graph import graphs
+from ge_emu.graph.dtypes import FLOATS, INT8, is_among
+from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.inspection.contents import GE_EMU, Inspection, Link, Weight
+
+
+def describe_compiled(model: CompiledModel) -> Inspection:
+    schedule, kernels, memory = model._schedule, iter(model.kernels), model.memory
+    links, tensors = [], dict[str, StoredTensor]()
+    for step in schedule.steps:
+        kernel, head = next(kernels) if step.is_kernel else None, step.members[0]
+        reads, writes = ([value.name or "" for value in side] for side in (step.reads, step.writes))
+        name, op_type = (kernel.name, kernel.op_type) if kernel else (head.name, head.op_type)
+        links += [Link(name or "", op_type, reads, writes, kernel)] * bool(writes)
+        tensors |= {v.name or "": stored_tensor(schedule, v) for v in (*step.reads, *step.writes)}
+    return Inspection(
+        GE_EMU,
+        model.soc,
+        None,
+        model.graph.metadata_props.get(graphs.COMMAND),
+        model.inputs,
+        model.outputs,
+        [gear.gear for gear in model.gears],
+        dict(_aipp(model)),
+        int(memory.feature_bytes),
+        memory.io_bytes,
+        memory.weight_bytes,
+        model.kernels,
+        links,
+        tensors,
+        list(_weights(model)),
+        model.options,
+    )
+
+
+def _aipp(model: CompiledModel) -> Iterator[tuple[str, dict[str, Any]]]:
+    for value in model.graph.inputs:
+        if node := aipp_of(value):
+            mode = "static" if node.op_type == "Aipp" else "dynamic"
+            stated = graphs.attribute_values(node).items()
+            shown = {k: v for k, v in stated if v and not k.endswith(("_layouts", "result_dtype"))}
+            yield value.name or "", {"aipp_mode": mode} | shown
+
+
+def _weights(model: CompiledModel) -> Iterator[Weight]:
+    schedule, seen = model._schedule, set()
+    for node in graphs.all_nodes(schedule.graph):
+        for value in graphs.present_inputs(node):
+            is_number = is_among(dtype_of(value), (*FLOATS, INT8))
+            if value.const_value is not None and is_number and value not in seen:
+                seen.add(value)
+                tensor = Tensor(value, schedule.layout(value))
+                is_multiplied = node.op_type in CUBE_OPS and tensor.rank > 1
+                load = functools.partial(getattr, tensor, "value")
+                yield Weight(
+                    value.name or "", graphs.source_name(node), tensor.shape, load, is_multiplied
+                )

@@ -1,0 +1,80 @@
+"""Reading a card's op_summary."""
+
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+from helpers import normal, parse
+
+import ge_emu
+from ge_emu import GeError
+
+HEAD = (
+    "Model ID,Task ID,Stream ID,Op Name,OP Type,Task Type,Task Start Time,Task Duration(us),"
+    "Block Dim,Output Shapes,Output Data Types,Output Formats"
+)
+ROWS = [
+    'trans_Cast_0,Cast,AI_CORE,1\t,{},8,"""1,3,8,8""",FLOAT16,NCHW',
+    'trans_TransData_1,TransData,AI_CORE,1\t,{},8,"""1,1,8,8,16""",FLOAT16,NC1HWC0',
+    'convrelu,Conv2D,AI_CORE,1\t,{},8,"""1,1,8,8,16""",FLOAT16,NC1HWC0',
+    'trans_TransData_2,TransData,AI_CORE,1\t,{},8,"""1,4,8,8""",FLOAT16,FORMAT_NCHW',
+    'y,IsNan,AI_CPU,1\t,{},0,"""1,4,8,8""",BOOL,NCHW',
+    "atomic,AtomicAddrClean,AI_CORE,1\t,{},1,N/A,N/A,N/A",
+]
+TIMES = [2, 3, 20, 4, 70, 1]
+MODEL = parse(
+    "(float[1,3,8,8] x) => (bool[1,4,8,8] y) { conv = Conv(x, w) relu = Relu(conv) y = IsNaN(relu) }",
+    w=normal(4, 3, 1, 1),
+)
+
+
+def table(path, rows=ROWS, head=HEAD):
+    """Of three runs, the first of them slow."""
+    lines = [
+        f"1,{task},5,{row.format(time * factor)}"
+        for factor in (9, 1, 1)
+        for task, (row, time) in enumerate(zip(rows, TIMES))
+    ]
+    path.write_text("\r\n".join([head, *lines, ""]), encoding="utf-8-sig")
+    return path
+
+
+def test_measured_beside_estimated(tmp_path):
+    table(tmp_path / "op_summary_1.csv")
+    profile = ge_emu.read_profile(tmp_path, ge_emu.compile(MODEL))
+    assert (profile.runs, profile.measured, profile.notes) == (3, 100, [])
+    assert profile.overheads == {"TransData": 7, "Cast": 2, "AI CPU": 70}
+    assert [k.estimated is not None for k in profile.kernels[:6]] == [True] * 5 + [False]
+    assert profile.kernels[0].estimated < 10  # without the start of the model
+    assert profile.remedies["`ge-emu fix` has the fix nan-tests"] == 70
+    assert profile.remedies["feed fp16, with --input_fp16_nodes=x"] == 2
+
+
+def test_a_profile_with_names_alone(tmp_path):
+    rows = [f"{row.split(',')[0]},N/A,N/A,1,{{}},N/A,N/A,N/A,N/A" for row in ROWS]
+    profile = ge_emu.read_profile(table(tmp_path / "t.csv", rows), ge_emu.compile(MODEL))
+    assert all(kernel.estimated for kernel in profile.kernels[:5])
+    assert profile.overheads["TransData"] == 7
+
+
+def test_the_command_reads_our_own_table(cli):
+    onnx.save(MODEL, "net.onnx")
+    cli("compile", "net.onnx", "--op-summary", "own.csv")
+    kernels = json.loads(cli("profile", "own.csv", "--model", "net.onnx", "--json").out)["kernels"]
+    assert all(k["measured"] == pytest.approx(k["estimated"], abs=1e-3) for k in kernels[1:])
+    assert "AI CPU 70 us (70%)" in cli("profile", table(Path("t.csv"))).out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"head": HEAD.replace(",", ";")}, "parted by commas"),
+        ({"rows": [ROWS[0].replace("{}", "fast")]}, "row 2: 'fast' is no time"),
+        ({"rows": [ROWS[0].replace("{}", "2,5")]}, "13 cells, not 12"),
+        ({"rows": [ROWS[0].replace("{}", "N/A")]}, "no kernel with a time"),
+    ],
+)
+def test_bad_tables(tmp_path, changes, message):
+    with pytest.raises(GeError, match=message):
+        ge_emu.read_profile(table(tmp_path / "t.csv", **changes))
