@@ -58,6 +58,11 @@ def test_a_profile_with_names_alone(tmp_path):
     assert profile.overheads["TransData"] == 7
 
 
+def test_a_table_that_a_spreadsheet_saved(tmp_path):
+    (path := tmp_path / "t.csv").write_text("Run 3\nOp Name;Task Duration(us)\na;2.5\nb;1\n;3.5\n")
+    assert ge_emu.read_profile(path).measured == 3.5
+
+
 def test_the_command_reads_our_own_table(cli):
     onnx.save(MODEL, "net.onnx")
     cli("compile", "net.onnx", "--op-summary", "own.csv")
@@ -69,7 +74,7 @@ def test_the_command_reads_our_own_table(cli):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"head": HEAD.replace(",", ";")}, "parted by commas"),
+        ({"head": HEAD.replace("(us)", "")}, "no column 'Task Duration"),
         ({"rows": [ROWS[0].replace("{}", "fast")]}, "row 2: 'fast' is no time"),
         ({"rows": [ROWS[0].replace("{}", "2,5")]}, "13 cells, not 12"),
         ({"rows": [ROWS[0].replace("{}", "N/A")]}, "no kernel with a time"),

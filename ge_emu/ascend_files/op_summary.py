@@ -41,7 +41,10 @@ def _key(column: str) -> str:
 
 
 def read_launches(path: PathLike) -> list[Launch]:
-    rows = csv.reader(io.StringIO(read_text(path)), skipinitialspace=True)
+    text = read_text(path)
+    # A spreadsheet may have saved it with another mark between the cells.
+    mark = re.search(r'(?i)Op Name"? *([,;\t])', text)
+    rows = csv.reader(io.StringIO(text), delimiter=mark[1] if mark else ",", skipinitialspace=True)
     try:
         launches = list(_launches(path, rows))
     except csv.Error as error:
@@ -53,11 +56,11 @@ def read_launches(path: PathLike) -> list[Launch]:
 
 def _launches(path: PathLike, rows: Iterator[list[str]]) -> Iterator[Launch]:
     filled = ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
-    header = list(map(_key, next(filled, (0, []))[1]))
+    headers = (list(map(_key, row)) for _, row in filled)
+    header = next((keys for keys in headers if _key(_NAME) in keys), [])
     for column in (_NAME, _DURATION):
         if _key(column) not in header:
-            hint = "; it must be parted by commas" * (len(header) == 1)
-            raise GeError(f"{path} is no op_summary: it has no column {column!r}{hint}")
+            raise GeError(f"{path} is no op_summary: it has no column {column!r}")
     for number, row in filled:
         if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
             raise GeError(f"{path}, row {number}: it has {len(row)} cells, not {len(header)}")
@@ -73,7 +76,7 @@ def _launch(place: str, cells: dict[str, str]) -> Launch | None:
     def each_output(what: str) -> list[str]:
         return [part.strip() for part in cell(f"Output {what}").strip('"').split(";")]
 
-    if not cell(_DURATION):
+    if not cell(_DURATION) or not (cell(_NAME) or cell(_TYPE)):  # such as a row of totals
         return None
     try:
         microseconds = float(cell(_DURATION))
