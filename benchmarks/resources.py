@@ -1,6 +1,6 @@
 """Start-up time and memory. Each figure is from a process of its own.
 
-    python benchmarks/resources.py MODEL.onnx...
+    python benchmarks/resources.py MODEL.onnx... [--start-only]
 
 Each model's input is the .npz file of the same name.
 """
@@ -82,12 +82,14 @@ def growth(path):
 
 
 if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:]):
+    for path in (Path(word) for word in sys.argv[1:] if word != "--start-only"):
         (ours, our_peak), (peer, peer_peak) = (apart(start_and_run, path, x) for x in (True, False))
         print(
             f"{path.stem}: ready in {ours:.2f} s, {ours / peer:.1f}x onnxruntime; "
             f"peak {our_peak:.0f} MiB, {our_peak / peer_peak:.2f}x onnxruntime"
         )
+    if "--start-only" in sys.argv:
+        sys.exit()
     small, large = (apart(seconds_to_compile, nodes) for nodes in (2_000, 20_000))
     print(f"compile: 2,000 nodes in {small:.2f} s, 20,000 in {large:.2f} s, {large / small:.1f}x")
     gains = apart(growth, Path(sys.argv[1]))

@@ -79,6 +79,7 @@ class Context {
   virtual Tensor input(Index index) const = 0;
   // The model declares each output's type. It must be `type`, unless that is kAnyType.
   virtual void* allocate(Index index, const Shape& shape, int type) = 0;
+  virtual int output_type(Index index) const = 0;  // of one that is allocated
   // Tasks must write disjoint memory: then no result depends on the number of threads.
   virtual void parallel_for(Index count, const std::function<void(Index)>& task) = 0;
 

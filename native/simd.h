@@ -214,6 +214,38 @@ GE_INLINE Vec round_to_half(Vec x) {
 #endif
 }
 
+// Rounds to the nearest.
+GE_INLINE void store(Half* target, Vec x) {
+#if defined(__AVX512F__)
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
+                      _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                   _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Vec magnitude = round_to_half(abs(x));
+  const Ints subnormal = bits(magnitude + 0.5f) & 0x3ff;  // whose last bit is worth 2^-24
+  const Ints finite = magnitude < 0x1p-14f ? subnormal : (bits(magnitude) >> 13) - (112 << 10);
+  const Ints half = x != x ? Ints{} + 0x7e00 : magnitude == kInfinity ? Ints{} + 0x7c00 : finite;
+  GE_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
+    target[lane] = static_cast<Half>(half[lane] | (bits(x)[lane] >> 16 & 0x8000));
+#endif
+}
+
+GE_INLINE Vec load_some(const Half* source, Index count, float filler = 0.0f) {
+  if (count >= kLanes) return load(source);
+  Half some[kLanes] = {};
+  for (Index lane = 0; lane < count; ++lane) some[lane] = source[lane];
+  return lane_numbers() < static_cast<int>(count) ? load(some) : splat(filler);
+}
+
+GE_INLINE void store_some(Half* target, Index count, Vec x) {
+  if (count >= kLanes) return store(target, x);
+  Half all[kLanes];
+  store(all, x);
+  for (Index lane = 0; lane < count; ++lane) target[lane] = all[lane];
+}
+
 GE_INLINE Vec round_to_bfloat(Vec x) {
   const Ints magnitude = bits(at_most(x == x ? abs(x) : Vec{}, splat(kInfinity)));
   const Ints rounded = (magnitude + 0x7fff + ((magnitude >> 16) & 1)) & ~0xffff;

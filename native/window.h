@@ -1,7 +1,7 @@
 // The geometry of a sliding window over an NC1HWC0 image, shared by convolution and pooling.
 #pragma once
 
-#include "simd.h"
+#include "values.h"
 
 namespace ge {
 
@@ -101,10 +101,14 @@ class WindowSpec {
 };
 
 // Copies `lanes` channels of each pixel of a block, to pixels that lie `stride` apart.
-inline void copy_lanes(const float* source, Index lanes, Index pixels, float* target,
-                       Index stride) {
+template <class From, class To>
+void copy_lanes(const From* source, Index lanes, Index pixels, To* target, Index stride) {
   if (lanes == kC0) {
-    for (Index i = 0; i < pixels * kC0; i += kLanes) store(target + i, load(source + i));
+    if constexpr (std::is_same_v<From, Half> && std::is_same_v<To, Half>)
+      std::copy_n(source, pixels * kC0, target);
+    else
+      _Pragma("GCC unroll 4") for (Index i = 0; i < pixels * kC0; i += kLanes)
+        store(target + i, load(source + i));
     return;
   }
   for (Index lane = 0; lane < lanes; lane += kLanes)
@@ -127,17 +131,18 @@ GE_INLINE void interleave(const float* __restrict source, Index plane_size, Inde
 }
 
 struct Image {
-  const float* data;
+  Values data;
   Index batch, blocks, height, width;
 
   bool is_plain;  // NCHW with fewer than kC0 channels, which only `copy_padded` can read
   bool is_hf32 = false;  // each value counts as rounded to HF32, which `copy_padded` does
   int offset = 0;        // what stands for zero among int8 values, and `copy_padded` takes off
 
-  bool is_altered() const { return is_hf32 || offset != 0; }
+  // Whether the product cannot read it where it lies.
+  bool is_altered() const { return is_hf32 || offset != 0 || data.is_half(); }
 
   explicit Image(const Tensor& tensor, Index plain_channels = 0)
-      : data(tensor.floats()), is_plain(plain_channels > 0 && tensor.shape.size() == 4) {
+      : data(values_of(tensor)), is_plain(plain_channels > 0 && tensor.shape.size() == 4) {
     require(is_plain || (tensor.shape.size() == 5 && tensor.shape[4] == kC0),
             "expected an NC1HWC0 tensor");
     batch = tensor.shape[0], blocks = is_plain ? 1 : tensor.shape[1];
@@ -145,7 +150,7 @@ struct Image {
     if (is_plain) require_shape(tensor.shape, {batch, plain_channels, height, width}, "the input");
   }
   Index plane_size() const { return height * width * kC0; }
-  const float* plane(Index sample, Index block) const {
+  Values plane(Index sample, Index block) const {
     return data + (sample * blocks + block) * plane_size();
   }
 
@@ -161,17 +166,17 @@ struct Image {
       const Index pixel = row * width + inside.begin;
       float* next = std::fill_n(target, (inside.begin - rect.columns.begin) * lanes, 0.0f);
       if (is_plain) {
-        const float* const source = data + sample * lanes * height * width + pixel;
+        const float* const source = data.floats() + sample * lanes * height * width + pixel;
         if (lanes == 3)  // as a constant, it lets the compiler use shuffles
           interleave(source, height * width, 3, inside.size(), next);
         else
           interleave(source, height * width, lanes, inside.size(), next);
-      } else if (is_hf32 && lanes == kC0) {
-        copy_as_hf32(plane(sample, block) + pixel * kC0, inside.size() * kC0, next);
       } else {
-        copy_lanes(plane(sample, block) + pixel * kC0, lanes, inside.size(), next, lanes);
+        (plane(sample, block) + pixel * kC0).with([&](auto* source) {
+          copy_lanes(source, lanes, inside.size(), next, lanes);
+        });
       }
-      if (is_hf32 && (is_plain || lanes < kC0)) copy_as_hf32(next, inside.size() * lanes, next);
+      if (is_hf32) copy_as_hf32(next, inside.size() * lanes, next);
       if (const float zero = offset; zero != 0)
         for (Index i = 0, count = inside.size() * lanes; i < count; ++i) next[i] -= zero;
       next += inside.size() * lanes;

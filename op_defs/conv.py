@@ -40,7 +40,7 @@ from ge_emu.op_defs.integer_sums import (
     with_full_range,
     wrapped,
 )
-from ge_emu.op_defs.matmul import pack_columns
+from ge_emu.op_defs.matmul import packed_weights
 from ge_emu.op_defs.window import (
     SAME_MODES,
     Window,
@@ -237,9 +237,7 @@ class Conv2D(Conv):
     def native(self, g: Emitter, x: Tensor, filter: Tensor, bias: Tensor | None) -> Any:
         filters, depth = filter.shape[:2]
         biases = padded_bias(bias, filters, INT32 if x.dtype == INT8 else FLOAT32)
-        packed = g.constant(
-            filter.derived("packed", lambda w: pack_columns(w.transpose(2, 3, 1, 0)))
-        )
+        packed = packed_weights(g, filter, (2, 3, 1, 0))
         others = [packed, biases, *g.program_inputs(g.epilogue, blocked=True)]
         attrs = {"channels": depth * self.groups, "filters": filters, "groups": self.groups}
         attrs |= {"hf32": bool(self.attrs["hf32_inputs"]), **(g.pool or {"pool": "none"})}

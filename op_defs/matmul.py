@@ -30,6 +30,7 @@ from ge_emu.dialect import (
 )
 from ge_emu.graph.dtypes import FLOAT64, INT8
 from ge_emu.graph.layouts import C0
+from ge_emu.graph.movable import Movable
 from ge_emu.op_defs.integer_sums import (
     WIDER,
     centred,
@@ -50,17 +51,33 @@ def pack_columns(matrix: Array) -> Array:
     whole, left_over = divmod(columns, C0)
     dtype = matrix.dtype if matrix.dtype in (FLOAT16, INT8) else FLOAT32
     packed = np.zeros((whole + bool(left_over), *rest, C0), dtype)
-    packed[:whole] = np.moveaxis(matrix[..., : whole * C0].reshape(*rest, whole, C0), -2, 0)
+    blocks = (
+        matrix[..., : whole * C0].astype(dtype, order="C", copy=False).reshape(*rest, whole, C0)
+    )
+    run = np.dtype(
+        (np.void, C0 * dtype.itemsize)
+    )  # numpy moves one of these faster than 16 numbers
+    packed[:whole].view(run)[...] = np.moveaxis(blocks.view(run), -2, 0)
     packed[whole:, ..., :left_over] = matrix[..., whole * C0 :]
     return packed.reshape(len(packed), math.prod(rest), C0)
 
 
-def packed_matrix(g: Emitter, matrix: Tensor, transposed: bool = False) -> Any:
-    """A constant right-hand side, packed once however often it is compiled."""
-    packed = matrix.derived(
-        f"packed {transposed}", lambda x: pack_columns(x.T if transposed else x)
-    )
+def packed_weights(g: Emitter, weights: Tensor, order: tuple[int, ...]) -> Any:
+    """With its axes in that order. It is packed once, however often it is compiled."""
+    packed = weights.derived(f"packed {order}", lambda x: pack_columns(x.transpose(order)))
+    tensor, shape = weights.source.const_value, [weights.shape[axis] for axis in order]
+
+    def unpacked() -> Array:
+        rows = packed.swapaxes(0, 1).reshape(packed.shape[1], -1)[:, : shape[-1]]
+        return np.ascontiguousarray(rows.reshape(shape).transpose(np.argsort(order)))
+
+    if isinstance(tensor, Movable) and packed.dtype == weights.dtype and not weights.layout:
+        tensor.move(unpacked)
     return g.constant(packed)
+
+
+def packed_matrix(g: Emitter, matrix: Tensor, transposed: bool = False) -> Any:
+    return packed_weights(g, matrix, (1, 0) if transposed else (0, 1))
 
 
 class MatrixProduct(Op, abstract=True):

@@ -1,5 +1,6 @@
 """Ops that cost no kernel: they rename a tensor's axes, or read only its shape."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -35,6 +36,11 @@ from ge_emu.dialect import (
 )
 
 
+@functools.lru_cache(maxsize=1024)
+def _quotient(size: Dim, divisor: Dim) -> Any:
+    return sympy.cancel(sympy.sympify(size) / divisor)
+
+
 class View(Op, abstract=True):
     x = Input(ALL_TYPES)
     y = Output(like=x)
@@ -66,7 +72,7 @@ class Reshape(View):
             return tuple(dims.unknown() if size in (0, -1) else size for size in sizes)
         sizes = self._with_copies(sizes, x.shape)
         stated = math.prod(size for size in sizes if size != -1)
-        rest = sympy.cancel(sympy.sympify(x.size) / stated) if stated != 0 else sympy.nan
+        rest = _quotient(x.size, stated) if stated != 0 else sympy.nan
         wrong_size = (
             rest.is_number and not rest.is_integer if -1 in sizes else dims.differ(stated, x.size)
         )

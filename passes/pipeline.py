@@ -44,7 +44,7 @@ from ge_emu.passes.graph.layer_norm import LayerNormONNXFusionPass
 from ge_emu.passes.graph.matmul_bias import MatMulBiasAddFusionPass
 from ge_emu.passes.graph.matmul_transpose import BatchMatMulFusionPass
 from ge_emu.passes.graph.pad_conv import PadConv2dFusionPass
-from ge_emu.passes.host import fusion
+from ge_emu.passes.host import attention, fusion, storage
 from ge_emu.passes.kernels import ub_fusion
 
 GRAPH_PASSES: list[type[Pass]] = [
@@ -108,9 +108,12 @@ UB_PASSES: list[type[Pass]] = [
 HOST_PASSES: list[type[Pass]] = [
     HostFormatPropagation,
     *_TRANSDATA_PASSES,
+    attention.HostNanGuardPass,
+    attention.HostAttentionFusionPass,
     fusion.HostConvGroupFusionPass,
     fusion.HostMatMulFusionPass,
     fusion.HostElementwiseFusionPass,
+    storage.HostHalfStoragePass,
 ]
 
 

@@ -13,7 +13,7 @@ import ge_emu
 from ge_emu import GeError
 
 X = {"x": normal(2, 3, 8, 8)}
-LAYERS = ["a", "r", "s", "p", "m", "y"]
+LAYERS = ["a", "r", "s", "p", "f", "m", "y"]
 
 
 def net(**changes):
@@ -40,8 +40,8 @@ def dump(cli):
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B4"])
 def test_our_own_dump_has_no_difference(dump, soc):
     result = ge_emu.compare(net(), X, soc=soc, dump=dump(net(), "--soc", soc, "--dump-mode", "all"))
-    assert [layer.node for layer in result.dump.layers] == ["x", *LAYERS]
-    assert all(layer.difference == 0 < layer.card_error for layer in result.dump.layers[1:])
+    assert [layer.node for layer in result.dump.layers] == ["x", *LAYERS, "y"]  # with the two Casts
+    assert all(layer.difference == 0 < layer.card_error for layer in result.dump.layers[1:-1])
     assert result.passed and not result.dump.unplaced and "agrees" in result.verdict
 
 
@@ -49,7 +49,7 @@ def test_our_own_dump_has_no_difference(dump, soc):
     ("changes", "node", "op_types"),
     [
         ({"w2": lambda w: w * np.float32(1.01)}, "r", ["Conv", "Relu"]),
-        ({"w3": lambda w: np.where(w == w.max(), np.nan, w)}, "m", ["Flatten", "MatMul"]),
+        ({"w3": lambda w: np.where(w == w.max(), np.nan, w)}, "m", ["MatMul"]),
     ],
 )
 def test_the_spoilt_layer_is_named_and_cut_out(dump, cli, changes, node, op_types):
@@ -79,6 +79,30 @@ def test_a_dump_of_some_layers(dump):
             path.unlink()
     study = ge_emu.compare(net(), X, dump=folder).dump
     assert [(layer.node, layer.differs) for layer in study.layers] == [("p", False), ("y", True)]
+
+
+@pytest.mark.parametrize("kernel", ["Cast.trans_Cast_1", "TransData.trans_TransData_1"])
+def test_a_conversion_can_be_at_fault(dump, kernel):
+    (path,) = Path(folder := dump(net())).rglob(f"{kernel}.*")
+    path.write_bytes(path.read_bytes()[:-16] + b"\xff" * 16)
+    study = ge_emu.compare(net(), X, dump=folder).dump
+    assert study.first_difference.kernel == kernel.partition(".")[2] and study.excerpt is None
+
+
+def test_a_kernel_that_ends_in_a_cast(dump):
+    def model(op_type):
+        return parse(f"(float[2,3,8,8] x) => (float[2,3,8,8] y) {{ y = {op_type}(x) }}")
+
+    folder = dump(model("Sigmoid"))
+    assert ge_emu.compare(model("Sigmoid"), X, dump=folder).passed
+    assert ge_emu.compare(model("Tanh"), X, dump=folder).dump.first_difference.node == "y"
+
+
+def test_outputs_that_were_not_dumped_are_named(dump):
+    for path in Path(folder := dump(net())).rglob("*.*"):
+        if path.name.split(".")[1] != "ca":
+            path.unlink()
+    assert "not checked. It does not reach 'y'" in ge_emu.compare(net(), X, dump=folder).verdict
 
 
 def test_the_wrong_input_is_told_from_a_fault(dump):

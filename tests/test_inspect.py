@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import parse
+from helpers import normal, parse
 from om_files import BIAS, FILTER, LINE, Om, conv_om, source
 
 import ge_emu
@@ -78,6 +78,18 @@ def test_gears_aipp_and_the_ai_cpu(tmp_path):
 def test_which_model_is_this(tmp_path, model, is_same):
     match = ge_emu.match_model(inspected(tmp_path, conv_om()), model)
     assert (match.has_same_weights, match.shared_kernels, match.only_here) == (is_same, 5, [])
+
+
+def test_swapped_or_turned_weights_are_another_model(tmp_path):
+    def model(first, second):
+        text = "(float[1,4] x) => (float[1,4] y) { a = MatMul(x, v) r = Relu(a) y = MatMul(r, w) }"
+        return parse(text, v=first, w=second)
+
+    v, w = normal(2, 4, 4)
+    ge_emu.compile(model(v, w)).save(tmp_path / "own.om")
+    own = ge_emu.inspect(tmp_path / "own.om")
+    models = model(v, w), model(w, v), model(v.T, w)
+    assert [ge_emu.match_model(own, m).has_same_weights for m in models] == [True, False, False]
 
 
 def test_the_kernels_that_differ_are_named(tmp_path):

@@ -63,6 +63,21 @@ def test_a_table_that_a_spreadsheet_saved(tmp_path):
     assert ge_emu.read_profile(path).measured == 3.5
 
 
+@pytest.mark.parametrize(
+    ("rows", "measured"),
+    [
+        (["0,1,a,2", "0,2,b,3"] * 10 + ["0,3,once,50"], 10),
+        (["0,1,a,2", "1,1,a,2"] * 3, 2),
+        ([f"0,{task},{name},1" for task, name in enumerate("aabbc" * 3)], 5),
+    ],
+)
+def test_the_time_is_that_of_one_run_on_one_device(tmp_path, rows, measured):
+    (path := tmp_path / "t.csv").write_text(
+        "\n".join(["Device_id,Task ID,Op Name,Task Duration(us)", *rows])
+    )
+    assert ge_emu.read_profile(path).measured == measured
+
+
 def test_the_command_reads_our_own_table(cli):
     onnx.save(MODEL, "net.onnx")
     cli("compile", "net.onnx", "--op-summary", "own.csv")

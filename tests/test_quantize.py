@@ -303,3 +303,34 @@ def test_dynamic_quantisation_is_sent_back_to_the_float_model():
     model = parse("(float[4] x) => (uint8[4] y) { y, s, z = DynamicQuantizeLinear(x) }")
     (blocker,) = (f for f in ge_emu.check(model) if f.severity == "error")
     assert "start from the float model, and use `ge-emu quantize`" in blocker.message
+
+
+def two_products(**attrs):
+    net = Net(17)
+    x = net.MatMul(net.input(normal(2, 8, 8) * np.logspace(-2, 2, 8, dtype=F)), normal(8, 8))
+    x = net.MaxPool(net.Relu(x), kernel_shape=[2], strides=[2])
+    x = net.Flatten(net.MatMul(normal(3, 8), net.MatMul(x, normal(4, 5))))
+    return net.model(net.Gemm(x, normal(15, 4), **attrs)), net.feeds
+
+
+def test_layers_of_other_forms_are_listed():
+    model, feeds = two_products(alpha=2.0)
+    many = [{"x0": feeds["x0"] * F(1 + n / 9)} for n in range(4)]
+    result = ge_emu.quantize(model, many, thresholds={"relative_distance": 2e-3})
+    assert {"MatMul4", "Gemm6"} <= result.reasons.keys() and " of 4 layers" in result.verdict
+
+
+def test_a_kept_type_stays_in_float():
+    result = ge_emu.quantize(*two_products(), keep_dtype=["OpType::MatMulV2"], fallback=False)
+    assert result.reasons["Gemm6"] == "an option names it"
+
+
+def test_another_models_record_is_kept(tmp_path):
+    model, feeds = two_products()
+    first, second = (
+        ge_emu.quantize(model, {"x0": feeds["x0"] * n}, fallback=False) for n in (1, 2)
+    )
+    first.save(tmp_path / "a")
+    with pytest.warns(ge_emu.GeWarning, match="record.1.txt"):
+        second.save(tmp_path / "b")
+    assert (tmp_path / "record.txt").read_text() == first.record != second.record

@@ -17,7 +17,7 @@ _ABSENT = ("", "N/A")
 
 @dataclass(frozen=True)
 class Launch:
-    model: str  # its name or its id, if the table has either
+    model: str  # its name or its id, and its device, as far as the table has them
     task: str
     name: str
     op_type: str
@@ -76,6 +76,7 @@ def _launch(place: str, cells: dict[str, str]) -> Launch | None:
     def each_output(what: str) -> list[str]:
         return [part.strip() for part in cell(f"Output {what}").strip('"').split(";")]
 
+    device = cell("Device_id")
     if not cell(_DURATION) or not (cell(_NAME) or cell(_TYPE)):  # such as a row of totals
         return None
     try:
@@ -90,7 +91,7 @@ def _launch(place: str, cells: dict[str, str]) -> Launch | None:
         (name.removeprefix("FORMAT_") for name in each_output("Formats")),
     )
     return Launch(
-        cell("Model Name") or cell("Model ID"),
+        (cell("Model Name") or cell("Model ID")) + f" on device {device}" * bool(device),
         f"{cell('Stream ID')}.{cell('Task ID')}",
         re.sub(r"^'(?=[=+\-@])", "", cell(_NAME)),  # as we guard a name from a spreadsheet
         cell(_TYPE),

@@ -85,7 +85,7 @@ def compile(
 
     destination = Destination(output, common.beside(model, ".om.onnx"), FORMAT_KEY.encode())
     table = common.optional_file(op_summary, f"{model.stem}.op_summary.csv")
-    compiled = Job(model, options).compile()
+    compiled = Job(model, options, is_streamed=True).compile()
     compiled.save(path := destination.settled())
     if table:
         table.write(compiled.op_summary())
@@ -113,9 +113,9 @@ def compile(
 
 def compiled_model(path: Path, options: Options, default_soc: str | None = None) -> "CompiledModel":
     from ge_emu.compiler.saved import FORMAT_KEY
-    from ge_emu.frontend.onnx_file import read_proto
+    from ge_emu.frontend.onnx_file import read_outline
 
-    if all(entry.key != FORMAT_KEY for entry in read_proto(path).metadata_props):
+    if all(entry.key != FORMAT_KEY for entry in read_outline(path)[0].metadata_props):
         return ge_emu.compile(path, **(options | {"soc": options.get("soc") or default_soc}))
     if options:
         raise GeError(f"{path} is compiled already, so {next(iter(options))} cannot be changed")

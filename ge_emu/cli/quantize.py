@@ -68,7 +68,7 @@ def quantize(
 ) -> None:
     """Calibrate as AMCT does, and write an INT8 model that passes on the chip."""
     from ge_emu.compat.atc.command import atc_command
-    from ge_emu.quantization.result import DEPLOY, FAKE_QUANT, MARK, RECORD
+    from ge_emu.quantization.result import DEPLOY, FAKE_QUANT, MARK
     from ge_emu.quantization.search import Quantizer, quant_config
 
     if not data.inputs:
@@ -78,13 +78,10 @@ def quantize(
     prefix = output if is_named else Path(output or common.beside(model, ".x").parent, model.stem)
     paths = [f"{prefix}{ending}" for ending in (DEPLOY, FAKE_QUANT)]
     files = [Destination(path if is_named else None, path, MARK.encode()) for path in paths]
-    files.append(Destination(None, Path(paths[0]).with_name(RECORD)))
     quantizer = Quantizer(model, options, quant_config(config), judging.criteria(), data.threads)
     result = quantizer.run(data.samples(quantizer.first.compiled), not no_fallback)
-    deploy, fake_quant, record = (
-        *(f.settled() for f in files[:2]),
-        files[2].settled(result.record.encode()),
-    )
+    deploy, fake_quant = (file.settled() for file in files)
+    record = result.record_path(deploy)
     result.save_as(deploy, fake_quant, record)
     shapes, soc = analyse.first_shapes(quantizer.inputs), result.comparison.soc
     command = atc_command(deploy, options.get("keep_dtype"), options, soc, shapes)  # type: ignore[arg-type]

@@ -34,10 +34,12 @@ from ge_emu.compiler.verdict import Findings
 from ge_emu.frontend import importer
 from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
+from ge_emu.graph.movable import Movable
 from ge_emu.options import Options
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context, Dump, no_dump
 from ge_emu.passes.dtypes.precision import Precision
+from ge_emu.passes.formats.propagation import PLAIN_TENSOR
 
 
 @dataclass
@@ -80,6 +82,7 @@ class Job:
     """A source model that has been read, with its nodes named, and its options.
 
     `is_single_op` if atc is told the outputs' shapes, so that none depends on the data.
+    `is_streamed` if it is only to be run, so that the source's weights need not all be in memory.
     """
 
     def __init__(
@@ -88,10 +91,11 @@ class Job:
         options: Mapping[str, Any],
         is_studied: bool = False,
         is_single_op: bool = False,
+        is_streamed: bool = False,
     ) -> None:
         load_entry_points()
         self.settings = resolve(options)
-        self.model = read_model(source)
+        self.model = read_model(source, is_streamed=is_streamed)
         self._is_studied, self._is_single_op = is_studied, is_single_op
         if FORMAT_KEY in self.model.metadata_props:
             raise GeError("this model is compiled already: give the source model, or use `load`")
@@ -201,7 +205,16 @@ class Job:
         context.findings += verdict.compiled_findings(graph, context, ranges, fused.source_types)
         pipeline.plan_chip_kernels(graph, context)
         context.dump(dump.LAST_STAGE, graph)
+        _hold_weights(graph)
         return Build(graph, context, self._ranks, ranges, gear)
+
+
+def _hold_weights(graph: ir.Graph) -> None:
+    """A compiled model outlives its files."""
+    for scope in graphs.all_graphs(graph):
+        for tensor in filter(None, (value.const_value for value in scope.initializers.values())):
+            if isinstance(plain := tensor.meta.get(PLAIN_TENSOR, tensor), Movable):
+                plain.hold()
 
 
 def warn(findings: Iterable[Finding]) -> None:
@@ -216,11 +229,11 @@ def warn(findings: Iterable[Finding]) -> None:
 
 def check(model: Source, **options: Unpack[Options]) -> Findings:
     """What would stop `atc`, and what could make a card's results differ."""
-    return Job(model, options).run().findings
+    return Job(model, options, is_streamed=True).run().findings
 
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
     """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
-    compiled = Job(model, options).compile()
+    compiled = Job(model, options, is_streamed=True).compile()
     warn(compiled.findings)
     return compiled

@@ -1,5 +1,6 @@
 """What `fix` gives back."""
 
+import copy
 import functools
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
@@ -11,11 +12,11 @@ import onnx_ir as ir
 
 from ge_emu.analysis.result import Comparison
 from ge_emu.base.errors import GeError, counted, listing
-from ge_emu.base.files import PathLike, is_same_file
+from ge_emu.base.files import PathLike, is_same_file, reading
 from ge_emu.base.findings import Finding
 from ge_emu.base.json_results import json_result
 from ge_emu.base.outputs import writing
-from ge_emu.frontend.onnx_file import InMemory, Source, read_proto, write_model
+from ge_emu.frontend.onnx_file import InMemory, Source, write_model
 
 
 @dataclass
@@ -74,9 +75,10 @@ class Mended:
     def model(self) -> onnx.ModelProto:
         """With its weights, so it cannot be past 2 GB. `save` has no such limit."""
         if self._is_as_it_was:
-            proto = onnx.ModelProto()
-            proto.CopyFrom(read_proto(self._source))  # type: ignore[arg-type]
-            return proto
+            if isinstance(self._source, onnx.ModelProto):
+                return copy.deepcopy(self._source)
+            with reading(self._source) as path:  # type: ignore[arg-type]
+                return onnx.ModelProto.FromString(path.read_bytes())
         return ir.serde.serialize_model(self._model)
 
     @property

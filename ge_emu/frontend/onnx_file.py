@@ -1,7 +1,9 @@
 """Reading and writing ONNX files."""
 
+import contextlib
 import copy
 import io
+import mmap
 from pathlib import Path
 
 import onnx
@@ -13,8 +15,10 @@ from ge_emu.base.files import PathLike, reading
 from ge_emu.base.outputs import writing
 from ge_emu.frontend import weights
 from ge_emu.frontend.screening import screen
+from ge_emu.frontend.skimming import LARGE_BYTES, skim
 from ge_emu.frontend.streaming import stream_model
 from ge_emu.graph import edits, graphs, standard
+from ge_emu.graph.movable import Movable
 
 
 class InMemory:
@@ -42,15 +46,25 @@ def refuse_huawei_model(name: str, data: bytes) -> None:
         )
 
 
-def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
+def _skimmed(path: Path) -> tuple[onnx.ModelProto, dict[str, int]]:
+    with path.open("rb") as file, contextlib.ExitStack() as stack:
+        is_large = path.is_file() and path.stat().st_size > LARGE_BYTES
+        mapping = is_large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = stack.enter_context(mapping) if mapping else file.read()
+        refuse_huawei_model(str(path), data[:4])
+        return skim(data) if is_large else (onnx.ModelProto.FromString(data), {})
+
+
+def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, int]]:
+    """A file's large weights are left in it. This gives where each starts, by name."""
+    places: dict[str, int] = {}
     if isinstance(source, onnx.ModelProto):
         proto, name = source, "the model"
     elif isinstance(source, str) or hasattr(source, "__fspath__"):
-        with reading(source) as path:
-            data, name = path.read_bytes(), str(source)
-        refuse_huawei_model(name, data)
+        name = str(source)
         try:
-            proto = onnx.ModelProto.FromString(data)
+            with reading(source) as path:
+                proto, places = _skimmed(path)
         except DecodeError as error:
             raise GeError(f"{name} is cut off, or is not an ONNX model", code="E10041") from error
     else:
@@ -62,21 +76,24 @@ def read_proto(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if any(standard.holds_a_map(i.type) for i in proto.graph.input):
         raise GeError(f"{name} has map inputs, which are not supported")
     screen(proto)
-    return proto
+    return proto, places
 
 
-def read_model(source: Source, data: weights.ExternalData | None = None) -> ir.Model:
-    """The model, with its weights as arrays in memory."""
+def read_model(
+    source: Source, data: weights.ExternalData | None = None, is_streamed: bool = False
+) -> ir.Model:
+    """The model, with its weights in memory. If it `is_streamed`, the large ones are Movables,
+    which are read from their files each time that they are needed."""
     if isinstance(source, InMemory):
         return source.as_model()
-    proto = read_proto(source)
+    proto, places = read_outline(source)
     data = data or weights.ExternalData(
         None if isinstance(source, onnx.ModelProto) else Path(source)
     )
     try:
         proto = weights.without_sparse_tensors(_without_map_types(proto), data)
         model = ir.serde.deserialize_model(proto)
-        data.load_all(model)
+        data.load_all(model, places, is_streamed)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
     model.meta[graphs.STATED_FILE] = {
@@ -128,6 +145,9 @@ def sort(graph: ir.Graph) -> None:
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    if isinstance(tensor, Movable):
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        return
     try:
         loaded = edits.constant_value(tensor.numpy(), value.name or "")
     except (ValueError, TypeError, AssertionError) as error:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +20,33 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import reading
 from ge_emu.base.limits import MAX_FOLDED_GROWTH
 from ge_emu.base.outputs import write_errors
+from ge_emu.frontend.skimming import LARGE_BYTES
 from ge_emu.graph.graphs import FIXES
+from ge_emu.graph.movable import Movable
+
+
+def _read_range(path: Path, start: int, size: int) -> np.ndarray:
+    with reading(path):
+        data = np.fromfile(path, np.uint8, size, offset=start)
+    if data.size < size:
+        raise GeError(f"{path} was cut short while it was being read")
+    data.flags.writeable = False
+    return data
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype.bitwidth >= 8 and tensor.nbytes >= LARGE_BYTES
+
+
+def _in_file(
+    like: ir.TensorProtocol, path: Path, start: int, is_streamed: bool
+) -> ir.TensorProtocol:
+    dtype, shape, size = like.dtype, like.shape.numpy(), like.nbytes
+
+    def read() -> np.ndarray:
+        return _read_range(path, start, size).view(dtype.numpy()).reshape(shape)
+
+    return Movable(read, dtype, shape) if is_streamed else ir.Tensor(read())
 
 
 class ExternalData:
@@ -30,11 +56,9 @@ class ExternalData:
         # In Hugging Face's cache, the model and its data are both links into another folder.
         folders = [model_path.parent, model_path.resolve().parent] if model_path else [Path()]
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
+        self._model_path = model_path
         self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
-
-    @property
-    def files(self) -> set[Path]:
-        return {path for path, _, _ in self._ranges}
+        self.files: set[Path] = set()
 
     def _path(self, tensor: ir.ExternalTensor) -> Path:
         location = tensor.location
@@ -45,18 +69,21 @@ class ExternalData:
                 return path
         raise GeError(f"the weight {tensor.name!r} is in {location!r}, outside the model's folder")
 
+    def _range(self, tensor: ir.ExternalTensor) -> tuple[Path, int, int]:
+        path, start, size = self._path(tensor), tensor.offset or 0, tensor.nbytes
+        with reading(path):
+            fits = 0 <= start <= path.stat().st_size - size and path.is_file()
+        if not fits or size < 0 or (tensor.length or size) != size:
+            raise GeError(
+                f"cannot read the weight {tensor.name!r} from {path}: "
+                f"it does not have its {size} bytes at offset {start}"
+            )
+        self.files.add(path)
+        return path, start, size
+
     def _bytes(self, tensor: ir.ExternalTensor) -> np.ndarray:
-        path, start, size = key = self._path(tensor), tensor.offset or 0, tensor.nbytes
-        if key not in self._ranges:
-            with reading(path):
-                fits = 0 <= start <= path.stat().st_size - size and path.is_file()
-                if not fits or size < 0 or (tensor.length or size) != size:
-                    raise GeError(
-                        f"cannot read the weight {tensor.name!r} from {path}: "
-                        f"it does not have its {size} bytes at offset {start}"
-                    )
-                self._ranges[key] = np.fromfile(path, np.uint8, size, offset=start)
-                self._ranges[key].flags.writeable = False
+        if (key := self._range(tensor)) not in self._ranges:
+            self._ranges[key] = _read_range(*key)
         return self._ranges[key]
 
     def loaded(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -71,7 +98,15 @@ class ExternalData:
             return ir.serde.deserialize_tensor(packed)
         return ir.Tensor(data.view(tensor.dtype.numpy()).reshape(shape), name=tensor.name)
 
-    def load_all(self, model: ir.Model) -> None:
+    def load_all(self, model: ir.Model, inline: Mapping[str, int], is_streamed: bool) -> None:
+        """`inline` has where those weights start that were left in the model's own file."""
+        for name, value in model.graph.initializers.items():
+            tensor = value.const_value
+            assert tensor is not None
+            if name in inline and self._model_path:
+                value.const_value = _in_file(tensor, self._model_path, inline[name], is_streamed)
+            elif is_streamed and isinstance(tensor, ir.ExternalTensor) and _is_large(tensor):
+                value.const_value = _in_file(tensor, *self._range(tensor)[:2], is_streamed)
         functions = list(model.functions.values())
         attribute_sets = [function.attributes for function in functions]
         for top in (model.graph, *(function.graph for function in functions)):
@@ -197,7 +232,7 @@ class HeldData(ExternalData):
     """What `move_weights` wrote to memory."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._ranges = data, {}
+        self._data, self._model_path, self.files = data, None, set()
 
     def _bytes(self, tensor: ir.ExternalTensor) -> np.ndarray:
         return np.frombuffer(self._data, np.uint8, tensor.nbytes, tensor.offset or 0)

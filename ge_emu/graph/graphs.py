@@ -99,17 +99,25 @@ def label(node: ir.Node) -> str:
     return f"node {node.name!r} ({node.op_type})"
 
 
-@contextlib.contextmanager
-def blaming(node: ir.Node) -> Iterator[None]:
-    """Put the node's name on whatever its definition raises. Users write definitions too."""
-    try:
-        yield
-    except Unknown:
-        raise
-    except GeError as error:
-        raise error_at(node, error) from error.__cause__
-    except Exception as error:
-        raise error_at(node, f"{type(error).__name__}: {error}") from error
+class blaming:
+    """Put the node's name on whatever its definition raises. Users write definitions too.
+
+    It is entered for every look at a node, and a generator would take several times as long.
+    """
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: ir.Node) -> None:
+        self._node = node
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GeError):
+            raise error_at(self._node, error) from error.__cause__
+        if isinstance(error, Exception) and not isinstance(error, Unknown):
+            raise error_at(self._node, f"{type(error).__name__}: {error}") from error
 
 
 def unknown_input(graph: ir.Graph, what: str, name: str, code: str | None = None) -> GeError:

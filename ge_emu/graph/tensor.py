@@ -27,6 +27,9 @@ def dtype_of(value: ir.Value) -> DType | None:
     return value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
 
 
+_product = functools.lru_cache(maxsize=4096)(math.prod)  # of symbols, it is slow
+
+
 class Tensor:
     """A view of a graph value. Asking for what is not known raises Unknown."""
 
@@ -55,7 +58,7 @@ class Tensor:
 
     @property
     def size(self) -> dims.Dim:
-        return math.prod(self.shape)
+        return _product(self.shape)
 
     @property
     def is_constant(self) -> bool:

@@ -35,7 +35,8 @@ class Weight:
     reader: str  # the source node whose kernel reads it
     shape: tuple[int, ...]  # as in the source model
     load: Callable[[], np.ndarray]  # in that shape, or flat and padded if its format is unknown
-    is_multiplied: bool  # a filter or a matrix
+    is_kept_by_atc: bool  # as it is: a filter, a matrix, or the bias of a convolution
+    depth: int  # the most cube ops on a path from an input to its reader
 
 
 @dataclass

@@ -31,7 +31,7 @@ from ge_emu.inspection.contents import ATC, Inspection, Link, Weight
 CHAIN = "AutomaticBufferFusionOp"  # the type of fused vector ops, which names none of them
 _DATA, _CONSTANTS = ("Data", "AippData", "RefData"), ("Const", "Constant")
 _GEAR_INPUT = "ascend_mbatch_shape_data"
-_MULTIPLYING = re.compile("Conv|MatMul|FullyConnection|Gather|Deconvolution")
+_CUBE = re.compile("Conv|MatMul|FullyConnection|Deconvolution")
 _PICTURE_FORMATS = [
     "UNDEFINED",
     "YUV420SP_U8",
@@ -188,9 +188,13 @@ def _kernel(task: Task, vector_task: str) -> Kernel:
 def _weights(file: OmFile, ops: list[Operator]) -> Iterator[Weight]:
     """Filters, matrices, tables and their biases. atc reworks the other constants."""
     constants = {f"{op.name}:0": op for op in ops if op.type in _CONSTANTS and op.outputs}
-    for op in (op for op in ops if _MULTIPLYING.search(op.type)):
-        for name in op.reads[: 4 if op.type == "Conv2DTranspose" else 3]:
-            constant = constants.pop(name, None)
+    depths: dict[str, int] = {}
+    for op in ops:
+        is_cube, depth = _CUBE.search(op.type), max((depths.get(n, 0) for n in op.reads), default=0)
+        depths |= dict.fromkeys(_written(op), depth + bool(is_cube))
+        ports = 4 if op.type == "Conv2DTranspose" else 3 if is_cube else "Gather" in op.type
+        for name in op.reads[:ports]:
+            constant = constants.get(name)
             if constant is None or constant.outputs[0].dtype not in PROTO_NAMES:
                 continue
             one = constant.outputs[0]
@@ -205,7 +209,7 @@ def _weights(file: OmFile, ops: list[Operator]) -> Iterator[Weight]:
             if dtype in (*FLOATS, INT8) and (is_multiplied or is_bias):
                 sources = op.attrs.many("_datadump_original_op_names", str) or [op.name]
                 load = functools.partial(_loaded, file, constant, dtype)
-                yield Weight(constant.name, sources[0], shape, load, is_multiplied)
+                yield Weight(constant.name, sources[0], shape, load, True, depth)
 
 
 def _loaded(file: OmFile, constant: Operator, dtype: np.dtype) -> np.ndarray:

@@ -13,7 +13,7 @@ from ge_emu.base.files import PathLike
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.stages import Job
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.inspection.contents import Inspection, Weight
+from ge_emu.inspection.contents import ATC, Inspection, Weight
 from ge_emu.inspection.huawei_file import read_huawei_file
 from ge_emu.inspection.own_file import describe_compiled
 from ge_emu.inspection.pairing import pair_kernels
@@ -54,7 +54,7 @@ class Match:
         if self.has_same_weights is None:
             return "It has no filter or matrix, so its weights cannot tell which model it is."
         if self.has_same_weights:
-            return f"Its weights are this ONNX's: all {count} filters, matrices and biases agree."
+            return f"Its weights are this ONNX's: all {count} that were compared agree."
         causes = []
         if other := self.other_weights:
             causes.append(f"{len(other)} of its {count} are not there, such as {other[0]!r}'s")
@@ -77,7 +77,11 @@ def match_model(file: Inspection, model: Source, **given: Unpack[Options]) -> Ma
         options["input_shape"] = {k: v for k, v in shapes.items() if k in names} or None
     ours = describe_compiled(Job(model, options).compile())
     pairs = pair_kernels(file.kernels, ours.kernels)
-    other, missing = _unequal_weights(file.weights, ours.weights)
+    other, missing = _unequal_weights(file.weights, ours.weights, file.written_by == ATC)
+    if file.written_by == ATC and any(t.dtype == "int8" for t in file.tensors.values()):
+        notes.append(
+            "atc reworks the scales and biases of INT8, so the calibration is not compared"
+        )
     return Match(
         ours,
         notes,
@@ -100,28 +104,39 @@ def _norm(array: np.ndarray) -> float:
         return float(np.linalg.norm(np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)))
 
 
-def _are_equal(theirs: np.ndarray, ours: np.ndarray) -> bool:
-    def close(first: np.ndarray, second: np.ndarray) -> bool:
-        a, b = (x.astype(np.float32).ravel() for x in (first, second))
-        return a.size == b.size and np.allclose(a, b, _ONE_STEP, _SMALLEST_STEP, equal_nan=True)
+def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.size != second.size or first.dtype.kind in "iu":
+        return np.array_equal(first.ravel(), second.ravel())
+    a, b = (array.astype(np.float32).ravel() for array in (first, second))
+    return np.allclose(a, b, _ONE_STEP, _SMALLEST_STEP, equal_nan=True)
 
+
+def _are_stored_alike(theirs: np.ndarray, ours: np.ndarray) -> bool:
     if theirs.ndim == 1 < ours.ndim and theirs.size >= ours.size:  # in a format that we cannot undo
-        return close(np.sort(theirs), np.sort(np.pad(ours.ravel(), (0, theirs.size - ours.size))))
-    # atc may store a matrix, or a transposed convolution's filter, the other way round.
-    return close(theirs, ours) or (ours.ndim > 1 and close(theirs, ours.swapaxes(0, 1)))
+        padded = np.pad(ours.ravel(), (0, theirs.size - ours.size))
+        return _are_close(np.sort(theirs), np.sort(padded))
+    # atc may store a matrix the other way round.
+    may_be_turned = ours.ndim == 2 or (ours.ndim > 2 and theirs.shape[:2] != ours.shape[:2])
+    return _are_close(theirs, ours) or (may_be_turned and _are_close(theirs, ours.swapaxes(0, 1)))
 
 
 def _unequal_weights(
-    theirs: Sequence[Weight], ours: Sequence[Weight]
+    theirs: Sequence[Weight], ours: Sequence[Weight], is_from_atc: bool = True
 ) -> tuple[list[str], list[str]]:
-    """Names need not agree, so each is sought among those of nearly its norm."""
+    """Names need not agree, so each is sought among those of nearly its norm, and of its depth."""
     norms, other = np.array([_norm(weight.load()) for weight in ours]), []
-    is_found = np.array([not weight.is_multiplied for weight in ours], bool)
+    is_needed = np.array([w.is_kept_by_atc or not is_from_atc for w in ours], bool) & (norms > 0)
+    # If atc has added a cube op of its own, the depths tell nothing.
+    depths = ({w.depth for w in side if w.is_kept_by_atc} for side in (theirs, ours))
+    has_same_depths = len(set(map(frozenset, depths))) == 1
+    are_equal = _are_stored_alike if is_from_atc else _are_close
     for weight in theirs:
         array = weight.load()
-        near = np.flatnonzero(np.isclose(norms, _norm(array), 2 * _ONE_STEP, 1e-5))
-        equal = [index for index in near.tolist() if _are_equal(array, ours[index].load())]
-        is_found[equal] = True
-        if not equal and array.any():  # atc adds biases of zeros
+        near = np.flatnonzero(np.isclose(norms, _norm(array), 2 * _ONE_STEP, 1e-5)).tolist()
+        near = [index for index in near if ours[index].depth == weight.depth or not has_same_depths]
+        equal = [index for index in near if are_equal(array, ours[index].load())]
+        is_needed[equal] = False
+        # atc adds biases of zeros, and filters of zeros and one number, as for a pool.
+        if not equal and not (is_from_atc and np.unique(array[array != 0]).size <= 1):
             other.append(weight.reader)
-    return other, [weight.reader for weight, found in zip(ours, is_found) if not found]
+    return other, [weight.reader for weight, lacks in zip(ours, is_needed) if lacks]

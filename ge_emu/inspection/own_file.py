@@ -4,11 +4,13 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import onnx_ir as ir
+
 from ge_emu.chips.catalogue import CUBE_OPS
 from ge_emu.compiler.chip_view.kernels import StoredTensor, stored_tensor
 from ge_emu.compiler.model import CompiledModel, aipp_of
 from ge_emu.graph import graphs
-from ge_emu.graph.dtypes import FLOATS, INT8, is_among
+from ge_emu.graph.dtypes import FLOATS, NUMBERS, is_among
 from ge_emu.graph.tensor import Tensor, dtype_of
 from ge_emu.inspection.contents import GE_EMU, Inspection, Link, Weight
 
@@ -52,15 +54,15 @@ def _aipp(model: CompiledModel) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _weights(model: CompiledModel) -> Iterator[Weight]:
-    schedule, seen = model._schedule, set()
+    schedule, depths = model._schedule, dict[ir.Value, int]()
     for node in graphs.all_nodes(schedule.graph):
-        for value in graphs.present_inputs(node):
-            is_number = is_among(dtype_of(value), (*FLOATS, INT8))
-            if value.const_value is not None and is_number and value not in seen:
-                seen.add(value)
+        is_cube, inputs = node.op_type in CUBE_OPS, graphs.present_inputs(node)
+        depth = max((depths.get(value, 0) for value in inputs), default=0)
+        depths |= dict.fromkeys(node.outputs, depth + is_cube)
+        for value in inputs:
+            if value.const_value is not None and is_among(dtype_of(value), NUMBERS):
                 tensor = Tensor(value, schedule.layout(value))
-                is_multiplied = node.op_type in CUBE_OPS and tensor.rank > 1
-                load = functools.partial(getattr, tensor, "value")
-                yield Weight(
-                    value.name or "", graphs.source_name(node), tensor.shape, load, is_multiplied
-                )
+                is_bias = node.op_type == "Conv2D" and tensor.dtype in FLOATS
+                is_kept = is_cube and (tensor.rank > 1 or is_bias)
+                load, reader = functools.partial(getattr, tensor, "value"), graphs.source_name(node)
+                yield Weight(value.name or "", reader, tensor.shape, load, is_kept, depth)

@@ -1,6 +1,7 @@
 """A card's profile: where the time went, beside our estimate, and what would save some."""
 
 import contextlib
+import math
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -83,8 +84,12 @@ def read_profile(path: PathLike, model: CompiledModel | None = None) -> Profile:
     has_fixed_tasks = _has_fixed_tasks(launches)
     for launch in launches:
         by_task[launch.task * has_fixed_tasks, launch.name, launch.outputs].append(launch)
-    runs = statistics.mode(map(len, by_task.values()))
+    counts = list(map(len, by_task.values()))
+    runs = statistics.mode(counts) if has_fixed_tasks else math.gcd(*counts)
     theirs = [_as_kernel(own, runs, sources) for own in by_task.values()]
+    if model and model.gears:
+        model = max(model.gears, key=lambda gear: sum(map(all, pair_kernels(theirs, gear.kernels))))
+        ours = describe_compiled(model)
     remedies = _Remedies(model, ours) if model and ours else None
     pairs = pair_kernels(theirs, ours.kernels if ours else [])
     if ours and sum(map(all, pairs)) < len(theirs) / 2:
@@ -128,7 +133,7 @@ def _of_one_model(launches: list[Launch], sources: set[str]) -> tuple[list[Launc
 def _as_kernel(launches: list[Launch], runs: int, sources: Collection[str]) -> Kernel:
     first = launches[0]
     outputs = tuple(StoredTensor(shape, _dtype(d), form) for shape, d, form in first.outputs)
-    in_a_run = max(round(len(launches) / runs), 1)  # as in a loop
+    in_a_run = len(launches) / runs  # more than once in a loop, and less in a branch
     time = in_a_run * statistics.median(launch.microseconds for launch in launches)
     op_type = first.op_type or next(iter(re.findall(r"^trans_([A-Za-z]+)", first.name)), "")
     origin = tuple(names_in(first.name, sources))

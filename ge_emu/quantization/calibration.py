@@ -22,6 +22,7 @@ from ge_emu.quantization.layers import (
     Quantized,
     find_layers,
     fold_batch_norms,
+    unfit_layers,
     weight_scales,
 )
 from ge_emu.quantization.ranges import Hfmg, Ifmr
@@ -69,6 +70,7 @@ class FloatModel(Held):
         if config.do_fusion:
             fold_batch_norms(model, {*config.skip_fusion_layers, *spared})
         self.layers = find_layers(tidied(model))
+        self.unfit = unfit_layers(model, self.layers)
         self.skipped = {
             name: f"{config.origin} skips it"
             for name, layer in self.layers.items()

@@ -97,7 +97,8 @@ def _divided_for(node: ir.Node, layers: Mapping[str, Quantized]) -> Sequence[ir.
     """The layers whose divisors can go into this one's scales, since no other sees its result."""
     value, own = node.outputs[0], layers[node.name or ""].layer
     while (reader := graphs.sole_consumer(value)) and reader.op_type in _HOMOGENEOUS:
-        if reader.inputs[0] is not value or len(reader.outputs) > 1:
+        pools_channels = reader.op_type == "MaxPool" and own.is_product
+        if reader.inputs[0] is not value or len(reader.outputs) > 1 or pools_channels:
             break
         value = reader.outputs[0]
     readers = value.consumers()

@@ -68,6 +68,8 @@ class Layer:
     def of(cls, node: ir.Node, opsets: Mapping[str, int]) -> "Layer | None":
         if node.domain or node.op_type not in LAYER_TYPES or node.inputs[0] is None:
             return None
+        if constant_of(node.inputs[0], opsets) is not None:
+            return None
         attrs, names = (
             graphs.attribute_values(node),
             (node.name or "", node.op_type, node.inputs[0].name or ""),
@@ -211,6 +213,20 @@ class Quantized:
 def find_layers(model: ir.Model) -> dict[str, Layer]:
     found = (Layer.of(node, model.opset_imports) for node in model.graph)
     return {layer.name: layer for layer in found if layer}
+
+
+def unfit_layers(model: ir.Model, layers: Collection[str]) -> dict[str, str]:
+    """By name, why each other node with weights cannot be quantised."""
+    reason = (
+        "a layer must have float32 or float16 weights as its second input and a constant bias, and "
+        "a matrix product must have one matrix of them, no transA, and an alpha and a beta of 1"
+    )
+    others = (n for n in model.graph if n.op_type in LAYER_TYPES and n.name not in layers)
+    return {
+        node.name or "": reason
+        for node in others
+        if any(constant_of(value, model.opset_imports) is not None for value in node.inputs[:2])
+    }
 
 
 def fold_batch_norms(model: ir.Model, spared: Collection[str]) -> None:

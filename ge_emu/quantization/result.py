@@ -15,7 +15,7 @@ from ge_emu.ascend_files.quant_config import record_text
 from ge_emu.base.errors import GeError, counted
 from ge_emu.base.files import PathLike, is_same_file
 from ge_emu.base.json_results import json_result
-from ge_emu.base.outputs import write_text
+from ge_emu.base.outputs import disown, unclaimed, write_text
 from ge_emu.frontend.onnx_file import write_model
 from ge_emu.quantization.calibration import FloatModel, Plan
 from ge_emu.quantization.deploy import DeployWriter, FakeQuantWriter
@@ -59,7 +59,7 @@ class Quantization:
 
     @property
     def verdict(self) -> str:
-        total, done = len(self._float.layers), " and ".join(self.remedies)
+        total, done = len(self._float.layers) + len(self._float.unfit), " and ".join(self.remedies)
         sentences = [
             f"{len(self._plan)} of {counted(total, 'layer')} in INT8, with "
             f"{self.chosen.int8_share:.1%} of the multiply-adds, calibrated on "
@@ -91,7 +91,14 @@ class Quantization:
     def save(self, prefix: PathLike) -> None:
         """`net` gives net_deploy_model.onnx, net_fake_quant_model.onnx and record.txt."""
         stem = os.fspath(prefix)
-        self.save_as(stem + DEPLOY, stem + FAKE_QUANT, Path(stem + DEPLOY).with_name(RECORD))
+        self.save_as(stem + DEPLOY, stem + FAKE_QUANT, self.record_path(stem + DEPLOY))
+
+    def record_path(self, deploy: PathLike) -> Path:
+        """Its name is the same for every model, so it replaces only this model's own."""
+        path = Path(deploy).with_name(RECORD)
+        if not Path(deploy).exists():
+            disown(path)
+        return unclaimed(path, content=self.record.encode())
 
     def save_as(self, deploy: PathLike, fake_quant: PathLike, record: PathLike) -> None:
         for path in (deploy, fake_quant, record):

@@ -24,9 +24,11 @@ from ge_emu.base.progress import Progress
 from ge_emu.dialect.node import OpNode
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.graph import graphs
-from ge_emu.graph.tensor import holds
+from ge_emu.graph.dtypes import FLOAT16, FLOAT32, is_among
+from ge_emu.graph.tensor import dtype_of, holds
 from ge_emu.op_defs.pool import Average
 from ge_emu.options import File, Options
+from ge_emu.passes.dtypes.precision import TYPE_PREFIX
 from ge_emu.passes.graph.rollback import why_rolled_back
 from ge_emu.quantization.calibration import Batches, FloatModel, Held, Plan
 from ge_emu.quantization.deploy import DeployWriter
@@ -86,6 +88,10 @@ class Quantizer:
         self._imported = {node.name or "": node for node in imported}
         named = {*context.precision.keep, *context.precision.customized}
         named |= {
+            name for name, node in self._imported.items() if TYPE_PREFIX + node.op_type in named
+        }
+        named |= context.precision.kept_by_type
+        named |= {
             entry.rpartition(":")[0]
             for entry in first.compiled.atc_output_names
             if options.get("out_nodes")
@@ -97,6 +103,9 @@ class Quantizer:
             raise GeError(
                 "the model has no layer to quantise: no Conv, ConvTranspose, Gemm or MatMul with "
                 "constant weights, and no AveragePool"
+                + "".join(f". As for {name!r}, {why}" for name, why in self._float.unfit.items())[
+                    :300
+                ]
             )
         # These are calibrated with the rest, so that the others get AMCT's factors.
         self._left = dict.fromkeys(named & self._float.layers.keys(), "an option names it")
@@ -110,7 +119,9 @@ class Quantizer:
                 yield name, "no output needs it" if node is None else "it has no GE kernel here"
                 continue
             layer = OpNode(node)
-            if reasons := why_rolled_back(layer, self.first.fused.context):
+            if not is_among(dtype_of(node.outputs[0]), (FLOAT32, FLOAT16)):
+                yield name, "it is neither float32 nor float16"
+            elif reasons := why_rolled_back(layer, self.first.fused.context):
                 yield name, reasons[0].message
             elif isinstance(op := layer.op, Average) and not holds(
                 lambda: op.shares(*layer.inputs)
@@ -251,7 +262,8 @@ class Quantizer:
         plan = self._int8(self._plan, kept)
         return Quantization(
             comparison,
-            {name: reasons[name] for name in self._float.layers if name in reasons},
+            {name: reasons[name] for name in self._float.layers if name in reasons}
+            | self._float.unfit,
             self._remedies,
             self._trades[frozenset(kept)],
             sorted(

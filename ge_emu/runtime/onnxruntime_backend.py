@@ -1,6 +1,8 @@
 """Runs a planned graph as one onnxruntime session."""
 
+import functools
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,21 +56,41 @@ class OrtModel:
             raise
 
 
+def _shared_names(graph: ir.Graph) -> list[list[tuple[str, int]]]:
+    """The inputs' axes that have one name, in groups."""
+    groups = defaultdict(list)
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or () if dtype_of(value) is not None else ()):
+            if not isinstance(size, int) and size.value:
+                groups[size.value].append((value.name or "", axis))
+    return [axes for axes in groups.values() if len(axes) > 1]
+
+
 class OnnxruntimeBackend:
     def __init__(self, graph: ir.Graph, threads: int | None) -> None:
-        self._kernels = bridge.Kernels()
-        self._model = OrtModel(
-            lower(graph, native=True, carried=True, bridge=self._kernels.add), threads
-        )
+        self._graph, self._threads, self._kernels = graph, threads, bridge.Kernels()
+        self._named_axes = _shared_names(graph)
+        self._model = self._started(trusts_names=True)
         self._halves = {
             value.name: Tensor(value).dtype
             for value in (*graph.inputs, *graph.outputs)
             if is_among(dtype_of(value), HALVES)
         }
 
+    def _started(self, trusts_names: bool) -> OrtModel:
+        settings: Any = {"bridge": self._kernels.add, "trusts_names": trusts_names}
+        return OrtModel(lower(self._graph, native=True, carried=True, **settings), self._threads)
+
+    @functools.cached_property
+    def _wary_model(self) -> OrtModel:
+        """For a model that gives one name to sizes that differ."""
+        return self._started(trusts_names=False)
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        sizes = ({feeds[name].shape[axis] for name, axis in axes} for axes in self._named_axes)
+        model = self._model if all(len(same) == 1 for same in sizes) else self._wary_model
         carried = {n: feeds[n].astype(np.float32) for n in feeds.keys() & self._halves.keys()}
-        results = self._model.run({**feeds, **carried})
+        results = model.run({**feeds, **carried})
         return {
             n: r.astype(self._halves[n]) if n in self._halves else r for n, r in results.items()
         }

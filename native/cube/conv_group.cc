@@ -17,11 +17,12 @@ namespace {
 constexpr Index kFirstOperand = 3;
 
 // A rectangle of a plane that holds `all`.
-void announce(const float* plane, const Rect& all, const Rect& rect, Upcoming& upcoming) {
+template <class Plane>
+void announce(Plane plane, const Rect& all, const Rect& rect, Upcoming& upcoming) {
   const Index band = rect.columns.size() == all.columns.size() ? rect.rows.size() : 1;
-  for (Index y = rect.rows.begin; y < rect.rows.end; y += band)
-    upcoming.add(
-        {plane + all.offset(y, rect.columns.begin), kLineBytes, band * rect.columns.size()});
+  const Index lines = ceil_div(band * rect.columns.size() * kC0 * plane.element_bytes(), kLineBytes);
+  for (Index y = rect.rows.begin; y < rect.rows.end && lines > 0; y += band)
+    upcoming.add({(plane + all.offset(y, rect.columns.begin)).address(), kLineBytes, lines});
 }
 
 // What the following task will read, where this one has not read it already.
@@ -67,7 +68,7 @@ class Epilogue {
   }
 
   // Reads one block's sums over `rect`, and writes to a buffer that holds the rectangle `held`.
-  void run(Index sample, Index block, const Rect& rect, const float* sums, float* target,
+  void run(Index sample, Index block, const Rect& rect, const float* sums, Target target,
            const Rect& held) const {
     const Index band = rect.columns.size() == all_.columns.size() ? rect.rows.size() : 1;
     const Index x = rect.columns.begin;
@@ -77,7 +78,7 @@ class Epilogue {
       *input++ = {sums + rect.offset(y, x), false};
       for (const Image& operand : operands_) {
         const bool repeats = operand.plane_size() == kC0;
-        const float* const plane = operand.plane(operand.batch == 1 ? 0 : sample, block);
+        const Values plane = operand.plane(operand.batch == 1 ? 0 : sample, block);
         *input++ = {plane + (repeats ? 0 : all_.offset(y, x)), repeats};
       }
       program_.run(inputs, band * rect.columns.size() * kC0, target + held.offset(y, x));
@@ -133,8 +134,9 @@ class HostConv : public Kernel {
         pool_ ? pool_->over(height, width)
               : Window{{1, 1, 1, 0, 0, height, height}, {1, 1, 1, 0, 0, width, width}};
     const Rect all = last.output();
-    auto* const y = static_cast<float*>(context.allocate(
-        0, {x.batch, blocks, all.rows.end, all.columns.end, kC0}, is_raw_ ? kInt32 : kFloat32));
+    const Shape shape{x.batch, blocks, all.rows.end, all.columns.end, kC0};
+    const Target y = is_raw_ ? static_cast<float*>(context.allocate(0, shape, kInt32))
+                             : allocate_values(context, shape);
 
     std::map<Method, std::vector<Index>> samples;
     for (Index sample = 0; sample < x.batch; ++sample)
@@ -145,7 +147,7 @@ class HostConv : public Kernel {
 
  private:
   void compute(Context& context, const Algorithm& algorithm, const std::vector<Index>& samples,
-               const Convolution& c, const Epilogue& epilogue, const Window& last, float* y) const {
+               const Convolution& c, const Epilogue& epilogue, const Window& last, Target y) const {
     const Regions regions(last, algorithm);
     const Rect all = last.output();
     const Index blocks = c.filter_blocks(), width = algorithm.task_blocks();
@@ -172,9 +174,9 @@ class HostConv : public Kernel {
       if (is_raw_ && !algorithm.gives_raw_sums())
         to_integers(sums, work.blocks.size() * work.rect.area() * kC0);
       for (Index block = first; block < work.blocks.end; ++block, sums += work.rect.area() * kC0) {
-        epilogue.run(work.sample, block, work.rect, sums, pool_ ? sums : plane(block),
+        epilogue.run(work.sample, block, work.rect, sums, pool_ ? Target(sums) : plane(block),
                      pool_ ? work.rect : all);
-        if (pool_) pool_->run(last, sums, work.rect, outputs, plane(block));
+        if (pool_) pool_->run(last, sums, work.rect, outputs, plane(block).floats());
       }
     });
   }

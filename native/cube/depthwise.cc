@@ -19,7 +19,8 @@ class Depthwise final : public Algorithm {
     // On a wide map, only the frame whose windows reach into the padding is copied.
     const Rect& all = work.rect;
     Rect inner{c_.window.rows.unpadded(all.rows), c_.window.columns.unpadded(all.columns)};
-    if (inner.columns.size() < 40 || c_.x.is_altered()) inner.rows.end = inner.rows.begin = all.rows.end;
+    if (inner.columns.size() < 40 || c_.x.is_altered())
+      inner.rows.end = inner.rows.begin = all.rows.end;
     const Rect frame[] = {{{all.rows.begin, inner.rows.begin}, all.columns},
                           {inner.rows, {all.columns.begin, inner.columns.begin}},
                           {inner.rows, {inner.columns.end, all.columns.end}},
@@ -35,7 +36,8 @@ class Depthwise final : public Algorithm {
                c_.bias + block * kC0, sums + all.offset(part.rows.begin + y, part.columns.begin)},
               part.columns.size(), *work.upcoming);
       };
-      if (inner.area() > 0) sweep(inner, c_.x.plane(work.sample, block), c_.window.input());
+      if (inner.area() > 0)
+        sweep(inner, c_.x.plane(work.sample, block).floats(), c_.window.input());
       for (const Rect& part : frame) {
         if (part.area() == 0) continue;
         const Rect read = c_.window.reads(part);

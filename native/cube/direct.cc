@@ -80,8 +80,8 @@ class Direct final : public Algorithm {
     Rows rows;
   };
 
-  // What needs padding or rounding is copied. Fewer than kC0 channels are then packed tight, which makes each
-  // kernel row one long run.
+  // What needs padding, rounding or widening is copied. Fewer than kC0 channels are then packed
+  // tight, which makes each kernel row one long run.
   void prepare(const Work& work, Input& input) const {
     InputLayout layout{c_.window.input(), kC0};
     const float* data = nullptr;
@@ -89,7 +89,7 @@ class Direct final : public Algorithm {
       layout = {c_.window.reads(work.rect), std::min(c_.channels, kC0)};
       data = layout.copy(c_, work.sample, input.patch);
     } else {
-      data = c_.x.plane(work.sample, 0);
+      data = c_.x.plane(work.sample, 0).floats();
     }
     input.rows = layout.rows(c_, data, work.rect, input.offsets);
     input.depths.clear();

@@ -80,6 +80,30 @@ void unpack(const Element* source, Index block_stride, Index blocks, Index depth
               load(source + block * block_stride + term * kC0 + lane));
 }
 
+// Several blocks at once, each a stream of its own, hide both the memory's wait and the sums'.
+template <int Blocks, class Element>
+void multiply_streams(const float* row, const Depth& depth, const Element* weights, Index stride,
+                      const float* bias, float* output, Index block_stride) {
+  constexpr Index kAhead = 768;  // bytes
+  Vec sums[Blocks * kBlockVecs];
+  GE_UNROLLED_FOR (int v = 0; v < Blocks * kBlockVecs; ++v)
+    sums[v] = bias ? load(bias + v * kLanes) : Vec{};
+  for (const Depth::Chunk& chunk : depth.chunks()) {
+    for (const Depth::Run& run : chunk.runs) {
+      for (Index term = run.offset; term < run.offset + run.length; ++term, weights += kC0) {
+        const Vec x = splat(row[term]);
+        GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
+          prefetch(reinterpret_cast<std::uintptr_t>(weights + b * stride) + kAhead);
+          GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
+            sums[b * kBlockVecs + v] += x * load(weights + b * stride + v * kLanes);
+        }
+      }
+    }
+  }
+  GE_UNROLLED_FOR (int v = 0; v < Blocks * kBlockVecs; ++v)
+    store(output + v / kBlockVecs * block_stride + v % kBlockVecs * kLanes, sums[v]);
+}
+
 }  // namespace
 
 void Depth::append(Index offset, Index length) {
@@ -125,6 +149,25 @@ Panel PackedWeights::panel(Index first_block, Index blocks, Index start, Index d
           kC0 * size};
 }
 
+bool PackedWeights::multiply_row(const float* row, const Depth& depth, Index first_block,
+                                 Index blocks, const float* bias, float* output,
+                                 Index block_stride) const {
+  with_data([&](auto* data) {
+    for (Index done = 0; done < blocks;) {
+      const Index block = first_block + done, stride = depth_ * kC0;
+      const auto multiply = [&](auto count) {
+        multiply_streams<count>(row, depth, data + block * stride, stride,
+                                bias ? bias + block * kC0 : nullptr, output + done * block_stride,
+                                block_stride);
+        done += count;
+      };
+      blocks - done >= 4 ? multiply(std::integral_constant<int, 4>{})
+                         : multiply(std::integral_constant<int, 1>{});
+    }
+  });
+  return true;
+}
+
 bool PackedWeights::all_below(float magnitude) const {
   Ints beyond{};
   for (Index term = 0; term < blocks_ * depth_; ++term)
@@ -139,7 +182,12 @@ void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index fi
           Index blocks, const float* bias, float* output, Upcoming* upcoming) {
   alignas(64) static constexpr float kZeros[kPanelBlocks * kC0] = {};
   alignas(64) float scratch[kChunkDepth * kPanelBlocks * kC0];
-  if (rows.count == 0) return;
+  Index whole_rows = 0;
+  while (rows.count <= kFewRows && whole_rows < rows.count &&
+         weights.multiply_row(rows.base + rows.offsets[whole_rows], depth, first_block, blocks, bias,
+                              output + whole_rows * kC0, rows.count * kC0))
+    ++whole_rows;
+  if (whole_rows == rows.count) return;
   for (Index done = 0; done < blocks; done += kPanelBlocks) {
     const Index block = first_block + done, width = std::min<Index>(kPanelBlocks, blocks - done);
     // Tiles of nearly equal height: a last tile of one row would leave the multipliers idle.

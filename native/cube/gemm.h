@@ -8,6 +8,7 @@ namespace ge {
 
 constexpr Index kTaskBlocks = 4;    // output channel blocks in a task
 constexpr Index kChunkDepth = 128;  // this much of a panel is unpacked at a time
+constexpr Index kFewRows = 2;       // for these, unpacking a panel would take longer than using it
 
 // Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.
 class Depth {
@@ -41,6 +42,12 @@ class Weights {
  public:
   virtual Panel panel(Index first_block, Index blocks, Index start, Index depth,
                       float* scratch) const = 0;
+  // As `gemm`, for one row, straight from the weights as they lie. False if it has no such way.
+  virtual bool multiply_row(const float* /*row*/, const Depth&, Index /*first_block*/,
+                            Index /*blocks*/, const float* /*bias*/, float* /*output*/,
+                            Index /*block_stride*/) const {
+    return false;
+  }
 
  protected:
   ~Weights() = default;
@@ -59,6 +66,8 @@ class PackedWeights final : public Weights {
   PackedWeights(const Tensor& tensor, Index blocks, Index depth);
   Panel panel(Index first_block, Index blocks, Index start, Index depth,
               float* scratch) const override;
+  bool multiply_row(const float* row, const Depth& depth, Index first_block, Index blocks,
+                    const float* bias, float* output, Index block_stride) const override;
   bool all_below(float magnitude) const;
   Vec at(Index block, Index term, Index lane) const {
     const Index offset = (block * depth_ + term) * kC0 + lane;

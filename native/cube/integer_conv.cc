@@ -40,6 +40,7 @@ class Integer final : public Algorithm {
 
  private:
   void pack(const Work& work, IntegerRows& rows) const {
+    static thread_local Buffer widened;
     const WindowAxis &down = c_.window.rows, &across = c_.window.columns;
     const Positions ys(down, work.rect.rows), xs(across, work.rect.columns);
     const Span inner_ys = ys.inside(c_.x.height), inner_xs = xs.inside(c_.x.width);
@@ -50,8 +51,11 @@ class Integer final : public Algorithm {
       for (Index y = inner_ys.begin; y < inner_ys.end && inner_xs.size() > 0; ++y) {
         const Index pixel =
             (ys.first + y * ys.step) * c_.x.width + xs.first + inner_xs.begin * xs.step;
+        const Values run = c_.x.plane(work.sample, block) + pixel * kC0;
+        const Index length = ((inner_xs.size() - 1) * xs.step + 1) * kC0;
+        if (run.is_half()) copy_values(run, length, widened.reserve(length));
         rows.pack(block * plane + y * xs.count + inner_xs.begin, inner_xs.size(),
-                  c_.x.plane(work.sample, block) + pixel * kC0, xs.step * kC0,
+                  run.is_half() ? widened.data() : run.floats(), xs.step * kC0,
                   c_.channels - block * kC0);
       }
       for (Index i = 0; i < down.kernel; ++i)
@@ -95,13 +99,15 @@ bool SumBounds::fit_float(const Convolution& c, Index sample) const {
   if (c.channels % kC0) return false;
   // By Cauchy and Schwarz, with room for the rounding of both norms.
   double squares = 0;
-  const float *const x = c.x.plane(sample, 0), zero = c.x.offset;
-  for (Index start = 0, size = c.x.blocks * c.x.plane_size(); start < size; start += 1024) {
-    Vec part{};
-    for (Index i = start; i < std::min(start + 1024, size); i += kLanes)
-      part += (load(x + i) - zero) * (load(x + i) - zero);
-    for (int lane = 0; lane < kLanes; ++lane) squares += part[lane];
-  }
+  const float zero = c.x.offset;
+  c.x.plane(sample, 0).with([&](auto* x) {
+    for (Index start = 0, size = c.x.blocks * c.x.plane_size(); start < size; start += 1024) {
+      Vec part{};
+      for (Index i = start; i < std::min(start + 1024, size); i += kLanes)
+        part += (load(x + i) - zero) * (load(x + i) - zero);
+      for (int lane = 0; lane < kLanes; ++lane) squares += part[lane];
+    }
+  });
   return 1.1 * std::sqrt(squares) * filter_norm + bias <= 1 << 24;
 }
 

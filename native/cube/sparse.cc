@@ -92,7 +92,8 @@ class Sparse final : public Algorithm {
 
   void compute(const Work& work, float* sums) const override {
     static thread_local Terms terms;
-    if (terms.shared.is_stale(call_, work.region)) list(work, terms);
+    if (terms.shared.is_stale(call_, work.region))
+      c_.x.plane(work.sample, 0).with([&](auto* image) { list(work, image, terms); });
     alignas(64) float scratch[kMostDepth * kBlocks * kC0];
     const Index blocks = work.blocks.size(), width = terms.held.columns.size();
     const float* initial = c_.bias + work.blocks.begin * kC0;
@@ -110,7 +111,8 @@ class Sparse final : public Algorithm {
   }
 
  private:
-  void list(const Work& work, Terms& terms) const {
+  template <class Element>
+  void list(const Work& work, const Element* image, Terms& terms) const {
     const Rect held = terms.held = c_.window.reads(work.rect);
     const Index most = held.area() * c_.channels + kLanes;
     float* const values = terms.values.reserve(most);
@@ -122,13 +124,13 @@ class Sparse final : public Algorithm {
     Index count = 0;
     for (Index channel = 0; channel < c_.channels; channel += depth_) {
       const Index depth = std::min(depth_, c_.channels - channel);
-      const float* const plane = c_.x.plane(work.sample, channel / kC0);
+      const Element* const plane = image + channel / kC0 * plane_size;
       for (Index y = held.rows.begin; y < held.rows.end; ++y) {
         const bool row_is_read = is_read(c_.window.rows, y);
         for (Index x = held.columns.begin; x < held.columns.end; ++x) {
           *start++ = count;
           if (!row_is_read || !is_read(c_.window.columns, x)) continue;
-          const float* const pixel = plane + (y * c_.x.width + x) * kC0;
+          const Element* const pixel = plane + (y * c_.x.width + x) * kC0;
           for (Index i = 0; i < depth; i += kLanes)
             count +=
                 keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0) - zero,
@@ -163,12 +165,14 @@ bool suits_sparse(const Convolution& c) {
 float density(const Convolution& c, Index sample) {
   constexpr Index kProbes = 128;
   const Index size = c.x.blocks * c.x.height * c.x.width;
-  const float* const data = c.x.plane(sample, 0);
+  const Values data = c.x.plane(sample, 0);
   Index count = 0;
   for (Index probe = 0; probe < kProbes; ++probe) {
     // Steps of the golden ratio spread evenly, and keep in step with no row or plane.
     const Index place = static_cast<Index>(size * (probe * 40503 % 65536) / 65536);
-    for (Index lane = 0; lane < kC0; ++lane) count += data[place * kC0 + lane] != c.x.offset;
+    float pixel[kC0];
+    copy_values(data + place * kC0, kC0, pixel);
+    for (float value : pixel) count += value != c.x.offset;
   }
   return static_cast<float>(count) / (kProbes * kC0);
 }

@@ -1,5 +1,6 @@
 // Presents the kernels to onnxruntime as the custom ops of the domain ge_emu.
 #include <atomic>
+#include <deque>
 #include <mutex>
 
 #include "ort/api.h"
@@ -82,9 +83,13 @@ class NodeContext final : public Context {
     ort::Value* value = nullptr;
     check(ort::KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
     require(value, "an output is missing");
-    require(type == kAnyType || type == view(value).type, "the output has the wrong type");
+    output_types_.resize(std::max<std::size_t>(output_types_.size(), index + 1));
+    output_types_[index] = view(value).type;
+    require(type == kAnyType || type == output_types_[index], "the output has the wrong type");
     return data_of(value);
   }
+
+  int output_type(Index index) const override { return output_types_.at(index); }
 
   void parallel_for(Index count, const std::function<void(Index)>& task) override {
     if (count == 1) return task(0);
@@ -128,29 +133,31 @@ class NodeContext final : public Context {
   }
 
   ort::KernelContext* context_;
+  std::vector<int> output_types_;
 };
 
-// Every op takes a list of tensors of any type, and its kernel checks them. Most give one float32
-// tensor. For the others, the model declares the outputs.
+// Every op takes a list of tensors of any type, and its kernel checks them. It gives one tensor of
+// a fixed type or, with kAnyType, the outputs that the model declares.
 struct HostOp : ort::CustomOp {
-  const char* op_name;
-  bool declared_outputs;
+  std::string op_name, kernel_name;
+  int result_type;
 
   static const HostOp& of(const CustomOp* op) { return *static_cast<const HostOp*>(op); }
 
-  HostOp(const char* op_name, bool declared_outputs = false)
-      : CustomOp{}, op_name(op_name), declared_outputs(declared_outputs) {
+  HostOp(const std::string& kernel_name, int result_type)
+      : CustomOp{},
+        op_name(result_type == kFloat16 ? kernel_name + "ToHalf" : kernel_name),
+        kernel_name(kernel_name),
+        result_type(result_type) {
     version = ort::kApiVersion;
-    name = [](const CustomOp* op) { return of(op).op_name; };
+    name = [](const CustomOp* op) { return of(op).op_name.c_str(); };
     execution_provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
     input_count = output_count = [](const CustomOp*) { return std::size_t{1}; };
     input_type = [](const CustomOp*, std::size_t) { return kAnyType; };
-    output_type = [](const CustomOp* op, std::size_t) {
-      return of(op).declared_outputs ? kAnyType : kFloat32;
-    };
+    output_type = [](const CustomOp* op, std::size_t) { return of(op).result_type; };
     input_characteristic = [](const CustomOp*, std::size_t) { return ort::kVariadic; };
     output_characteristic = [](const CustomOp* op, std::size_t) {
-      return of(op).declared_outputs ? ort::kVariadic : ort::kRequired;
+      return of(op).result_type == kAnyType ? ort::kVariadic : ort::kRequired;
     };
     input_memory_type = [](const CustomOp*, std::size_t) { return ort::kDefaultMemory; };
     least_inputs = least_outputs = start_version = end_version = [](const CustomOp*) { return 1; };
@@ -158,9 +165,9 @@ struct HostOp : ort::CustomOp {
     create_kernel = [](const CustomOp* op, ort::Table, const ort::KernelInfo* info, void** kernel) {
       return as_status([&] {
         const NodeAttributes attributes(info);
-        *kernel = of(op).op_name == std::string("HostPython")
+        *kernel = of(op).kernel_name == "HostPython"
                       ? make_python_kernel(attributes)
-                      : make_native_kernel(of(op).op_name, attributes);
+                      : make_native_kernel(of(op).kernel_name, attributes);
       });
     };
     compute = [](void* kernel, ort::KernelContext* ort_context) {
@@ -174,12 +181,16 @@ struct HostOp : ort::CustomOp {
 };
 
 ort::Domain* make_domain() {
-  static const HostOp ops[] = {
-      {"HostConv"},         {"HostUpConv"},           {"HostConcat"},     {"HostResizeNearest"},
-      {"HostMatMul"},       {"HostVector"},           {"HostPool"},       {"HostReduce"},
-      {"HostSoftmax"},      {"HostLayerNorm"},        {"HostTransData"},  {"HostSequenceWindows"},
-      {"HostSequencePool"}, {"HostGatherTree", true}, {"HostSdca", true}, {"HostPython", true},
-      {"HostMetrics"},      {"HostIntegerConv", true}, {"HostIntegerMatMul", true}};
+  static std::deque<HostOp> ops;
+  for (const char* name : {"HostConv", "HostMatMul", "HostAttention", "HostVector", "HostConcat",
+                           "HostResizeNearest", "HostTransData", "HostLayerNorm"})
+    ops.emplace_back(name, kFloat32), ops.emplace_back(name, kFloat16);
+  for (const char* name : {"HostUpConv", "HostPool", "HostReduce", "HostSoftmax", "HostMetrics",
+                           "HostSequenceWindows", "HostSequencePool"})
+    ops.emplace_back(name, kFloat32);
+  for (const char* name :
+       {"HostGatherTree", "HostSdca", "HostPython", "HostIntegerConv", "HostIntegerMatMul"})
+    ops.emplace_back(name, kAnyType);
   ort::Domain* domain;
   check(ort::CreateCustomOpDomain("ge_emu", &domain));
   for (const HostOp& op : ops) check(ort::CustomOpDomain_Add(domain, &op));

@@ -28,7 +28,7 @@ class HostConcat final : public Kernel {
       require_shape(part.shape, shape(span.size()), "a part");
       parts.emplace_back(part);
     }
-    float* const y = context.output(shape(total_));
+    const Target y = allocate_values(context, shape(total_));
     const Index blocks = ceil_div(total_, kC0), pixels = first.height * first.width;
     const Index strips = ceil_div(pixels, kStrip);
 
@@ -36,15 +36,17 @@ class HostConcat final : public Kernel {
       const Index sample = task / strips, start = task % strips * kStrip * kC0;
       const Index size = std::min(kStrip * kC0, pixels * kC0 - start);
       const auto target = [&](Index channel) {
-        return y + (sample * blocks + channel / kC0) * pixels * kC0 + start + channel % kC0;
+        return y + ((sample * blocks + channel / kC0) * pixels * kC0 + start + channel % kC0);
       };
-      if (total_ % kC0) std::fill_n(target(total_ / kC0 * kC0), size, 0.0f);
+      if (total_ % kC0)
+        target(total_ / kC0 * kC0).with([&](auto* to) { std::fill_n(to, size, 0); });
       for (std::size_t i = 0; i < parts.size(); ++i) {
         for (Index own = 0, lanes = 0; own < spans_[i].size(); own += lanes) {
           const Index channel = spans_[i].begin + own;
           lanes = std::min({kC0 - own % kC0, kC0 - channel % kC0, spans_[i].size() - own});
-          copy_lanes(parts[i].plane(sample, own / kC0) + start + own % kC0, lanes, size / kC0,
-                     target(channel), kC0);
+          (parts[i].plane(sample, own / kC0) + (start + own % kC0)).with([&](auto* from) {
+            target(channel).with([&](auto* to) { copy_lanes(from, lanes, size / kC0, to, kC0); });
+          });
         }
       }
     });

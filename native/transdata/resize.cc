@@ -1,5 +1,5 @@
 // HostResizeNearest: NCHW or NC1HWC0 to the height and width in its second input.
-#include "simd.h"
+#include "values.h"
 
 namespace ge {
 namespace {
@@ -21,21 +21,25 @@ class HostResizeNearest final : public Kernel {
     const Index height = shape[2], width = shape[3], lanes = shape.size() == 5 ? kC0 : 1;
     shape[2] = size.indices()[0], shape[3] = size.indices()[1];
     require(shape[2] >= 0 && shape[3] >= 0, "the size is negative");
-    const float* const x = input.floats();
-    float* const y = context.output(shape);
+    const Values x = values_of(input);
+    const Target y = allocate_values(context, shape);
     if (product(shape.begin(), shape.end()) == 0) return;
     require(height > 0 && width > 0, "an empty image cannot be enlarged");
     const std::vector<Index> rows = sources(height, shape[2]), columns = sources(width, shape[3]);
 
     context.parallel_for(shape[0] * shape[1], [&](Index plane) {
-      float* target = y + plane * shape[2] * shape[3] * lanes;
-      for (Index row : rows) {
-        const float* const source = x + (plane * height + row) * width * lanes;
-        if (lanes == 1)
-          for (Index column : columns) *target++ = source[column];
-        else
-          for (Index column : columns) target = std::copy_n(source + column * kC0, kC0, target);
-      }
+      static thread_local Buffer buffer;
+      (y + plane * shape[2] * shape[3] * lanes).with([&](auto* target) {
+        // A row in the target's type.
+        auto* const source = reinterpret_cast<decltype(target)>(buffer.reserve(width * lanes));
+        for (Index row : rows) {
+          copy_values(x + (plane * height + row) * width * lanes, width * lanes, source);
+          if (lanes == 1)
+            for (Index column : columns) *target++ = source[column];
+          else
+            for (Index column : columns) target = std::copy_n(source + column * kC0, kC0, target);
+        }
+      });
     });
   }
 

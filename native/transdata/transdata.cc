@@ -8,12 +8,13 @@ namespace {
 constexpr Index kStrip = 4096;  // pixels in a task
 
 // target[column][row] = source[row][column]
-void transpose(const float* source, Index source_stride, Index rows, Index columns, float* target,
+template <class From, class To>
+void transpose(const From* source, Index source_stride, Index rows, Index columns, To* target,
                Index target_stride) {
   for (Index row = 0; row < rows; row += kLanes) {
     for (Index column = 0; column < columns; column += kLanes) {
-      const float* const from = source + row * source_stride + column;
-      float* const to = target + column * target_stride + row;
+      const From* const from = source + row * source_stride + column;
+      To* const to = target + column * target_stride + row;
       const Index height = std::min<Index>(kLanes, rows - row);
       const Index width = std::min<Index>(kLanes, columns - column);
       Vec square[kLanes];
@@ -42,8 +43,8 @@ class HostTransData final : public Kernel {
     const Shape plain{shape[0], channels, shape[2], shape[3]};
     const Shape blocked{shape[0], blocks, shape[2], shape[3], kC0};
     require_shape(shape, packs ? plain : blocked, "the input");
-    const float* const x = input.floats();
-    float* const y = context.output(packs ? blocked : plain);
+    const Values source = values_of(input);
+    const Target target = allocate_values(context, packs ? blocked : plain);
 
     const Index strips = ceil_div(pixels, kStrip);
     context.parallel_for(shape[0] * blocks * strips, [&](Index task) {
@@ -52,12 +53,13 @@ class HostTransData final : public Kernel {
       const Index count = std::min(kStrip, pixels - start);
       const Index in_plain = (plane / blocks * channels + channel) * pixels + start;
       const Index in_blocked = (plane * pixels + start) * kC0;
-      if (packs) {
-        if (lanes < kC0) std::fill_n(y + in_blocked, count * kC0, 0.0f);
-        transpose(x + in_plain, pixels, lanes, count, y + in_blocked, kC0);
-      } else {
-        transpose(x + in_blocked, kC0, count, lanes, y + in_plain, pixels);
-      }
+      source.with([&](auto* x) {
+        target.with([&](auto* y) {
+          if (!packs) return transpose(x + in_blocked, kC0, count, lanes, y + in_plain, pixels);
+          if (lanes < kC0) std::fill_n(y + in_blocked, count * kC0, 0);
+          transpose(x + in_plain, pixels, lanes, count, y + in_blocked, kC0);
+        });
+      });
     });
   }
 

@@ -8,7 +8,9 @@ namespace {
 constexpr Index kTaskSize = 16 * Program::kTile;
 
 // Elements [start, start + count) of a broadcast input, in place if possible, else in `tile`.
-Operand fetch(const float* data, const BroadcastMap& map, Index start, Index count, float* tile) {
+template <class Element>
+Operand fetch(const Element* data, const BroadcastMap& map, Index start, Index count, void* room) {
+  Element* const tile = static_cast<Element*>(room);
   const auto& axes = map.axes();
   const auto [run, stride] = axes[0];
   const auto within = [&](Index span) { return start % span + count <= span; };
@@ -21,14 +23,14 @@ Operand fetch(const float* data, const BroadcastMap& map, Index start, Index cou
     return {data + map(start), true};  // one block's channels, over the pixels of NC1HWC0
   for (Index done = 0; done < count;) {
     const Index length = std::min(run - (start + done) % run, count - done);
-    const float* source = data + map(start + done);
+    const Element* source = data + map(start + done);
     if (stride == 0)
       std::fill_n(tile + done, length, *source);
     else
       std::copy_n(source, length, tile + done);
     done += length;
   }
-  std::fill(tile + count, tile + ceil_div(count, kLanes) * kLanes, 0.0f);
+  std::fill(tile + count, tile + ceil_div(count, kLanes) * kLanes, Element{});
   return {tile, false};
 }
 
@@ -45,13 +47,13 @@ class HostVector final : public Kernel {
       tensors.push_back(context.input(i));
       shape = broadcast(shape, tensors[i].shape);
     }
-    std::vector<const float*> data;
+    std::vector<Values> data;
     std::vector<BroadcastMap> maps;
     for (const Tensor& tensor : tensors) {
-      data.push_back(tensor.floats());
+      data.push_back(values_of(tensor));
       maps.emplace_back(tensor.shape, shape);
     }
-    float* const output = context.output(shape);
+    const Target output = allocate_values(context, shape);
     const Index size = product(shape.begin(), shape.end());
 
     context.parallel_for(ceil_div(size, kTaskSize), [&](Index task) {
@@ -62,12 +64,14 @@ class HostVector final : public Kernel {
         const Index count = std::min(Program::kTile, end - start);
         Operand operands[Program::kMaxInputs];
         for (int i = 0; i < inputs; ++i)
-          operands[i] = fetch(data[i], maps[i], start, count, tiles + (i + 1) * Program::kTile);
+          operands[i] = data[i].with([&](auto* values) {
+            return fetch(values, maps[i], start, count, tiles + (i + 1) * Program::kTile);
+          });
         if (count % kLanes == 0) {
           program_.run(operands, count, output + start);
         } else {
           program_.run(operands, ceil_div(count, kLanes) * kLanes, tiles);
-          std::copy_n(tiles, count, output + start);
+          copy_values(Values(tiles), count, output + start);
         }
       }
     });

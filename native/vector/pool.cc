@@ -71,7 +71,7 @@ class HostPool final : public Kernel {
     context.parallel_for(x.batch * x.blocks * bands, [&](Index task) {
       const Index plane = task / bands, top = task % bands * band;
       const Rect outputs{Span{top, top + band}.within(all.rows.end), all.columns};
-      pool_.run(window, x.data + plane * x.plane_size(), window.input(), outputs,
+      pool_.run(window, x.data.floats() + plane * x.plane_size(), window.input(), outputs,
                 y + plane * all.area() * kC0);
     });
   }

@@ -1,137 +1,12 @@
 #include "vector/program.h"
 
 #include <map>
+#include <mutex>
+#include <numeric>
 #include <utility>
-
-#include "vector/functions.h"
 
 namespace ge {
 namespace {
-
-// With `Clamps`, two more operands follow the function's: the bounds of its rounded result.
-template <auto Function, bool Clamps, std::size_t... I>
-GE_INLINE void apply(const Operand* operands, Rounding rounding, Index count, float* output,
-                     std::index_sequence<I...>) {
-  const float* const data[] = {operands[I].data...};
-  const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
-  const Vec low = Clamps ? load(operands[sizeof...(I)].data) : Vec{};
-  const Vec high = Clamps ? load(operands[sizeof...(I) + 1].data) : Vec{};
-  with_rounding(rounding, [&](auto round) {
-    const auto at = [&](Index i) {
-      const Vec result = round(Function(load(data[I] + (i & mask[I]))...));
-      return Clamps ? at_most(at_least(result, low), high) : result;
-    };
-    Index i = 0;
-    // Four at a time, so that one's wait for a result is filled with the others' work.
-    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-      Vec results[4];
-      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) results[v] = at(i + v * kLanes);
-      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(output + i + v * kLanes, results[v]);
-    }
-    for (; i < count; i += kLanes) store(output + i, at(i));
-  });
-}
-
-template <auto Function, std::size_t Arity, bool Clamps>
-void loop(const Operand* operands, Rounding rounding, Index count, float* output) {
-  apply<Function, Clamps>(operands, rounding, count, output, std::make_index_sequence<Arity>{});
-}
-
-struct Opcode {
-  Program::Loop* loop;
-  std::size_t arity;
-  Program::Loop* clamping = nullptr;
-};
-
-template <auto Function, std::size_t Arity = 1>
-constexpr Opcode opcode() {
-  return {loop<Function, Arity, false>, Arity};
-}
-
-// For what an activation often follows.
-template <auto Function, std::size_t Arity = 1>
-constexpr Opcode clamping_opcode() {
-  return {loop<Function, Arity, false>, Arity, loop<Function, Arity, true>};
-}
-
-GE_INLINE Vec copy(Vec x) { return x; }
-GE_INLINE Vec negate(Vec x) { return -x; }
-GE_INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
-GE_INLINE Vec sign(Vec x) { return x > 0.0f ? splat(1.0f) : x < 0.0f ? splat(-1.0f) : x; }
-GE_INLINE Vec add(Vec a, Vec b) { return a + b; }
-GE_INLINE Vec subtract(Vec a, Vec b) { return a - b; }
-GE_INLINE Vec multiply(Vec a, Vec b) { return a * b; }
-GE_INLINE Vec divide(Vec a, Vec b) { return a / b; }
-GE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
-GE_INLINE Vec clip(Vec x, Vec low, Vec high) { return minimum(maximum(x, low), high); }
-GE_INLINE Vec if_negative(Vec x, Vec then, Vec otherwise) { return x < 0.0f ? then : otherwise; }
-
-// To int8, where a NaN becomes 0. The bounds ahead of the rounding keep it from being fused.
-GE_INLINE Vec within_int8(Vec x) { return at_most(saturate(x, 128.0f), splat(127.0f)); }
-GE_INLINE Vec quantize(Vec x, Vec scale, Vec offset) {
-  const Vec whole = nearest_whole(at_most(at_least(x * scale, splat(-256.0f)), splat(255.0f)));
-  return within_int8(whole + offset);
-}
-GE_INLINE Vec quantize_in_half(Vec x, Vec scale, Vec offset) {
-  return nearest_whole(within_int8(round_to_half(round_to_half(x * scale) + offset)));
-}
-
-Vec power(Vec base, Vec exponent) {
-  for (int lane = 0; lane < kLanes; ++lane) base[lane] = std::pow(base[lane], exponent[lane]);
-  return base;
-}
-
-// For functions too rare to deserve a vector form.
-template <float (*Function)(float)>
-Vec scalar(Vec x) {
-  return each_lane(x, Function);
-}
-
-const Opcode& find_opcode(const std::string& name) {
-  static const std::map<std::string, Opcode> table = {
-      {"copy", clamping_opcode<copy>()},
-      {"neg", opcode<negate>()},
-      {"abs", opcode<abs>()},
-      {"sign", opcode<sign>()},
-      {"relu", opcode<relu>()},
-      {"hf32", opcode<round_to_hf32>()},
-      {"sqrt", opcode<sqrt>()},
-      {"exp", opcode<exp>()},
-      {"expm1", opcode<expm1>()},
-      {"sigmoid", opcode<sigmoid>()},
-      {"tanh", opcode<tanh>()},
-      {"softplus", opcode<softplus>()},
-      {"erf", opcode<erf>()},
-      {"log", opcode<scalar<::logf>>()},
-      {"floor", opcode<scalar<::floorf>>()},
-      {"ceil", opcode<scalar<::ceilf>>()},
-      {"round", opcode<scalar<::rintf>>()},
-      {"sin", opcode<scalar<::sinf>>()},
-      {"cos", opcode<scalar<::cosf>>()},
-      {"tan", opcode<scalar<::tanf>>()},
-      {"asin", opcode<scalar<::asinf>>()},
-      {"acos", opcode<scalar<::acosf>>()},
-      {"atan", opcode<scalar<::atanf>>()},
-      {"sinh", opcode<scalar<::sinhf>>()},
-      {"cosh", opcode<scalar<::coshf>>()},
-      {"add", clamping_opcode<add, 2>()},
-      {"sub", opcode<subtract, 2>()},
-      {"mul", clamping_opcode<multiply, 2>()},
-      {"div", opcode<divide, 2>()},
-      {"max", opcode<maximum, 2>()},
-      {"min", opcode<minimum, 2>()},
-      {"pow", opcode<power, 2>()},
-      {"muladd", opcode<multiply_add, 3>()},
-      {"quantize", opcode<quantize, 3>()},
-      {"quantize_in_half", opcode<quantize_in_half, 3>()},
-      {"gelu", opcode<gelu, 3>()},
-      {"clip", opcode<clip, 3>()},
-      {"if_negative", opcode<if_negative, 3>()},
-  };
-  const auto found = table.find(name);
-  if (found == table.end()) throw std::invalid_argument("unknown opcode '" + name + "'");
-  return found->second;
-}
 
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts(1);
@@ -144,18 +19,29 @@ std::vector<std::string> split(const std::string& text, char separator) {
   return parts;
 }
 
+// Four results go to memory as one word.
+void look_up(const Half* table, const Half* places, Index count, Half* results) {
+  for (Index i = 0; i < count; i += 4) {
+    std::uint64_t word = 0;
+    GE_UNROLLED_FOR (int j = 0; j < 4; ++j) word |= std::uint64_t{table[places[i + j]]} << 16 * j;
+    asm("" : "+r"(word));  // or the compiler would build vectors lane by lane
+    std::memcpy(results + i, &word, sizeof word);
+  }
+}
+
 }  // namespace
 
-Program::Program(const std::string& text) {
+Program::Program(const std::string& text, bool uses_tables) {
   for (const std::string& line : split(text, '\n')) {
     const auto words = split(line, ' ');
     const Opcode& code = find_opcode(words[0]);
     require(words.size() == code.arity + 2, "an instruction has the wrong number of operands");
-    Instruction instruction{words[0], code.loop, parse_rounding(words[1]), {}, 0};
+    Instruction instruction{words[0], words[1], code.plain, parse_rounding(words[1]), {}, {}, 0};
     for (std::size_t i = 2; i < words.size(); ++i)
       instruction.sources.push_back(parse_source(words[i]));
     instructions_.push_back(std::move(instruction));
   }
+  for (std::size_t line = 0; uses_tables && line < instructions_.size(); ++line) tabulate_from(line);
   merge_clamps();
   assign_slots();
 }
@@ -188,33 +74,88 @@ std::vector<std::size_t> Program::last_uses() const {
   return last_use;
 }
 
+// fp16 has so few values that the lines which read only this one's result, and numbers, can run on
+// all of them beforehand.
+void Program::tabulate_from(std::size_t root) {
+  Instruction& first = instructions_[root];
+  if (!first.loops.to_floats || first.table || !gives_halves(first.rounding)) return;
+  const std::vector<std::size_t> last_use = last_uses();
+  std::map<std::size_t, std::string> names{{root, "i0"}};
+  std::string text, chosen;
+  std::size_t end = root, needed_until = 0;
+  bool is_costly = false;
+  for (std::size_t line = root + 1; line < instructions_.size(); ++line) {
+    const Instruction& next = instructions_[line];
+    std::string words = next.opcode + " " + next.rounding_name;
+    bool follows = next.loops.to_floats && !next.table;
+    for (const auto& [kind, index] : next.sources) {
+      follows &= kind == 'c' || (kind == 'r' && names.count(index));
+      if (follows && kind == 'c')
+        words += " c" + std::to_string(std::uint32_t(bits(splat(constants_[index]))[0]));
+      else if (follows)
+        words += " " + names[index];
+    }
+    if (!follows) break;
+    text += (text.empty() ? "" : "\n") + words;
+    names[line] = "r" + std::to_string(line - root - 1);
+    is_costly |= find_opcode(next.opcode).is_costly || line - root >= 3;
+    if (is_costly && needed_until <= line && gives_halves(next.rounding)) end = line, chosen = text;
+    needed_until = std::max(needed_until, last_use[line]);
+  }
+  if (end == root) return;
+  const bool takes_root = first.opcode == "copy" && last_use[root] <= end;
+  const std::vector<Source> sources = takes_root ? first.sources : std::vector{Source{'r', int(root)}};
+  const Rounding rounding = takes_root ? first.rounding : Rounding::kHalf;
+  instructions_[end] = {"copy", "", find_opcode("copy").plain, rounding, sources, table_of(chosen), 0};
+  for (std::size_t line = root + !takes_root; line < end; ++line)
+    instructions_[line].loops = {}, instructions_[line].sources.clear();
+}
+
+// Kernels with the same activation share one.
+Program::Table Program::table_of(const std::string& text) {
+  static std::mutex mutex;
+  static std::map<std::string, Table::weak_type> tables;
+  const std::lock_guard<std::mutex> lock(mutex);
+  for (auto entry = tables.begin(); entry != tables.end();)
+    entry = entry->second.expired() ? tables.erase(entry) : std::next(entry);
+  if (Table known = tables[text].lock()) return known;
+  std::vector<Half> values(kHalfPatterns);
+  std::iota(values.begin(), values.end(), Half{0});
+  const Operand input{values.data(), false};
+  Program(text, false).run(&input, kHalfPatterns, values.data());
+  const Table table = std::make_shared<const std::vector<Half>>(std::move(values));
+  tables[text] = table;
+  return table;
+}
+
 // A relu or a clip that has nothing to round takes the line before it into its own loop.
 void Program::merge_clamps() {
   const std::vector<std::size_t> last_use = last_uses();
   for (std::size_t line = 1; line < instructions_.size(); ++line) {
     Instruction &before = instructions_[line - 1], &clamp = instructions_[line];
-    Loop* const clamping = find_opcode(before.opcode).clamping;
+    const Loops clamping = find_opcode(before.opcode).clamping;
+    if (!clamping.to_floats || before.table || !clamp.loops.to_floats) continue;
     const auto [kind, index] = clamp.sources[0];
     const bool is_sole_reader = kind == 'r' && index + 1u == line && last_use[index] == line;
     const bool rounds = clamp.rounding != Rounding::kFloat;
-    if (!clamping || !is_sole_reader || (rounds && clamp.rounding != before.rounding)) continue;
+    if (!is_sole_reader || (rounds && clamp.rounding != before.rounding)) continue;
+    // The loop clamps ahead of the rounding, which must leave the bounds and the zeros as they are.
     const auto is_exact = [&](const Source& bound) {
-      bool exact = false;
-      if (bound.kind == 'c')
-        with_rounding(clamp.rounding, [&](auto round) {
-          exact = round(splat(constants_[bound.index]))[0] == constants_[bound.index];
-        });
+      bool exact = bound.kind == 'c' && bits(splat(constants_[bound.index]))[0] != INT32_MIN;
+      with_rounding(before.rounding, [&](auto round) {
+        exact = exact && round(splat(constants_[bound.index]))[0] == constants_[bound.index];
+      });
       return exact;
     };
     std::vector<Source> bounds(clamp.sources.begin() + 1, clamp.sources.end());
     if (clamp.opcode == "relu")
       bounds = {constant(0.0f), constant(kInfinity)};
-    else if (clamp.opcode != "clip" || !std::all_of(bounds.begin(), bounds.end(), is_exact))
+    else if (clamp.opcode != "clip" || !std::all_of(bounds.begin(), bounds.end(), is_exact) ||
+             constants_[bounds[1].index] <= 0)
       continue;
-    clamp.loop = clamping, clamp.rounding = before.rounding;
+    clamp.loops = clamping, clamp.rounding = before.rounding, before.loops = {};
     clamp.sources = std::exchange(before.sources, {});
     clamp.sources.insert(clamp.sources.end(), bounds.begin(), bounds.end());
-    before.loop = nullptr;
   }
 }
 
@@ -232,26 +173,58 @@ void Program::assign_slots() {
   slot_count_ = static_cast<int>(busy_until.size());
 }
 
-void Program::run(const Operand* inputs, Index count, float* output) const {
+// `slot` is free to use. It is also the `output` of any line but the last.
+void Program::execute(const Instruction& instruction, const Floats* operands, Index count,
+                      float* slot, Target output) {
+  const Loops& loops = instruction.loops;
+  output.with([&](auto* target) {
+    constexpr bool kIsHalf = std::is_same_v<decltype(target), Half*>;
+    if (instruction.table) {
+      alignas(64) Half places[kTile];
+      loops.to_halves(operands, instruction.rounding, count, places);
+      if constexpr (kIsHalf) {
+        look_up(instruction.table->data(), places, count, target);
+      } else {
+        look_up(instruction.table->data(), places, count, places);
+        copy_values(places, count, target);
+      }
+    } else if constexpr (!kIsHalf) {
+      loops.to_floats(operands, instruction.rounding, count, target);
+    } else if (loops.to_halves && gives_halves(instruction.rounding)) {
+      loops.to_halves(operands, instruction.rounding, count, target);
+    } else {
+      loops.to_floats(operands, instruction.rounding, count, slot);
+      copy_values(slot, count, target);
+    }
+  });
+}
+
+void Program::run(const Operand* inputs, Index count, Target output) const {
   static thread_local Buffer buffer;
-  float* const slots = buffer.reserve(slot_count_ * kTile);
+  float* const slots = buffer.reserve((slot_count_ + input_count_) * kTile);
+  Floats given[kMaxInputs];
   for (Index start = 0; start < count; start += kTile) {
+    const Index size = std::min(kTile, count - start);
+    for (int i = 0; i < input_count_; ++i) {
+      const auto& [all, repeats] = inputs[i];
+      const Values values = repeats ? all : all + start;
+      float* const widened = slots + (slot_count_ + i) * kTile;
+      if (values.is_half()) copy_values(values, repeats ? kC0 : size, widened);
+      given[i] = {values.is_half() ? widened : values.floats(), repeats};
+    }
     for (const Instruction& instruction : instructions_) {
-      if (!instruction.loop) continue;
-      Operand operands[4];
-      Operand* operand = operands;
+      if (!instruction.loops.to_floats) continue;
+      Floats operands[4];
+      Floats* operand = operands;
       for (const auto& [kind, index] : instruction.sources) {
         if (kind == 'r')
           *operand++ = {slots + instructions_[index].slot * kTile, false};
-        else if (kind == 'c')
-          *operand++ = {&constants_[index], true};
         else
-          *operand++ =
-              inputs[index].repeats ? inputs[index] : Operand{inputs[index].data + start, false};
+          *operand++ = kind == 'c' ? Floats{&constants_[index], true} : given[index];
       }
-      const bool last = &instruction == &instructions_.back();
-      instruction.loop(operands, instruction.rounding, std::min(kTile, count - start),
-                       last ? output + start : slots + instruction.slot * kTile);
+      float* const slot = slots + instruction.slot * kTile;
+      const bool is_last = &instruction == &instructions_.back();
+      execute(instruction, operands, size, slot, is_last ? output + start : slot);
     }
   }
 }

@@ -17,23 +17,56 @@ inline Rounding parse_rounding(const std::string& name) {
   throw std::invalid_argument("unknown rounding '" + name + "'");
 }
 
+constexpr bool gives_halves(Rounding rounding) {
+  return rounding == Rounding::kHalf || rounding == Rounding::kHalfSaturate;
+}
+
+// In two steps, since a store to fp16 takes the second by itself.
+template <Rounding Kind>
+struct Round {
+  static GE_INLINE Vec limit(Vec x) {
+    if (Kind == Rounding::kFloatSaturate) return saturate(x, std::numeric_limits<float>::max());
+    if (Kind == Rounding::kHalfSaturate) return saturate(x, 65504.0f);
+    return Kind == Rounding::kBfloatSaturate ? saturate(x, 0x1.fep127f) : x;
+  }
+  static GE_INLINE Vec nearest(Vec x, const float* = nullptr) {
+    if (gives_halves(Kind)) return round_to_half(x);
+    return Kind == Rounding::kBfloat || Kind == Rounding::kBfloatSaturate ? round_to_bfloat(x) : x;
+  }
+  static GE_INLINE Vec nearest(Vec x, const Half*) { return gives_halves(Kind) ? x : nearest(x); }
+
+  GE_INLINE Vec operator()(Vec x) const { return nearest(limit(x)); }
+  // What to store at `target`.
+  template <class Element>
+  GE_INLINE Vec operator()(Vec x, const Element* target) const {
+    return nearest(limit(x), target);
+  }
+};
+
 // Calls body(round), so that a loop is compiled once for each rounding, with no branch inside.
 template <class Body>
 GE_INLINE void with_rounding(Rounding rounding, Body body) {
   switch (rounding) {
     case Rounding::kFloat:
-      return body([](Vec x) { return x; });
+      return body(Round<Rounding::kFloat>{});
     case Rounding::kFloatSaturate:
-      return body([](Vec x) { return saturate(x, std::numeric_limits<float>::max()); });
+      return body(Round<Rounding::kFloatSaturate>{});
     case Rounding::kHalf:
-      return body([](Vec x) { return round_to_half(x); });
+      return body(Round<Rounding::kHalf>{});
     case Rounding::kHalfSaturate:
-      return body([](Vec x) { return round_to_half(saturate(x, 65504.0f)); });
+      return body(Round<Rounding::kHalfSaturate>{});
     case Rounding::kBfloat:
-      return body([](Vec x) { return round_to_bfloat(x); });
+      return body(Round<Rounding::kBfloat>{});
     case Rounding::kBfloatSaturate:
-      return body([](Vec x) { return round_to_bfloat(saturate(x, 0x1.fep127f)); });
+      return body(Round<Rounding::kBfloatSaturate>{});
   }
+}
+
+// The same for a rounding that `gives_halves`.
+template <class Body>
+GE_INLINE void with_half_rounding(Rounding rounding, Body body) {
+  if (rounding == Rounding::kHalf) return body(Round<Rounding::kHalf>{});
+  body(Round<Rounding::kHalfSaturate>{});
 }
 
 }  // namespace ge

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ge_emu.base.findings import WARNING
 from ge_emu.dialect.writer import Writer
-from ge_emu.graph import edits, graphs
+from ge_emu.graph import edits, graphs, ort
 from ge_emu.graph.dtypes import (
     FLOAT16,
     FLOAT32,
@@ -21,8 +21,11 @@ from ge_emu.graph.dtypes import (
     onnx_type,
     store,
 )
+from ge_emu.graph.movable import Movable
 from ge_emu.graph.tensor import Tensor, dtype_of
 from ge_emu.passes.base import Context
+
+_LARGE = 2**16
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,18 @@ class Narrowed:
     vanished: float  # the largest magnitude, if all of a constant became zero
 
 
-def narrow(values: np.ndarray, dtype: DType, clip: bool) -> Narrowed:
+def narrow(values: np.ndarray, dtype: DType, clip: bool, is_movable: bool = False) -> Narrowed:
     wide = values.astype(FLOAT32, copy=False)
     low, high = (float(f.reduce(wide, axis=None, initial=0)) for f in (np.fmin, np.fmax))
     peak, limit = max(low, high, key=abs), largest(dtype)
     too_large = dtype in HALVES and abs(peak) > limit
-    stored = store(np.clip(wide, -limit, limit) if too_large and clip else wide, dtype)
+    wide = np.clip(wide, -limit, limit) if too_large and clip else wide
+    stored = (
+        ort.to_float16(wide) if dtype == FLOAT16 and wide.size >= _LARGE else store(wide, dtype)
+    )
+    tensor = Movable.of(stored) if is_movable else ir.Tensor(np.asarray(stored, order="C"))
     vanishes = abs(peak) <= float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2
-    return Narrowed(ir.Tensor(stored), peak if too_large else 0.0, peak if vanishes else 0.0)
+    return Narrowed(tensor, peak if too_large else 0.0, peak if vanishes else 0.0)
 
 
 class Conversions:
@@ -150,14 +157,14 @@ class Conversions:
         return writer.add("Cast", value, dst_type=dtype, overflow=stated).source
 
     def _narrowed(self, value: ir.Value, dtype: DType) -> Narrowed:
-        clip = self.precision.clip_weights
-        return Tensor(value).derived(f"{dtype} {clip}", lambda values: narrow(values, dtype, clip))
+        clip, is_movable = self.precision.clip_weights, isinstance(value.const_value, Movable)
+        return Tensor(value).derived(
+            f"{dtype} {clip}", lambda x: narrow(x, dtype, clip, is_movable)
+        )
 
     def _constant(self, value: ir.Value, dtype: DType, writer: Writer) -> ir.Value:
         narrowed = self._narrowed(value, dtype)
-        tensor = narrowed.tensor
-        constant = edits.add_constant(writer.graph, tensor.numpy(), f"{value.name}:{dtype}")
-        constant.const_value = tensor
+        constant = edits.shared_constant(writer.graph, narrowed.tensor, f"{value.name}:{dtype}")
         if narrowed.peak or narrowed.vanished:
             constant.meta[graphs.OUT_OF_RANGE] = True
         return constant

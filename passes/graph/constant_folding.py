@@ -11,10 +11,20 @@ from ge_emu.dialect.op import is_stateful
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import dims, edits, graphs, standard
 from ge_emu.graph.dtypes import ALL_TYPES, is_among, store
+from ge_emu.graph.movable import Movable
 from ge_emu.graph.tensor import Tensor, dtype_of, holds
 from ge_emu.passes.base import Pass
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def _turned(node: ir.Node) -> list[Any] | None:
+    """The Transpose of a weight that is still in its file can stay there too."""
+    x, perm = graphs.present_inputs(node) if graphs.is_ge(node, "Transpose") else (None, None)
+    if not (x and perm and perm.const_value and isinstance(weights := x.const_value, Movable)):
+        return None
+    order, shape = Tensor(perm).ints, Tensor(node.outputs[0]).shape
+    return [Movable(lambda: weights.numpy().transpose(order), weights.dtype, shape)]
 
 
 class ConstantFoldingPass(Pass):
@@ -29,13 +39,18 @@ class ConstantFoldingPass(Pass):
             if not changed.isdisjoint(graphs.values_read(node)):
                 infer_node(node, self.context.opsets)
                 changed.update(node.outputs)
-            arrays = None if graphs.is_ge(node, "Identity") else self._compute(node)
+            arrays = (
+                None if graphs.is_ge(node, "Identity") else _turned(node) or self._compute(node)
+            )
             if arrays is None:
                 continue
             writer = Writer.replacing(node)
             for value, array in zip(node.outputs, arrays):
                 if graphs.is_used(value):
-                    constant = edits.add_constant(graph, array, value.name or "")
+                    add: Any = (
+                        edits.shared_constant if isinstance(array, Movable) else edits.add_constant
+                    )
+                    constant = add(graph, array, value.name or "")
                     if not holds(lambda: Tensor(value).value is not None):
                         changed.add(constant)
                     writer.replace(value, constant)

@@ -13,7 +13,7 @@ from ge_emu.op_defs.pool import Pool
 from ge_emu.passes.kernels.grouping import KernelFusion
 
 
-def _is_vector(node: OpNode) -> bool:
+def is_vector(node: OpNode) -> bool:
     return isinstance(node.op, Elementwise) and node.is_native
 
 
@@ -21,13 +21,13 @@ def _fits(members: list[OpNode], node: OpNode) -> bool:
     """Whether the node can join the members' program."""
     operands = sum(len(member.node.inputs) for member in [*members, node])
     return (
-        _is_vector(node)
+        is_vector(node)
         and operands <= MAX_INPUTS
         and node.output_layouts == members[0].output_layouts
     )
 
 
-def _outside_operands(members: list[OpNode], node: OpNode) -> list[Any]:
+def outside_operands(members: list[OpNode], node: OpNode) -> list[Any]:
     """What the node would read from memory in a cube kernel's epilogue."""
     assert isinstance(node.op, Elementwise)
     program, inner = VectorProgram(epilogue=True), {member.node.outputs[0] for member in members}
@@ -55,7 +55,7 @@ class HostConvGroupFusionPass(KernelFusion):
             and node.outputs[0].shape == shape
             and all(
                 not isinstance(x, Tensor) or (x.layout and x.shape in fitting)
-                for x in _outside_operands(members, node)
+                for x in outside_operands(members, node)
             )
         )
 
@@ -72,7 +72,7 @@ class HostMatMulFusionPass(KernelFusion):
         same_rank = node.outputs[0].rank == members[0].outputs[0].rank
         if not (_fits(members, node) and same_rank):
             return False
-        head, operands = members[0], _outside_operands(members, node)
+        head, operands = members[0], outside_operands(members, node)
         columns = head.outputs[0].shape[-1:] if head.inputs[0].dtype == INT8 else None
         are_constant = all(not isinstance(x, Tensor) or x.is_constant for x in operands)
         return are_constant and all(x.shape == columns for x in operands)
@@ -82,7 +82,7 @@ class HostElementwiseFusionPass(KernelFusion):
     """A chain of element-wise ops."""
 
     def is_head(self, node: OpNode) -> bool:
-        return _is_vector(node)
+        return is_vector(node)
 
     def can_follow(self, members: list[OpNode], node: OpNode) -> bool:
         # A small tensor's ops would be computed again for each element that it is stretched to.

@@ -9,12 +9,13 @@ import onnx_ir as ir
 from ge_emu.base.errors import GeError, Unsupported, listing
 from ge_emu.dialect.emitter import Emitter, host_value
 from ge_emu.dialect.node import OpNode
-from ge_emu.dialect.op import Role
+from ge_emu.dialect.op import REGISTRY, Role, is_builtin, is_stateful
 from ge_emu.dialect.vector import Elementwise, Register, VectorProgram, rounding_of
 from ge_emu.dialect.writer import can_become_output
 from ge_emu.graph import edits, graphs, ort, standard
 from ge_emu.graph.dtypes import (
     CARRIED,
+    FLOAT16,
     FLOAT32,
     HALVES,
     INT8,
@@ -25,8 +26,10 @@ from ge_emu.graph.dtypes import (
     to_hf32,
 )
 from ge_emu.graph.graphs import DOMAIN, blaming
-from ge_emu.graph.tensor import Tensor, Unknown, dtype_of
+from ge_emu.graph.tensor import KNOWN, Tensor, Unknown, dtype_of
 from ge_emu.op_defs.pool import Pool
+from ge_emu.passes.host import storage
+from ge_emu.passes.host.attention import ATTENTION
 from ge_emu.passes.kernels.grouping import kernels_of
 
 # Computes a node's outputs in Python, from the arrays that carry its inputs.
@@ -34,18 +37,27 @@ Callback = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 # Registers a node or a callback with the Python bridge, and gives its handle.
 Bridge = Callable[[OpNode | Callback], int]
 
+_FEW_ELEMENTS = 8
 _runs_in_onnxruntime: dict[tuple[object, ...], bool] = {}
 
 
 def lower(
-    graph: ir.Graph, *, native: bool, carried: bool = False, bridge: Bridge | None = None
+    graph: ir.Graph,
+    *,
+    native: bool,
+    carried: bool = False,
+    bridge: Bridge | None = None,
+    trusts_names: bool = False,
 ) -> ir.Model:
-    """Without `native`, standard ONNX only. If `carried`, fp16 inputs and outputs are float32."""
+    """Without `native`, standard ONNX only. If `carried`, fp16 inputs and outputs are float32.
+
+    If it `trusts_names`, the result is right only for inputs whose sizes of one name are equal.
+    """
     opsets = dict(graph.opset_imports)
     if not native:
         opsets.pop(DOMAIN, None)
     target = ir.Graph([], [], nodes=[], name=graph.name or "main", opset_imports=opsets)
-    lowering = _Lowering(opsets, bridge)
+    lowering = _Lowering(opsets, bridge, trusts_names)
     lowering.write(graph, Emitter(target, opsets[""], native), real_types=not carried)
     if lowering.refused:
         reason = (
@@ -56,6 +68,7 @@ def lower(
         raise Unsupported(f"these nodes {reason}: {listing(lowering.refused)}")
     edits.remove_dead_nodes(target)
     edits.remove_unused_constants(target)
+    storage.store_halves(target)
     return ir.Model(target, ir_version=standard.IR_VERSION, producer_name="ge-emu")
 
 
@@ -83,8 +96,8 @@ def _round_cube_inputs(g: Emitter, node: OpNode) -> None:
 
 
 class _Lowering:
-    def __init__(self, opsets: dict[str, int], bridge: Bridge | None) -> None:
-        self.opsets, self.bridge = opsets, bridge
+    def __init__(self, opsets: dict[str, int], bridge: Bridge | None, trusts_names: bool) -> None:
+        self.opsets, self.bridge, self._trusts_names = opsets, bridge, trusts_names
         self.refused: list[str] = []
 
     def write(self, graph: ir.Graph, g: Emitter, real_types: bool = False) -> None:
@@ -93,14 +106,22 @@ class _Lowering:
             g.graph.inputs.append(given)
             if real_types and is_among(dtype_of(value), HALVES):
                 given.type, g.values[value] = value.type, g.cast(given, FLOAT32)
+        results_by_key: dict[object, ir.Value] = {}
         for members in kernels_of(graph):
             last = members[-1]
+            # Exporters work out the same few sizes and masks again in every layer.
+            key = self._result_key(g, last) if len(members) == 1 else None
+            if key and (first := results_by_key.setdefault(key, last.outputs[0])) in g.values:
+                g.values[last.outputs[0]] = g.values[first]
+                continue
             g.name = (
                 "+".join(graphs.source_name(m) for m in members if graphs.origin(m))
                 or last.name
                 or ""
             )
-            if graphs.is_ge(last):
+            if ATTENTION in last.meta:
+                results = [last.meta[ATTENTION].lower(g)]
+            elif graphs.is_ge(last):
                 results = self._kernel(g, [OpNode(member) for member in members])
             elif graphs.CALLBACK in last.meta:
                 results = self._through_python(g, last, last.meta[graphs.CALLBACK])
@@ -111,6 +132,10 @@ class _Lowering:
                     g.values[value] = _described(g.value(result), value)
                     if floats := g.carriers.get(g.values[value]):
                         floats.type, floats.shape = ir.TensorType(ir.DataType.FLOAT), result.shape
+                    if graph.meta.get(storage.STORES_HALVES) and (
+                        floats or dtype_of(value) == FLOAT16
+                    ):
+                        (floats or g.values[value]).meta[storage.FITS_HALF] = True
         for value in dict.fromkeys(graph.outputs) if g.is_root else graph.outputs:
             is_real = real_types and is_among(dtype_of(value), HALVES)
             result = _real(g, value) if is_real else g.value(Tensor(value))
@@ -121,6 +146,24 @@ class _Lowering:
             _described(result, value)
             result.type = value.type if is_real else result.type
             g.graph.outputs.append(result)
+
+    def _result_key(self, g: Emitter, node: ir.Node) -> object:
+        """Equal for nodes that give the same. None for one that must run in any case."""
+        result = node.outputs[0]
+        if not (self._trusts_names and graphs.is_ge(node) and len(node.outputs) == 1):
+            return None
+        if result.is_graph_output() or is_stateful(node) or not is_builtin(REGISTRY[node.op_type]):
+            return None
+        if (known := result.meta.get(KNOWN)) is not None and known.dtype == object:
+            return result.dtype, known.shape, tuple(known.flat)
+
+        def identity(value: ir.Value | None) -> object:
+            tensor = value and value.const_value
+            if tensor is not None and tensor.size <= _FEW_ELEMENTS:
+                return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
+            return value and (value.dtype, g.values.get(value, value))
+
+        return node.op_type, str(graphs.attribute_values(node)), *map(identity, node.inputs)
 
     def _kernel(self, g: Emitter, members: list[OpNode]) -> list[Any]:
         head = members[0]

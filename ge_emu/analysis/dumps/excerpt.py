@@ -15,7 +15,6 @@ from ge_emu.base.outputs import check_folder, unclaimed, write_result
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import FLOAT32, FLOATS, onnx_type
 from ge_emu.graph.tensor import dtype_of
-from ge_emu.runtime.feeds import Sample
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ class Excerpt:
 
 def cut_out(
     tested: ModelUnderTest,
-    sample: Sample,
+    feeds: Mapping[str, np.ndarray],
     tensor: str,
     dumped: Mapping[str, Callable[[], np.ndarray]],
     emulated: np.ndarray,
 ) -> Excerpt | None:
     """The nodes from the last `dumped` tensors up to `tensor`. None if the source has no such."""
     model = tested.source_copy()
-    graph, feeds = model.graph, {**sample, **sample.preprocessed}
+    graph = model.graph
     output = next((v for node in graph for v in node.outputs if tensor and v.name == tensor), None)
     if output is None:
         return None
@@ -61,6 +60,8 @@ def cut_out(
             inputs[value] = dumped[name]()
         elif name in feeds:
             inputs[value] = feeds[name]
+        elif value.is_graph_input() and value.const_value is None:
+            return None  # it is behind AIPP, whose result was not dumped
         elif maker and maker not in kept:
             kept.add(maker)
             waiting += graphs.values_read(maker)

@@ -1,5 +1,6 @@
 """Which of our tensors each file of a card's dump holds."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ge_emu.graph import dims, graphs
 from ge_emu.graph.dtypes import ALL_TYPES, is_among
 from ge_emu.graph.tensor import Tensor, dtype_of
 
-_CONVERSIONS = ("Cast", "TransData", "TransDataRNN")
+CONVERSIONS = ("Cast", "TransData", "TransDataRNN")
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,17 @@ class Placer:
                 self._nodes[name].append(node)
         self._names = {spelt(name): name for name in (*self._inputs, *self._nodes)}
         self._lengths = sorted({len(name) for name in self._names if name}, reverse=True)
-        self.unplaced: list[str] = []  # the files that hold none of our tensors
+        self.unplaced: list[DumpedKernel] = []  # those with a tensor that we do not have
 
     def place(self, kernels: Iterable[DumpedKernel]) -> list[Placed]:
-        """A tensor may be there several times, as its format changes. The first counts."""
-        placed: dict[ir.Value, Placed] = {}
+        """A tensor may be there several times, as its format changes."""
+        placed = []
         for kernel in kernels:
             found = [one for output in kernel.outputs if (one := self._placed(kernel, output))]
-            for one in found:
-                placed.setdefault(one.value, one)
-            if kernel.outputs and not found and kernel.op_type not in _CONVERSIONS:
-                self.unplaced.append(kernel.path.name)
-        return list(placed.values())
+            placed += found
+            if len(found) < len(kernel.outputs):
+                self.unplaced.append(kernel)
+        return placed
 
     def _placed(self, kernel: DumpedKernel, output: DumpedOutput) -> Placed | None:
         for name, port in self._sources(kernel, output):
@@ -58,29 +58,37 @@ class Placer:
             own = [n for n in self._nodes.get(name, ()) if port < len(n.outputs)]
             same = [n for n in own if n.op_type == kernel.op_type and n.name == kernel.name]
             values = [node.outputs[port] for node in reversed(same or own)]
-            if name in self._inputs and kernel.op_type in (*_CONVERSIONS, "Data"):
+            if name in self._inputs and (kernel.op_type in (*CONVERSIONS, "Data") or not values):
                 values = [self._inputs[name]]
             for value in (value for value in values if _fits(value, output)):
-                return Placed(kernel, output, value)
+                typed = (v for v in _with_casts(value) if dtype_of(v) == output.dtype)
+                return Placed(kernel, output, next(typed, value))
         return None
 
     def _sources(self, kernel: DumpedKernel, output: DumpedOutput) -> Iterator[tuple[str, int]]:
         """As the file states it, or else the last of the names that the kernel's is joined of."""
         if output.source:
             yield output.source
-        joined = spelt(kernel.name).removesuffix("_StridedWrite")
-        if kernel.name.startswith("trans_"):
-            return
+        joined = re.sub(r"(_StridedWrite|trans_[A-Za-z]+_[0-9]+)+$", "", spelt(kernel.name))
         endings = (joined[-length:] for length in self._lengths)
         if last := next(filter(None, map(self._names.get, endings)), None):
             yield last, output.port
+
+
+def _with_casts(value: ir.Value) -> Iterator[ir.Value]:
+    yield value
+    for reader in value.consumers():
+        if graphs.is_inserted(reader, "Cast") and reader.graph is value.graph:
+            yield reader.outputs[0]
 
 
 def _fits(value: ir.Value, output: DumpedOutput) -> bool:
     if not is_among(dtype_of(value), ALL_TYPES) or value.shape is None:
         return False
     tensor = Tensor(value)
-    if (tensor.dtype.kind in "iub") != (output.dtype.kind in "iub"):
+    if all(
+        (Tensor(v).dtype.kind in "iub") != (output.dtype.kind in "iub") for v in _with_casts(value)
+    ):
         return False
     try:
         return not dims.is_static(tensor.size) or output.load().size == tensor.size

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.analysis.dumps.excerpt import Excerpt, cut_out
-from ge_emu.analysis.dumps.placing import Placed, Placer
+from ge_emu.analysis.dumps.placing import CONVERSIONS, Placed, Placer
+from ge_emu.analysis.dumps.tracing import source_of
 from ge_emu.analysis.layers.isolator import cut_after
 from ge_emu.analysis.layers.probe import name_outputs
 from ge_emu.analysis.under_test import ModelUnderTest
@@ -17,6 +18,7 @@ from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.ascend_files.dump_file import read_run
 from ge_emu.base.errors import GeError, counted, listing
 from ge_emu.base.files import PathLike
+from ge_emu.compiler.model import aipp_of
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.dialect.vector import Elementwise
 from ge_emu.graph import graphs
@@ -50,6 +52,7 @@ class DumpStudy:
     folder: str
     layers: list[DumpedLayer]
     unplaced: list[str]  # files whose tensors the model has no name for
+    unreached: list[str]  # outputs of the model that the dump does not have
     excerpt: Excerpt | None = field(default=None, repr=False)  # of the first layer that differs
 
     @property
@@ -61,16 +64,24 @@ class DumpStudy:
         layers, first = counted(len(self.layers), "layer"), self.first_difference
         left_out = f" The dump has {counted(len(self.unplaced), 'file')} that match no layer here."
         left_out *= bool(self.unplaced)
+        if first is None and (self.unplaced or self.unreached):
+            ending = f" It does not reach {listing(list(map(repr, self.unreached)))}."
+            return (
+                f"The card agrees with the emulator in {layers}, but the rest is not checked."
+                f"{left_out}{ending * bool(self.unreached)}"
+            )
         if first is None:
             return (
                 f"The card agrees with the emulator in all {layers} of the dump, so any error "
-                f"there is what this chip's arithmetic does.{left_out}"
+                f"there is what this chip's arithmetic does."
             )
         later = sum(layer.differs for layer in self.layers) - 1
         nodes = listing([repr(name) for name in first.origin[-4:] or [first.node]])
         cause = "Rounding does not explain that: suspect the toolkit, the card or the emulator"
         if first is self.layers[0]:
             cause = "That is its first layer: check that the card had this very input"
+        elif self.excerpt is None:
+            cause += ". The source model has no node to cut out for it"
         return (
             f"The card first leaves the emulator at the {first.op_type} of {nodes}, by "
             f"{first.added:.2g} on the same inputs, and in {counted(later, 'later layer')} "
@@ -85,11 +96,24 @@ class DumpStudy:
             "first_difference": first and first.node,
             "layers": list(map(asdict, self.layers)),
             "unplaced": self.unplaced,
+            "unreached": self.unreached,
         }
 
 
 def _tag(value: ir.Value) -> str:
     return value.metadata_props.get(graphs.SOURCE_TENSOR, "")
+
+
+def _source_tensor(value: ir.Value) -> str:
+    """Its name in the source model, where that may have another dtype."""
+    maker = value.producer()
+    if maker and graphs.is_ge(maker, "Aipp", "DynamicAipp"):
+        return graphs.present_inputs(maker)[0].name or ""
+    if maker and graphs.is_inserted(maker, "Cast"):
+        return _tag(value) or _tag(graphs.present_inputs(maker)[0])
+    reader = graphs.sole_consumer(value)
+    is_cast = reader and graphs.is_ge(reader, "Cast")
+    return _tag(value) or (_tag(reader.outputs[0]) if reader and is_cast else "")
 
 
 def _nodes_behind(value: ir.Value, cuts: Collection[ir.Value]) -> list[ir.Node]:
@@ -138,10 +162,13 @@ class _Study:
         self.placer, order = Placer(graph), {node: place for place, node in enumerate(graph)}
         self.placed = self.placer.place(kernels)
         self.placed.sort(key=lambda one: order.get(one.value.producer(), -1))  # type: ignore[arg-type]
-        self._made = {one.value.name or "": one for one in self.placed if one.value.producer()}
-        if not self._made or len(self.placer.unplaced) > len(self._made):
+        self._first = {one.value: one for one in reversed(self.placed)}
+        self._made = {v.name or "": one for v, one in self._first.items() if v.producer()}
+        strangers = [k for k in self.placer.unplaced if k.op_type not in CONVERSIONS]
+        layers = [one for one in self._made.values() if one.kernel.op_type not in CONVERSIONS]
+        if not self._made or len(strangers) > len(layers):
             raise GeError(
-                f"{self.folder} is no dump of this model's outputs: {len(self._made)} of its "
+                f"{self.folder} is no dump of this model's outputs: {len(layers)} of its "
                 f"{counted(len(kernels), 'file')} match a layer. Give the ONNX and the options "
                 "that the .om was made with, and dump with dump_mode output or all"
             )
@@ -174,6 +201,17 @@ class _Study:
         whole, isolated = self._emulated(from_card=False), self._emulated(from_card=True)
         for one in self.placed:
             card, name, maker = one.load(), one.value.name or "", one.value.producer()
+            source = (source_of(one.value) or (name,))[0]
+            if (first := self._first[one.value]) is not one:
+                if _is_beyond_rounding(card, before := first.load(), 0):  # as its format changed
+                    distance, kernel = relative_distance(card, before), one.kernel
+                    figures = math.nan, math.nan, distance, distance
+                    yield (
+                        DumpedLayer(kernel.name, kernel.op_type, source, (), *figures, True),
+                        one,
+                        before,
+                    )
+                continue
             own, alone = (whole.take(name), isolated.take(name)) if maker else [sample[name]] * 2
             if own is LOST or alone is LOST:
                 raise whole.failure or isolated.failure or GeError(f"{name} cannot be computed")
@@ -186,7 +224,7 @@ class _Study:
             layer = DumpedLayer(
                 one.kernel.name,
                 one.kernel.op_type,
-                graphs.origin(maker)[-1] if maker else name,
+                source,
                 tuple(graphs.origin(*nodes)),
                 errors[0],
                 errors[1],
@@ -197,13 +235,36 @@ class _Study:
             yield layer, one, alone
 
     def excerpt(self, one: Placed, emulated: np.ndarray) -> Excerpt | None:
-        given = {_tag(other.value): other.load for other in self._made.values()}
-        return cut_out(self._tested, self._sample, _tag(one.value), given, emulated)
+        """None for a conversion, which the source model has no node for."""
+        # AscendQuant stays with its layer, which takes its offset from it.
+        made = (
+            other for other in self._made.values() if other.output.dtype != INT8 or other is one
+        )
+        given = {_source_tensor(other.value): other.load for other in made}
+        tensor, raw = _source_tensor(one.value), {v.name for v in self._graph.inputs if aipp_of(v)}
+        if one.kernel.op_type in CONVERSIONS and one.kernel.name.startswith("trans_"):
+            return None
+        feeds = {n: x for n, x in self._sample.items() if n not in raw} | {
+            **self._sample.preprocessed
+        }
+        return cut_out(self._tested, feeds, tensor, given, emulated)
+
+    def unreached(self) -> list[str]:
+        def is_reached(value: ir.Value) -> bool:
+            maker = value.producer()
+            if maker is None or value in self._first:
+                return True
+            is_view = graphs.is_ge(maker) and REGISTRY[maker.op_type].role is Role.VIEW
+            is_same = is_view or graphs.is_inserted(maker, "Cast")
+            return is_same and is_reached(graphs.present_inputs(maker)[0])
+
+        return [value.name or "" for value in self._graph.outputs if not is_reached(value)]
 
 
 def study_dump(tested: ModelUnderTest, sample: Sample, folder: PathLike) -> DumpStudy:
     study = _Study(tested.gear_for(sample), sample, folder)
-    result = DumpStudy(str(study.folder), [], study.placer.unplaced)
+    unplaced = [kernel.path.name for kernel in study.placer.unplaced]
+    result = DumpStudy(str(study.folder), [], unplaced, study.unreached())
     for layer, placed, emulated in study.layers():
         if layer.differs and result.first_difference is None:
             result.excerpt = study.excerpt(placed, emulated)

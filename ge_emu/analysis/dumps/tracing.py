@@ -23,6 +23,15 @@ def before_transdata(value: ir.Value) -> ir.Value:
     return value
 
 
+def source_of(value: ir.Value) -> tuple[str, int] | None:
+    """The source model's node and port, or its input, that a tensor is made from."""
+    while (maker := value.producer()) and not graphs.origin(maker) and maker.inputs:
+        value = graphs.present_inputs(maker)[0]
+    if maker and graphs.origin(maker):
+        return graphs.origin(maker)[-1], value.index() or 0
+    return (value.name or "", 0) if value.is_graph_input() else None
+
+
 class KernelTracer:
     """For one set of input shapes. What is inside If and Loop is left out."""
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer, before_transdata
+from ge_emu.analysis.dumps.tracing import KernelTrace, KernelTracer, source_of
 from ge_emu.ascend_files.dump_file import LONGEST_NAME, MAPPING, DumpedTensor, spelt, write_dump
 from ge_emu.base.errors import GeError, listing
 from ge_emu.base.files import PathLike, csv_text
 from ge_emu.base.outputs import check_folder, write_text
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.graph import graphs
 
 MODES = ("output", "input", "all")
 
@@ -76,18 +75,11 @@ class DumpWriter:
 
 
 def _dumped(tracer: KernelTracer, trace: KernelTrace, value: ir.Value) -> DumpedTensor:
-    array, layout, maker = trace.take(value), tracer.schedule.layout(value), value.producer()
+    array, layout = trace.take(value), tracer.schedule.layout(value)
     if layout and value.const_value is None:
         array = layout.pack(array)
     shape = tuple(map(int, layout.origin_shape(array.shape) if layout else array.shape))
     groups = getattr(layout, "groups", 1)
-    source = (
-        (graphs.origin(maker)[-1], value.index() or 0) if maker and graphs.origin(maker) else None
+    return DumpedTensor(
+        array, tracer.schedule.format(value), shape, groups * (groups > 1), source_of(value)
     )
-    if (root := before_transdata(value)).is_graph_input() or (
-        maker
-        and graphs.is_inserted(maker, "Cast")
-        and (root := graphs.present_inputs(maker)[0]).is_graph_input()
-    ):
-        source = root.name or "", 0
-    return DumpedTensor(array, tracer.schedule.format(value), shape, groups * (groups > 1), source)

@@ -101,7 +101,7 @@ def _offline_model(flags: Flags, options: Any, say: Printer, tell: Printer) -> F
         from ge_emu.compat.atc.compression import compressed
 
         source = compressed(source, flags["compression_optimize_conf"], options, tell)
-    job = Job(source, options)
+    job = Job(source, options, is_streamed=True)
     for value in job.model.graph.inputs:
         is_fixed = value.shape is not None and value.shape.is_static()
         if not (is_fixed or value.name in job.settings.shapes.sizes):

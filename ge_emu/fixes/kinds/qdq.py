@@ -1,10 +1,12 @@
 """Standard QuantizeLinear and DequantizeLinear, as the nodes of a deploy model."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeWarning, listing
 from ge_emu.dialect.node import OpNode
 from ge_emu.fixes.fix import Fix, made_by
 from ge_emu.graph import edits, graphs
@@ -13,7 +15,7 @@ from ge_emu.graph.tensor import Tensor, dtype_of
 from ge_emu.passes.base import Context
 from ge_emu.passes.graph.rollback import why_rolled_back
 from ge_emu.quantization.deploy import DeployWriter, take_over, tidied
-from ge_emu.quantization.layers import Layer, Quantized, constant_of
+from ge_emu.quantization.layers import LAYER_TYPES, Layer, Quantized, constant_of
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
@@ -139,10 +141,24 @@ class Qdq(Fix):
             is_live = node.graph is graph and any(r.graph for r in node.outputs[0].consumers())
             if (is_live or node.outputs[0].is_graph_output()) and (factors := self._factors(node)):
                 self._spell_out(writer, node, factors)
+        weighted = (n for n in graph if n.op_type in LAYER_TYPES and n.inputs[1:])
+        if left := [n.name or "" for n in weighted if self._has_restored_weights(n)]:
+            warnings.warn(
+                f"these layers stay in float, since atc would undo them, or their weights are not "
+                f"plain int8 steps: {listing(left)}",
+                GeWarning,
+                stacklevel=2,
+            )
         tidied(model)
         graph.metadata_props[graphs.CLIPS] = "1"
         self.draft.name_nodes()
         return [node.name or "" for node in own if node.graph is None]
+
+    def _has_restored_weights(self, node: ir.Node) -> bool:
+        weights = node.inputs[1]
+        while weights not in self._scales and (maker := made_by(weights, "Transpose", "Reshape")):
+            weights = maker.inputs[0]
+        return weights in self._scales
 
     def _convert_pair(
         self, writer: DeployWriter, end: ir.Node, x: ir.Value, factors: _Factors

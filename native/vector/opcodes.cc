@@ -1,0 +1,149 @@
+#include "vector/opcodes.h"
+
+#include <map>
+#include <utility>
+
+#include "vector/functions.h"
+
+namespace ge {
+namespace {
+
+// Added after a clamp at 0, it turns -0 into 0, and else changes nothing. A clamp then gives the
+// same bits ahead of a rounding as behind it.
+GE_INLINE Vec zero_for(Vec low) { return low == 0.0f ? Vec{} : splat(-0.0f); }
+
+template <auto Function, bool Clamps, class Element, std::size_t... I>
+GE_INLINE void apply(const Floats* operands, Rounding rounding, Index count, Element* output,
+                     std::index_sequence<I...>) {
+  const float* const data[] = {operands[I].data...};
+  const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
+  const Vec low = Clamps ? load(operands[sizeof...(I)].data) : Vec{}, zero = zero_for(low);
+  const Vec high = Clamps ? load(operands[sizeof...(I) + 1].data) : Vec{};
+  const auto body = [&](auto round) {
+    const auto at = [&](Index i) {
+      const Vec result = round.limit(Function(load(data[I] + (i & mask[I]))...));
+      return round.nearest(Clamps ? at_most(at_least(result, low), high) + zero : result, output);
+    };
+    Index i = 0;
+    // Four at a time, so that one's wait for a result is filled with the others' work.
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      Vec results[4];
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) results[v] = at(i + v * kLanes);
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(output + i + v * kLanes, results[v]);
+    }
+    for (; i < count; i += kLanes) store(output + i, at(i));
+  };
+  if constexpr (std::is_same_v<Element, Half>)
+    with_half_rounding(rounding, body);
+  else
+    with_rounding(rounding, body);
+}
+
+template <auto Function, std::size_t Arity, bool Clamps, class Element>
+void loop(const Floats* operands, Rounding rounding, Index count, Element* output) {
+  apply<Function, Clamps>(operands, rounding, count, output, std::make_index_sequence<Arity>{});
+}
+
+template <auto Function, std::size_t Arity = 1>
+constexpr Opcode opcode(bool is_costly = false) {
+  return {Arity, is_costly, {loop<Function, Arity, false, float>}, {}};
+}
+
+template <auto Function, std::size_t Arity = 1>
+constexpr Opcode costly_opcode() {
+  return opcode<Function, Arity>(true);
+}
+
+// For what often ends a program, with or without an activation.
+template <auto Function, std::size_t Arity = 1>
+constexpr Opcode clamping_opcode() {
+  return {Arity,
+          false,
+          {loop<Function, Arity, false, float>, loop<Function, Arity, false, Half>},
+          {loop<Function, Arity, true, float>, loop<Function, Arity, true, Half>}};
+}
+
+GE_INLINE Vec copy(Vec x) { return x; }
+GE_INLINE Vec negate(Vec x) { return -x; }
+GE_INLINE Vec relu(Vec x) { return at_least(x, Vec{}) + 0.0f; }
+GE_INLINE Vec sign(Vec x) { return x > 0.0f ? splat(1.0f) : x < 0.0f ? splat(-1.0f) : x; }
+GE_INLINE Vec add(Vec a, Vec b) { return a + b; }
+GE_INLINE Vec subtract(Vec a, Vec b) { return a - b; }
+GE_INLINE Vec multiply(Vec a, Vec b) { return a * b; }
+GE_INLINE Vec divide(Vec a, Vec b) { return a / b; }
+GE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+GE_INLINE Vec clip(Vec x, Vec low, Vec high) {
+  return minimum(maximum(x, low), high) + zero_for(low);
+}
+GE_INLINE Vec if_negative(Vec x, Vec then, Vec otherwise) { return x < 0.0f ? then : otherwise; }
+
+// To int8, where a NaN becomes 0. The bounds ahead of the rounding keep it from being fused.
+GE_INLINE Vec within_int8(Vec x) { return at_most(saturate(x, 128.0f), splat(127.0f)); }
+GE_INLINE Vec quantize(Vec x, Vec scale, Vec offset) {
+  const Vec whole = nearest_whole(at_most(at_least(x * scale, splat(-256.0f)), splat(255.0f)));
+  return within_int8(whole + offset);
+}
+GE_INLINE Vec quantize_in_half(Vec x, Vec scale, Vec offset) {
+  return nearest_whole(within_int8(round_to_half(round_to_half(x * scale) + offset)));
+}
+
+Vec power(Vec base, Vec exponent) {
+  for (int lane = 0; lane < kLanes; ++lane) base[lane] = std::pow(base[lane], exponent[lane]);
+  return base;
+}
+
+// For functions too rare to deserve a vector form.
+template <float (*Function)(float)>
+Vec scalar(Vec x) {
+  return each_lane(x, Function);
+}
+
+}  // namespace
+
+const Opcode& find_opcode(const std::string& name) {
+  static const std::map<std::string, Opcode> table = {
+      {"copy", clamping_opcode<copy>()},
+      {"neg", opcode<negate>()},
+      {"abs", opcode<abs>()},
+      {"sign", opcode<sign>()},
+      {"relu", opcode<relu>()},
+      {"hf32", opcode<round_to_hf32>()},
+      {"sqrt", opcode<sqrt>()},
+      {"exp", costly_opcode<exp>()},
+      {"expm1", costly_opcode<expm1>()},
+      {"sigmoid", costly_opcode<sigmoid>()},
+      {"tanh", costly_opcode<tanh>()},
+      {"softplus", costly_opcode<softplus>()},
+      {"erf", costly_opcode<erf>()},
+      {"log", costly_opcode<scalar<::logf>>()},
+      {"floor", costly_opcode<scalar<::floorf>>()},
+      {"ceil", costly_opcode<scalar<::ceilf>>()},
+      {"round", costly_opcode<scalar<::rintf>>()},
+      {"sin", costly_opcode<scalar<::sinf>>()},
+      {"cos", costly_opcode<scalar<::cosf>>()},
+      {"tan", costly_opcode<scalar<::tanf>>()},
+      {"asin", costly_opcode<scalar<::asinf>>()},
+      {"acos", costly_opcode<scalar<::acosf>>()},
+      {"atan", costly_opcode<scalar<::atanf>>()},
+      {"sinh", costly_opcode<scalar<::sinhf>>()},
+      {"cosh", costly_opcode<scalar<::coshf>>()},
+      {"add", clamping_opcode<add, 2>()},
+      {"sub", opcode<subtract, 2>()},
+      {"mul", clamping_opcode<multiply, 2>()},
+      {"div", opcode<divide, 2>()},
+      {"max", opcode<maximum, 2>()},
+      {"min", opcode<minimum, 2>()},
+      {"pow", costly_opcode<power, 2>()},
+      {"muladd", opcode<multiply_add, 3>()},
+      {"quantize", opcode<quantize, 3>()},
+      {"quantize_in_half", opcode<quantize_in_half, 3>()},
+      {"gelu", costly_opcode<gelu, 3>()},
+      {"clip", opcode<clip, 3>()},
+      {"if_negative", opcode<if_negative, 3>()},
+  };
+  const auto found = table.find(name);
+  if (found == table.end()) throw std::invalid_argument("unknown opcode '" + name + "'");
+  return found->second;
+}
+
+}  // namespace ge
