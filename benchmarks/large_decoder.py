@@ -25,7 +25,8 @@ LAYER = """
     a{i} = MatMul(p{i}, values{i}) f{i} = Reshape(a{i}, flat) o{i} = MatMul(f{i}, to{i})
     r{i} = Add(x{i}, o{i}) m{i} = LayerNormalization(r{i}, ones)
     g{i} = MatMul(m{i}, tg{i}) u{i} = MatMul(m{i}, tu{i}) e{i} = Sigmoid(g{i})
-    h{i} = Mul(g{i}, e{i}) j{i} = Mul(h{i}, u{i}) d{i} = MatMul(j{i}, td{i}) x{next} = Add(r{i}, d{i})
+    h{i} = Mul(g{i}, e{i}) j{i} = Mul(h{i}, u{i}) d{i} = MatMul(j{i}, td{i})
+    x{next} = Add(r{i}, d{i})
 """
 
 
@@ -39,7 +40,8 @@ def write(folder):
     layers = "".join(LAYER.format(i=i, next=i + 1) for i in range(LAYERS))
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["" : 17]>
-        decoder (int64[1,1] id, float[1,{HEADS},{PAST},{WIDTH // HEADS}] past) => (float[1,1,{WORDS}] y)
+        decoder (int64[1,1] id, float[1,{HEADS},{PAST},{WIDTH // HEADS}] past)
+        => (float[1,1,{WORDS}] y)
         <int64[4] heads = {{1,{HEADS},1,-1}}, int64[3] flat = {{1,1,-1}}>
         {{ {turns} x0 = Gather(wwords, id) {layers} y = MatMul(x{LAYERS}, twords) }}"""
     )

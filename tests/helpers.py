@@ -205,3 +205,16 @@ def transformer_block(width=48):
 
 
 SQUARE_ROOT = "(float[N] x) => (float[N] y) { square = Mul(x, x) y = Sqrt(square) }"
+
+
+def attention(rows=37, size=50, batch=(2, 3), mask=(2, 1, 1, 50), is_guarded=False):
+    net, (count, heads) = Net(17), batch
+    q, k, v = (
+        net.input(normal(count, n, heads, 20, seed=i)) for i, n in enumerate([rows, size, size])
+    )
+    q = net.Mul(net.Transpose(q, perm=[0, 2, 1, 3]), np.float32(0.3))
+    scores = net.Div(net.MatMul(q, net.Transpose(k, perm=[0, 2, 3, 1])), np.float32(1.7))
+    p = net.Softmax(net.Add(scores, net.input(np.where(normal(*mask) > 1, -np.inf, 0).astype("f"))))
+    p = net.Where(net.IsNaN(p), np.float32(0), p) if is_guarded else p
+    y = net.MatMul(p, net.Transpose(v, perm=[0, 2, 1, 3]))
+    return net.model(net.Transpose(y, perm=[0, 2, 1, 3])), net.feeds

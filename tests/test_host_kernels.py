@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 from helpers import (
-    Net,
     assert_close,
     assert_same_bits,
+    attention,
     conv_net,
     decoder_net,
     normal,
@@ -28,19 +28,6 @@ def kernels(compiled):
 def signed(results):
     """So that -0 differs from 0."""
     return results | {f"{name} < 0": np.signbit(np.nan_to_num(x)) for name, x in results.items()}
-
-
-def attention(rows=37, size=50, batch=(2, 3), mask=(2, 1, 1, 50), is_guarded=False):
-    net, (count, heads) = Net(17), batch
-    q, k, v = (
-        net.input(normal(count, n, heads, 20, seed=i)) for i, n in enumerate([rows, size, size])
-    )
-    q = net.Mul(net.Transpose(q, perm=[0, 2, 1, 3]), np.float32(0.3))
-    scores = net.Div(net.MatMul(q, net.Transpose(k, perm=[0, 2, 3, 1])), np.float32(1.7))
-    p = net.Softmax(net.Add(scores, net.input(np.where(normal(*mask) > 1, -np.inf, 0).astype("f"))))
-    p = net.Where(net.IsNaN(p), np.float32(0), p) if is_guarded else p
-    y = net.MatMul(p, net.Transpose(v, perm=[0, 2, 1, 3]))
-    return net.model(net.Transpose(y, perm=[0, 2, 1, 3])), net.feeds
 
 
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B4", "ideal"])

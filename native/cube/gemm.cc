@@ -18,7 +18,7 @@ struct Tile {
 };
 
 template <int RowCount, int Blocks>
-void multiply(const Tile& tile) {
+GE_INLINE void multiply(const Tile& tile) {
   constexpr int kVecs = Blocks * kBlockVecs;
   const auto place = [&](int row, int vec) {
     return tile.output + vec / kBlockVecs * tile.block_stride + row * kC0 +
@@ -57,6 +57,20 @@ void multiply(const Tile& tile) {
     GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
 }
 
+// Tiles of one height, from number `first` up to `last`. With few terms, a call for each would show.
+template <int RowCount, int Blocks>
+void multiply_all(Tile tile, Index first, Index last, const Panel& panel, Upcoming* upcoming) {
+  for (Index number = first; number < last; ++number) {
+    tile.wanted = {panel.next, panel.step, tile.chunk->depth};
+    if (number < panel.streams)
+      tile.wanted.first += number * panel.stream_stride;
+    else if (!upcoming || !(tile.wanted = upcoming->take(tile.chunk->depth)).count)
+      tile.wanted = {panel.data, 0, 0};
+    multiply<RowCount, Blocks>(tile);
+    tile.offsets += RowCount, tile.output += RowCount * kC0;
+  }
+}
+
 constexpr int tile_rows(Index blocks) {
   return blocks < kPanelBlocks ? kNarrowTileRows : kTileRows;
 }
@@ -64,8 +78,8 @@ constexpr int tile_rows(Index blocks) {
 template <std::size_t... I>
 constexpr auto tile_functions(std::index_sequence<I...>) {
   return std::array{
-      &multiply<std::min<int>(I % kNarrowTileRows + 1, tile_rows(I / kNarrowTileRows + 1)),
-                I / kNarrowTileRows + 1>...};
+      &multiply_all<std::min<int>(I % kNarrowTileRows + 1, tile_rows(I / kNarrowTileRows + 1)),
+                    I / kNarrowTileRows + 1>...};
 }
 
 constexpr auto kMultiply =
@@ -196,18 +210,14 @@ void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index fi
     const float* initial = bias ? bias + block * kC0 : kZeros;
     for (const Depth::Chunk& chunk : depth.chunks()) {
       const Panel panel = weights.panel(block, width, chunk.start, chunk.depth, scratch);
-      for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-        const Index height = short_height + (tile < tall_tiles);
-        Lines wanted{panel.next, panel.step, chunk.depth};
-        if (tile < panel.streams)
-          wanted.first += tile * panel.stream_stride;
-        else if (!upcoming || !(wanted = upcoming->take(chunk.depth)).count)
-          wanted = {panel.data, 0, 0};
+      const auto multiply_tiles = [&](Index height, Index row, Index first, Index last) {
         kMultiply[(width - 1) * kNarrowTileRows + height - 1](
             {rows.base, rows.offsets + row, &chunk, panel.data, initial,
-             output + (done * rows.count + row) * kC0, rows.count * kC0, wanted});
-        row += height;
-      }
+             output + (done * rows.count + row) * kC0, rows.count * kC0, {}},
+            first, last, panel, upcoming);
+      };
+      if (tall_tiles) multiply_tiles(short_height + 1, 0, 0, tall_tiles);
+      multiply_tiles(short_height, tall_tiles * (short_height + 1), tall_tiles, tiles);
       initial = nullptr;
     }
   }

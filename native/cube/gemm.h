@@ -7,7 +7,8 @@
 namespace ge {
 
 constexpr Index kTaskBlocks = 4;    // output channel blocks in a task
-constexpr Index kChunkDepth = 128;  // this much of a panel is unpacked at a time
+// This much of a panel is unpacked at a time. It must stay in the L1 cache.
+constexpr Index kChunkDepth = kPanelBlocks == 1 ? 384 : 128;
 constexpr Index kFewRows = 2;       // for these, unpacking a panel would take longer than using it
 
 // Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.

@@ -1,8 +1,8 @@
-"""The conformance cases of every op that has a native kernel, and three nets that fuse them.
+"""The conformance cases of every op that has a native kernel, and nets that fuse them.
 
-    python tests/platforms/native_conformance.py CASES
+    python tests/platforms/native_conformance.py CASES [SET...]
 
-It runs each instruction set that the CPU has. The scripts beside it call it.
+It runs those instruction sets, or each that the CPU has. The scripts beside it call it.
 """
 
 import os
@@ -12,7 +12,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from helpers import assert_close, conv_net, decoder_net, run, transformer_block
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    attention,
+    conv_net,
+    decoder_net,
+    run,
+    transformer_block,
+)
 
 from ge_emu import conformance
 from ge_emu.dialect.op import Op, all_ops
@@ -35,11 +43,14 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     onnxruntime.SessionOptions = unpooled_options
     names = [op.signature.name for op in all_ops() if op.is_native is not Op.is_native]
-    for os.environ["GE_EMU_ISA"] in instruction_sets():
+    for os.environ["GE_EMU_ISA"] in sys.argv[2:] or instruction_sets():
         for name in names:
             conformance.assert_conforms(
                 name, cases=int(sys.argv[1]) * (8 if "Conv2D" in name else 1)
             )
-        for model, feeds in (conv_net(), decoder_net(), transformer_block()):
-            assert_close(run(model, feeds, threads=2), run(model, feeds, "reference"), 5e-3)
-        print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and 3 nets pass", flush=True)
+        nets = conv_net(), decoder_net(), transformer_block(), attention()
+        for model, feeds in nets:
+            fused = run(model, feeds, threads=2)
+            assert_close(fused, run(model, feeds, "reference"), 5e-3)
+            assert_same_bits(fused, run(model, feeds, fusion_switch={"UBFusion": False}))
+        print(f"{os.environ['GE_EMU_ISA']}: {len(names)} ops and {len(nets)} nets pass", flush=True)
