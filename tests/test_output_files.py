@@ -82,8 +82,10 @@ def test_bench_spares_a_cards_results(cli):
 
 def test_the_demo_spares_an_edited_file(cli):
     cli("demo")
-    Path("ge-emu-demo/keep_dtype.cfg").write_text("mine")
-    assert cli("demo")[0] == 0 and Path("ge-emu-demo/keep_dtype.cfg").read_text() == "mine"
+    files = [Path("ge-emu-demo", name) for name in ("net.fixed.onnx", "input.npz", "report.html")]
+    for file in files:
+        file.write_text("mine")
+    assert cli("demo")[0] == 0 and [file.read_text() for file in files] == ["mine"] * 3
 
 
 WRITERS = {

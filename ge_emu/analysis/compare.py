@@ -13,6 +13,7 @@ from ge_emu.analysis.layers.quantized import Int8Study, study_quantization
 from ge_emu.analysis.layers.rows import Row
 from ge_emu.analysis.layers.study import Layers
 from ge_emu.analysis.result import NOTHING_COMPARED, Comparison
+from ge_emu.analysis.sketches import Sketch
 from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.under_test import AnyFeeds, ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
@@ -21,8 +22,10 @@ from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.files import PathLike
 from ge_emu.base.findings import Finding, departures
 from ge_emu.base.progress import Progress, of_total
+from ge_emu.compiler.model import aipp_of
 from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
+from ge_emu.op_defs.aipp import NV12
 from ge_emu.options import Options
 from ge_emu.runtime.feeds import Feeds, Sample
 
@@ -111,6 +114,13 @@ class Survey:
         self.count, self.is_made_up, progress = 0, False, Progress()
         # By rank, and then the earlier input first.
         self._ranked: list[tuple[tuple[float, float], int, str]] = []
+        self._sketches: dict[str, Sketch | None] = {}
+        readers = {value.name or "": aipp_of(value) for value in tested.compiled.graph.inputs}
+        self._nv12_inputs = [
+            name
+            for name, n in readers.items()
+            if n and n.attributes.get_string("input_format") == NV12
+        ]
         samples = tested.samples(inputs)
         exams = (
             on_ray(tested, criteria, every_layer, samples, ray)
@@ -132,6 +142,9 @@ class Survey:
             self.worst_place = self.count, step
             self.worst_sample, self._worst_exam = sample.having(feeds).copied(), exam
         self._ranked = heapq.nlargest(_WORST_INPUTS, [*self._ranked, entry])
+        if entry in self._ranked:
+            self._sketches[sample.name] = Sketch.of(sample, exam.task.marks, self._nv12_inputs)
+            self._sketches = {name: self._sketches[name] for *_, name in self._ranked}
         self.total.merge(exam)
         self.count, self.is_made_up = self.count + 1, self.is_made_up or sample.is_made_up
 
@@ -189,6 +202,7 @@ class Survey:
             [name for name in outputs if name in closeness and closeness[name].not_finite],
             total.aipp_error,
             self._int8,
+            sketches={name: sketch for name, sketch in self._sketches.items() if sketch},
         )
 
 

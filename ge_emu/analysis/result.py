@@ -1,12 +1,13 @@
 """What `compare` finds, and the sentence that sums it up."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ge_emu.analysis.dumps.study import DumpStudy
 from ge_emu.analysis.layers.quantized import Int8Study
 from ge_emu.analysis.layers.rows import SOURCE, TUNE, RangeEvent, Row
+from ge_emu.analysis.sketches import Sketch
 from ge_emu.analysis.verdict.checks import Check, tightest
 from ge_emu.analysis.verdict.metrics import FP16_MAX
 from ge_emu.base.errors import counted
@@ -57,6 +58,7 @@ class Comparison:
     aipp_error: float | None  # from the preprocessing that was given, if any
     int8: Int8Study | None = None  # of a deploy model, on the worst input
     dump: DumpStudy | None = None  # of a card, on the first input
+    sketches: dict[str, Sketch] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def outputs(self) -> list[Row]:
@@ -186,7 +188,9 @@ class Comparison:
             "rows": [asdict(row) | {"headroom": row.headroom} for row in self.rows],
             "checks": [asdict(check) | {"passed": check.passed} for check in self.checks],
         }
-        own = asdict(replace(self, dump=None)) | {"dump": self.dump and self.dump.to_dict()}
+        own = asdict(replace(self, dump=None, sketches={}))
+        own["dump"] = self.dump and self.dump.to_dict()
+        del own["sketches"]
         return json_result({name: getattr(self, name) for name in names} | own | lists)
 
     def to_csv(self) -> str:

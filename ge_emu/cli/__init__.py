@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import protecting_inputs
@@ -39,9 +40,30 @@ _STYLE: dict[str, Any] = {
     "context_settings": {"help_option_names": ["-h", "--help"]},
 }
 
+_SECTIONS = {
+    "Start here": "demo",
+    "Find out whether a model will work on the card": "check compare report gate",
+    "Make it work, and make it fast": "fix tune quantize",
+    "Run it as the card would": "exec atc bench compile run",
+    "Read files from a real card": "inspect profile",
+    "Ops, built models and training": "ops conform export sdca",
+}
+
+
+class _Sections(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in _SECTIONS.items():
+            commands: Any = {name: self.commands[name] for name in names.split()}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{n:8}", c.get_short_help_str(200)) for n, c in commands.items()]
+                )
+
+
 app = typer.Typer(
     help="See on a CPU what an Ascend chip will do to an ONNX model. Not a product of Huawei.",
     no_args_is_help=True,
+    cls=_Sections,
     **_STYLE,
 )
 for command in (

@@ -1,7 +1,7 @@
 """The commands `compare`, `tune`, `check` and `report`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +18,7 @@ from ge_emu.cli import common
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.cli.data_flags import Data, Judging, Ray, ray_choice
+from ge_emu.cli.pages import Report, Request, first_shapes, page_file, write_page
 from ge_emu.options import DEFAULTS, Options
 
 if TYPE_CHECKING:
@@ -41,10 +42,6 @@ def study(model: Path, options: Options, data: Data) -> tuple["ModelUnderTest", 
     for path, shape in getattr(samples, "deduced_shapes", {}).items():
         common.tell(f"note: by its length, {path} has shape {list(shape)}")
     return tested, samples
-
-
-def first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
-    return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
 
 
 def describe_outputs(comparison: "Comparison") -> None:
@@ -161,6 +158,7 @@ def compare(
     csv: Annotated[
         str | None, Option(metavar="FILE", help="Write every layer in msit's columns.")
     ] = None,
+    page: Report = None,
     as_json: common.Json = False,
 ) -> None:
     """Compare the chip's results with fp32, by the outputs or a task, and layer by layer."""
@@ -168,6 +166,7 @@ def compare(
 
     criteria = judging.criteria()
     table = common.optional_file(csv, f"{model.stem}.compare.csv")
+    sheet = page and page_file(model, page)
     tested, samples = study(model, options, data)
     if reference:
         tested.judge_against(reference)
@@ -178,6 +177,8 @@ def compare(
         describe(comparison, layers)
     if table:
         table.write(comparison.to_csv())
+    if sheet:
+        write_page(sheet, Request(model, options, data, judging, samples).page(tested, comparison))
     if comparison.dump and comparison.dump.excerpt:
         paths = comparison.dump.excerpt.save(cut or common.beside(model, ".layer"))
         common.tell(f"Wrote that layer, for a bug report: {', '.join(map(str, paths))}")
@@ -202,15 +203,15 @@ def tune(
     time_budget: Annotated[
         float | None, Option(metavar="SECONDS", help="End the search then, with the best so far.")
     ] = None,
+    page: Report = None,
     as_json: common.Json = False,
 ) -> None:
     """Find the nodes to keep in fp32, and write atc's keep_dtype file."""
     from ge_emu.analysis.tuning.tune import Tuner, deadline_of
-    from ge_emu.compat.atc.command import atc_command
 
     criteria, deadline = judging.criteria(), deadline_of(time_budget)
     default, given = common.beside(model, ".keep_dtype.cfg"), options.get("keep_dtype")
-    old = b""
+    old, sheet = b"", page and page_file(model, page)
     if isinstance(given, Path) and is_same_file(output or default, given):
         check_folder(given.parent)
         tested, samples = study(model, options, data)
@@ -219,14 +220,17 @@ def tune(
     else:
         destination = Destination(output, default)
         tested, samples = study(model, options, data)
-    tuning, written, command = Tuner(tested, samples, criteria, deadline).run(), None, None
+    request, tuner = (
+        Request(model, options, data, judging, samples),
+        Tuner(tested, samples, criteria, deadline),
+    )
+    tuning, written, command = tuner.run(), None, None
     try:
         if tuning.accurate and tuning.keep_dtype:
             written = destination.write(tuning.file_content(before=old))
             if old:
                 disown(written)
-            soc, shapes = tested.compiled.soc, first_shapes(samples)
-            command = atc_command(model, written, options, soc, shapes)
+            command = request.atc_line(tuning.soc, keep_file=written)
     finally:
         if as_json:
             say_json(tuning.to_dict() | {"file": written and str(written), "command": command})
@@ -238,6 +242,8 @@ def tune(
                 say(f"Wrote {written}. Compile for the card with:\n  {command}")
             elif (tuning.accurate or tuning.stopped) and tuning.keep_dtype:
                 say("\n  ".join(["Keep:", *tuning.keep_dtype]))
+    if sheet:
+        write_page(sheet, request.tuned_page(tested, tuner.before, tuning, written))
     common.finish(tuning.passed)
 
 
@@ -300,34 +306,38 @@ def report(
             help="The page to write.  [default: MODEL.report.html]",
         ),
     ] = None,
-    with_fix: Annotated[
-        bool, Option("--tune", help="If the model fails, also search for the fix.")
+    with_tuning: Annotated[
+        bool, Option("--tune", help="If the model fails, also find the nodes to keep in fp32.")
     ] = False,
+    dump: Dump = None,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="A card's op_summary_*.csv, or its folder.")
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
-    from ge_emu.analysis.compare import Survey
-    from ge_emu.analysis.report import MARK, render
+    from ge_emu.analysis.compare import Survey, with_dump
     from ge_emu.analysis.tuning.tune import Tuner
 
-    criteria = judging.criteria()
-    page = Destination(output, common.beside(model, ".report.html"), MARK)
+    criteria, sheet = judging.criteria(), page_file(model, output)
     tested, samples = study(model, options, data)
+    request = Request(model, options, data, judging, samples)
+    compiled = tested.compiled.for_shapes(first_shapes(samples))
+    measured = ge_emu.read_profile(profile, compiled) if profile else None
+    on_card = with_dump(tested, samples, dump)[1] if dump else None
     survey = Survey(tested, samples, criteria)
-    comparison = survey.studied()
-    is_tuned = with_fix and not comparison.accurate
-    tuning = Tuner(tested, samples, criteria).run(survey) if is_tuned else None
-    sized = tested.compiled.for_shapes(first_shapes(samples))
+    comparison = replace(survey.studied(), dump=on_card)
+    if with_tuning and not comparison.accurate:
+        page = request.tuned_page(tested, comparison, Tuner(tested, samples, criteria).run(survey))
+    else:
+        page = request.page(tested, comparison)
     if not as_json:
         say(comparison.verdict)
         common.say_findings(comparison.findings)
-    path = page.write(render(model.name, sized, comparison, tuning))
+    path = sheet.write(replace(page, profile=measured).html())
     if as_json:
-        summary = {
-            k: v
-            for k, v in comparison.to_dict().items()
-            if k not in ("rows", "overflows", "underflows")
-        }
+        details = ("rows", "overflows", "underflows")
+        summary = {key: value for key, value in comparison.to_dict().items() if key not in details}
         say_json(summary | {"output": str(path)})
     else:
         say(f"Wrote {path}")

@@ -8,14 +8,16 @@ from typer import Argument, Option
 from ge_emu.base.errors import GeError
 from ge_emu.base.findings import INFO
 from ge_emu.base.outputs import Destination
-from ge_emu.cli import analyse, common
+from ge_emu.cli import analyse, common, pages
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.cli.data_flags import Data, Judging
 from ge_emu.options import Options
 
 if TYPE_CHECKING:
+    from ge_emu.fixes.mend import Mender
     from ge_emu.fixes.result import Mended
+    from ge_emu.page.page import Page
 
 Names = list[str] | None
 
@@ -54,6 +56,21 @@ def _describe(mended: "Mended") -> None:
     common.say_findings(finding for finding in mended.findings if finding.severity != INFO)
 
 
+def _page(request: pages.Request, mender: "Mender", mended: "Mended", command: str) -> "Page":
+    from ge_emu.page.page import Page, Side, Step
+
+    is_made_up = bool(mended.comparison and mended.comparison.made_up)
+    left = [Step(f"This is left to mend by hand. {cause}") for cause in mended.unmended]
+    steps = left or pages.closing_steps(is_made_up, command)
+    page = Page(request.model.name, mended.passed, mended.verdict, steps)
+    if studied := mender.studied():
+        page = request.page(*studied, passed=mended.passed, verdict=mended.verdict, steps=steps)
+    before, after = mended.microseconds
+    page.before_and_after = Side(mender.source_results(), before), Side(mended.comparison, after)
+    page.mended, page.shown = mended, "the mended model"
+    return page
+
+
 @takes_compile_options
 def fix(
     options: Options,
@@ -72,6 +89,7 @@ def fix(
     only: Annotated[Names, Option(metavar="FIXES", help="Apply no others than these.")] = None,
     skip: Annotated[Names, Option(metavar="FIXES", help="Do not apply these.")] = None,
     is_listed: Annotated[bool, Option("--list", help="List the fixes, and do no more.")] = False,
+    page: pages.Report = None,
     as_json: common.Json = False,
 ) -> None:
     """Write a model that works on the chip, prove it, and print its atc line."""
@@ -82,12 +100,12 @@ def fix(
         raise GeError("give the model to mend, or --list")
     from ge_emu.analysis.tuning.tune import keep_dtype_content
     from ge_emu.base.files import note_input
-    from ge_emu.compat.atc.command import atc_command
     from ge_emu.fixes.mend import Mender, chosen_fixes
     from ge_emu.graph import graphs
 
     note_input(model)
     destination = Destination(output, common.beside(model, ".fixed.onnx"), graphs.FIXES.encode())
+    sheet = page and pages.page_file(model, page)
     chosen = chosen_fixes(_names(only), _names(skip) or ())
     mender = Mender(model, options, judging.criteria(), chosen, data.threads)
     mended = mender.run(data.samples(mender.first.compiled) if data.inputs else None)
@@ -97,7 +115,9 @@ def fix(
         default = common.beside(path, ".keep_dtype.cfg")
         keep_file = Destination(None, default).write(keep_dtype_content(mended.keep_dtype))
     options.update(mended.options)  # type: ignore[typeddict-item]
-    command = atc_command(path, keep_file, options, mended.soc, analyse.first_shapes(mender.inputs))
+    options.pop("keep_dtype", None)  # its lines are in the new file
+    request = pages.Request(path, options, data, judging, mender.inputs)
+    command = request.atc_line(mended.soc, keep_file=keep_file)
     if as_json:
         files = {"output": str(path), "file": keep_file and str(keep_file), "command": command}
         say_json(mended.to_dict() | files)
@@ -105,4 +125,6 @@ def fix(
         _describe(mended)
         written = f"{path} and {keep_file}" if keep_file else path
         say(f"Wrote {written}. Compile for the card with:\n  {command}")
+    if sheet:
+        pages.write_page(sheet, _page(request, mender, mended, command))
     common.finish(mended.passed)

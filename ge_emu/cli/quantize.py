@@ -9,14 +9,16 @@ from ge_emu.base.errors import GeError
 from ge_emu.base.files import note_input
 from ge_emu.base.findings import INFO
 from ge_emu.base.outputs import Destination, names_a_folder
-from ge_emu.cli import analyse, common
+from ge_emu.cli import analyse, common, pages
 from ge_emu.cli.common import say, say_json, say_table
 from ge_emu.cli.compile_flags import takes_compile_options
 from ge_emu.cli.data_flags import Data, Judging
 from ge_emu.options import Options
 
 if TYPE_CHECKING:
+    from ge_emu.page.page import Page
     from ge_emu.quantization.result import Quantization
+    from ge_emu.quantization.search import Quantizer
 
 
 def _describe(result: "Quantization") -> None:
@@ -48,6 +50,21 @@ def _describe(result: "Quantization") -> None:
     common.say_findings(f for f in result.comparison.findings if f.severity != INFO)
 
 
+def _page(request: pages.Request, quantizer: "Quantizer", result: "Quantization") -> "Page":
+    from ge_emu.page.page import Side, Step
+
+    page = request.page(*quantizer.studied(), passed=result.passed, verdict=result.verdict)
+    confirm = Step(
+        "Confirm the verdict on inputs that were not used here, with `compare --reference`."
+    )
+    retry = Step(result.obstacle or "Quantise again with more inputs, and without `--no-fallback`.")
+    page.steps = [confirm, *page.steps] if result.passed else [retry]
+    before = Side(*quantizer.float_results())
+    page.before_and_after = before, Side(result.comparison, result.chosen.microseconds)
+    page.quantized, page.shown = result, "the INT8 model"
+    return page
+
+
 @takes_compile_options
 def quantize(
     options: Options,
@@ -64,10 +81,10 @@ def quantize(
     no_fallback: Annotated[
         bool, Option("--no-fallback", help="Only calibrate and judge, even if that fails.")
     ] = False,
+    page: pages.Report = None,
     as_json: common.Json = False,
 ) -> None:
     """Calibrate as AMCT does, and write an INT8 model that passes on the chip."""
-    from ge_emu.compat.atc.command import atc_command
     from ge_emu.quantization.result import DEPLOY, FAKE_QUANT, MARK
     from ge_emu.quantization.search import Quantizer, quant_config
 
@@ -78,17 +95,20 @@ def quantize(
     prefix = output if is_named else Path(output or common.beside(model, ".x").parent, model.stem)
     paths = [f"{prefix}{ending}" for ending in (DEPLOY, FAKE_QUANT)]
     files = [Destination(path if is_named else None, path, MARK.encode()) for path in paths]
+    sheet = page and pages.page_file(model, page)
     quantizer = Quantizer(model, options, quant_config(config), judging.criteria(), data.threads)
     result = quantizer.run(data.samples(quantizer.first.compiled), not no_fallback)
     deploy, fake_quant = (file.settled() for file in files)
     record = result.record_path(deploy)
     result.save_as(deploy, fake_quant, record)
-    shapes, soc = analyse.first_shapes(quantizer.inputs), result.comparison.soc
-    command = atc_command(deploy, options.get("keep_dtype"), options, soc, shapes)  # type: ignore[arg-type]
+    request = pages.Request(deploy, options, data, judging, quantizer.inputs)
+    command = request.atc_line(result.comparison.soc)
     if as_json:
         written = {"output": str(deploy), "fake_quant": str(fake_quant), "record": str(record)}
         say_json(result.to_dict() | written | {"command": command})
     else:
         _describe(result)
         say(f"Wrote {deploy}, {fake_quant} and {record}. Compile for the card with:\n  {command}")
+    if sheet:
+        pages.write_page(sheet, _page(request, quantizer, result))
     common.finish(result.passed)

@@ -133,13 +133,25 @@ class Mender:
         with using_threads(self._threads):
             self._rounds.proof = Proof(self._rounds.draft, self._threads)
             self._rounds.proof.expect(list(itertools.islice(self._source_feeds(), _PROOF_INPUTS)))
-            before = self._estimate()
+            before, self._source_on_chip = self._estimate(), self._tested
             self._mend_findings(lambda fix: not (fix.needs_data or (has_data and fix.is_for_range)))
             survey = self._survey()
+            self._before = survey.comparison() if survey and self._tested is self.first else None
             if has_data and survey and self._is_harmed(survey):
                 survey = self._mend_ranges(survey)
+            self._last = survey
             comparison = self._tuned(survey, has_data) if survey else None
         return self._result(comparison, before)
+
+    def source_results(self) -> Comparison | None:
+        """After `run`: how the source did on the chip, if it can run there."""
+        if self._before is None and self._source_on_chip:
+            return Survey(self._source_on_chip, self.inputs, self._criteria).comparison()
+        return self._before
+
+    def studied(self) -> tuple[ModelUnderTest, Comparison] | None:
+        """After `run`: the result with its layers, if it can run."""
+        return (self._last.tested, self._last.studied()) if self._last else None
 
     def _source_feeds(self) -> Iterator[Feeds]:
         return (
@@ -197,7 +209,7 @@ class Mender:
             return before
         if not has_data or TUNE not in self._rounds.chosen:
             return survey.studied()
-        tuning = Tuner(survey.tested, self.inputs, self._criteria).run(survey)
+        tuning = (tuner := Tuner(survey.tested, self.inputs, self._criteria)).run(survey)
         if not tuning.accurate:
             return survey.studied()
         kept = survey.tested.fused.context.precision.keep
@@ -205,6 +217,7 @@ class Mender:
         self._rounds.draft.keep += names
         gain = f"{_gain(before, tuning.comparison)}."
         self._rounds.changes[TUNE] = Change(TUNE, names, _WHY_KEPT, True, gain)
+        self._last = tuner.last
         self._tested, self._findings = tuning.tested, list(tuning.comparison.findings)
         return tuning.comparison
 

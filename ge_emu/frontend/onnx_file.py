@@ -52,7 +52,7 @@ def _skimmed(path: Path) -> tuple[onnx.ModelProto, dict[str, int]]:
         mapping = is_large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = stack.enter_context(mapping) if mapping else file.read()
         refuse_huawei_model(str(path), data[:4])
-        return skim(data) if is_large else (onnx.ModelProto.FromString(data), {})
+        return skim(data) if is_large else (onnx.ModelProto.FromString(bytes(data)), {})
 
 
 def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, int]]:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 LARGE_BYTES = 2**18
 _GRAPH, _WEIGHT = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
-_PLAIN_TYPES = {
+_PLAIN_TYPES: dict[int, int] = {
     element: element.bitwidth // 8
     for element in map(ir.DataType.__getitem__, ["FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8"])
 }

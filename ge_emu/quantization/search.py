@@ -158,7 +158,17 @@ class Quantizer:
                     survey.examiner.rest()
                     survey, kept = self._fall_back(survey)
             comparison = survey.comparison() if survey.comparison().accurate else survey.studied()
+        self._last = survey
         return self._result(comparison, kept, obstacle)
+
+    def studied(self) -> tuple[ModelUnderTest, Comparison]:
+        """After `run`: the deploy model, with its layers."""
+        return self._last.tested, self._last.studied()
+
+    def float_results(self) -> tuple[Comparison, float | None]:
+        """After `run`: how the float model does on the chip, and its estimated time."""
+        comparison = Survey(self.first, self.inputs, self._criteria).comparison()
+        return comparison, self.first.microseconds(next(self._samples()))
 
     def _int8(self, plan: Plan, kept: Collection[str]) -> Plan:
         return {name: q for name, q in plan.items() if name not in {*self._left, *kept}}

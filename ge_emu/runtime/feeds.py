@@ -34,6 +34,7 @@ class Sample(dict[str, Any]):
 
     name = ""
     is_made_up = False
+    is_bgr = False  # its pictures, as the model takes them
     # By input: what AIPP should make of it, if the user has said how the model wants it.
     preprocessed: Mapping[str, np.ndarray] = {}
 
@@ -226,6 +227,7 @@ class FeedFiles:
             spec = self._specs.get(name)
             if path.suffix.lower() in PICTURE_SUFFIXES:
                 array, expected = self._pictures.read(path, name, self._model)
+                feeds.is_bgr = self._pictures.channels == "bgr"
                 if expected is not None:
                     feeds.preprocessed = {**feeds.preprocessed, name: expected}
             elif array is None:

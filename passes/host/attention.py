@@ -22,10 +22,10 @@ _LONGEST_CHAIN = MAX_INPUTS // 8
 
 
 def _free(node: ir.Node | None, graph: ir.Graph | None) -> OpNode | None:
-    is_free = (
-        graphs.is_ge(node) and node.graph is graph and graphs.KERNEL not in node.metadata_props
-    )  # type: ignore[union-attr]
-    return OpNode(node) if node and is_free and "output_layouts" not in node.attributes else None
+    if node is None or not graphs.is_ge(node) or node.graph is not graph:
+        return None
+    is_taken = graphs.KERNEL in node.metadata_props or "output_layouts" in node.attributes
+    return None if is_taken else OpNode(node)
 
 
 def _maker(value: ir.Value, reader: OpNode) -> OpNode | None:

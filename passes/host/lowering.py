@@ -158,7 +158,7 @@ class _Lowering:
             return result.dtype, known.shape, tuple(known.flat)
 
         def identity(value: ir.Value | None) -> object:
-            tensor = value and value.const_value
+            tensor = None if value is None else value.const_value
             if tensor is not None and tensor.size <= _FEW_ELEMENTS:
                 return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
             return value and (value.dtype, g.values.get(value, value))

@@ -11,12 +11,27 @@ from ge_emu.runtime.feeds import Feeds
 
 Outputs = Mapping[str, Any]
 Run = Callable[[Feeds], Outputs]
-_MOST_ROWS = 2000
+_MOST_ROWS, _LONGEST_SIDE = 2000, 640
 
 
 class Bar(NamedTuple):
     limit: float
     is_least: bool = False
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What each side finds in the first picture of an input."""
+
+    are_boxes: bool  # rows of corners, score and class. Else each is a map of classes
+    reference: np.ndarray
+    chip: np.ndarray
+
+
+def thinned(picture: np.ndarray) -> np.ndarray:
+    """A copy that is small enough for a page."""
+    step = -(-max(picture.shape[:2]) // _LONGEST_SIDE)
+    return picture[::step, ::step].copy()
 
 
 @dataclass
@@ -29,6 +44,7 @@ class Totals:
     rows: list[Any] = field(default_factory=list)  # the first so many
     # If the task fed the model more than the input: the step where the sides part, and its feeds.
     parting: tuple[int, Feeds] | None = None
+    marks: Marks | None = None  # of one input, so they do not merge
 
     def merge(self, other: "Totals") -> None:
         for key, value in other.sums.items():

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ from rapidfuzz.distance import Levenshtein
 
 from ge_emu.analysis.tasks.base import (
     Bar,
+    Marks,
     Task,
     Totals,
     Trial,
     are_probabilities,
     choices,
     is_whole,
+    thinned,
 )
 from ge_emu.analysis.tasks.labels import Labels
 from ge_emu.base.errors import GeError
@@ -138,12 +140,23 @@ class Segment(Task):
     def observe(self, trial: Trial) -> Totals:
         want, got = self.both(trial)
         if _holds_ids(want):
-            sides = (np.nan_to_num(side, nan=-1).astype(np.int64) for side in (want, got))
-            return Totals(self._tally(*sides))
+            sides = [np.nan_to_num(side, nan=-1).astype(np.int64) for side in (want, got)]
+            return Totals(self._tally(*sides), marks=self._marks(*sides))
         axis = self._class_axis(trial, want.shape)
         if axis is None or want.shape[axis] < 2:
-            return _read_singly(want.ravel(), got.ravel(), self._tally)
-        return Totals(self._tally(choices(want, axis), choices(got, axis)))
+            totals = _read_singly(want.ravel(), got.ravel(), self._tally)
+            middle = 0.5 if are_probabilities(want) else 0
+            return replace(totals, marks=self._marks(want > middle, got > middle))
+        sides = [choices(want, axis), choices(got, axis)]
+        return Totals(self._tally(*sides), marks=self._marks(*sides))
+
+    @staticmethod
+    def _marks(want: np.ndarray, got: np.ndarray) -> Marks | None:
+        plane = want.squeeze().shape[-2:]
+        if len(plane) < 2 or not want.size:
+            return None
+        reference, chip = (thinned(x.reshape(-1, *plane)[0]).astype(np.int32) for x in (want, got))
+        return Marks(False, reference, chip)
 
     @staticmethod
     def _tally(want: np.ndarray, got: np.ndarray) -> dict[Any, float]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ge_emu.analysis.tasks.base import Bar, Task, Totals, Trial, are_probabilities
+from ge_emu.analysis.tasks.base import Bar, Marks, Task, Totals, Trial, are_probabilities
 from ge_emu.analysis.tasks.heads import HEADS, Boxes, Head
 from ge_emu.base.errors import GeError, unknown_name
 
@@ -68,8 +68,14 @@ class Detect(Task):
                     f"read as the head {head.kind}, {head.main!r} has scores outside 0 to 1: "
                     "name the `head`, or give a function as the task"
                 )
-            totals.merge(self._matched(*map(self._after_nms, sides)))
+            want, got = map(self._after_nms, sides)
+            totals.merge(self._matched(want, got))
+            totals.marks = totals.marks or Marks(True, self._rows(want), self._rows(got))
         return totals
+
+    def _rows(self, boxes: Boxes) -> np.ndarray:
+        found = boxes[boxes.scores >= self.confidence]
+        return np.column_stack([found.corners, found.scores, found.classes])
 
     def _matched(self, want: Boxes, got: Boxes) -> Totals:
         overlaps = _overlaps(want, got)

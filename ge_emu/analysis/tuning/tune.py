@@ -141,8 +141,10 @@ class Tuner:
 
     def run(self, survey: Survey | None = None) -> Tuning:
         with using_threads(self._tested.threads):
-            self._first = survey = survey or Survey(self._tested, self._inputs, self._criteria)
-            first = survey.studied()
+            self._first = self.last = survey = survey or Survey(
+                self._tested, self._inputs, self._criteria
+            )
+            self.before = first = survey.studied()
             if first.accurate or first.incurable:
                 return self._result([], first, survey.tested)
             margin = MARGIN
@@ -161,7 +163,7 @@ class Tuner:
                 )
                 if survey.comparison().accurate or found is None or self._stopped:
                     break
-            is_good = survey.comparison().accurate
+            self.last, is_good = survey, survey.comparison().accurate
             return self._result(
                 names, survey.studied(with_rows=not (is_good or self._stopped)), survey.tested
             )

@@ -1,0 +1,156 @@
+"""The report that each command can write, and what it tells the reader to do next."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ge_emu.base.outputs import Destination
+from ge_emu.cli import common
+from ge_emu.cli.data_flags import Data, Judging
+from ge_emu.options import TABLE, Options
+
+if TYPE_CHECKING:
+    from ge_emu.analysis.result import Comparison
+    from ge_emu.analysis.tuning.tune import Tuning
+    from ge_emu.analysis.under_test import ModelUnderTest
+    from ge_emu.page.page import Page, Step
+
+Report = Annotated[
+    str | None, Option("--report", metavar="FILE", help="Also write one HTML page about it.")
+]
+_FLAGS = {"inputs": "-i", "task_options": "--task-option", "limits": "--threshold"}
+
+
+def page_file(model: Path, given: str | None, default: Path | None = None) -> Destination:
+    from ge_emu.page.page import MARK
+
+    return Destination(given, default or common.beside(model, ".report.html"), MARK)
+
+
+def first_shapes(samples: Any) -> dict[str, tuple[int, ...]]:
+    return {name: getattr(array, "shape", ()) for name, array in next(iter(samples)).items()}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, from which other commands' lines are made."""
+
+    model: Path
+    options: Options
+    data: Data
+    judging: Judging
+    samples: Any
+
+    def line(self, command: str) -> str:
+        words = ["ge-emu", command, str(self.model)]
+        for group in (self.data, self.judging):
+            for field in dataclasses.fields(group):
+                value, flag = getattr(group, field.name), f"--{field.name.replace('_', '-')}"
+                for item in (
+                    [] if value == field.default else value if isinstance(value, list) else [value]
+                ):
+                    words += [_FLAGS.get(field.name, flag), str(item)]
+        for name, given in self.options.items():
+            option: Any = TABLE[name]
+            items: Any = given if option.is_many else [given]
+            for item in items:
+                words += [option.flags[0], *[str(item)] * (not option.is_switch)]
+        return shlex.join(words)
+
+    def atc_line(self, soc: str, model: Path | None = None, keep_file: Any = None) -> str:
+        from ge_emu.compat.atc.command import atc_command
+
+        keep_file = keep_file or self.options.get("keep_dtype")
+        return atc_command(
+            model or self.model, keep_file, self.options, soc, first_shapes(self.samples)
+        )
+
+    def page(self, tested: "ModelUnderTest", comparison: "Comparison", **more: Any) -> "Page":
+        """With that comparison's own verdict and steps, unless `more` has others."""
+        from ge_emu.page.page import Page
+
+        parts = {
+            "title": self.model.name,
+            "passed": comparison.passed,
+            "verdict": comparison.verdict,
+            "steps": self._steps(comparison),
+            "model": tested.compiled.for_shapes(first_shapes(self.samples)),
+            "comparison": comparison,
+            "keep_dtype": sorted(tested.fused.context.precision.keep),
+        }
+        return Page(**parts | more)  # type: ignore[arg-type]
+
+    def _steps(self, comparison: "Comparison") -> list["Step"]:
+        from ge_emu.page.page import Step
+
+        if comparison.passed:
+            return closing_steps(comparison.made_up, self.atc_line(comparison.soc))
+        if comparison.dump and comparison.dump.first_difference:
+            report = "Report the layer where the card differs. `compare --dump` cuts it out."
+            return [Step(report)]
+        steps = [
+            Step(
+                "Have the model mended. What cannot be is listed, with its cause.", self.line("fix")
+            )
+        ]
+        if comparison.findings.passed and not comparison.incurable:
+            steps.append(
+                Step("Or leave it as it is, and find the nodes to keep in fp32.", self.line("tune"))
+            )
+        return steps + closing_steps(comparison.made_up)
+
+    def tuned_page(
+        self,
+        tested: "ModelUnderTest",
+        before: "Comparison",
+        tuning: "Tuning",
+        file: Path | None = None,
+    ) -> "Page":
+        """If no `file` has been written, the verdict is still that of the model as it is."""
+        from ge_emu.page.page import Side, Step
+
+        page = self.page(tested, before)
+        if before.accurate or not tuning.accurate:
+            page.steps = page.steps if before.accurate else [Step(tuning.verdict), page.steps[0]]
+            return page
+        name = (file or common.beside(self.model, ".keep_dtype.cfg")).name
+        content = (file.read_bytes() if file else tuning.file_content()).decode(
+            "utf-8-sig", "replace"
+        )
+        steps = [Step(f"Keep these nodes in fp32, with the file `{name}`.", content, name)]
+        if tuning.passed:
+            steps += closing_steps(
+                tuning.made_up, self.atc_line(tuning.soc, keep_file=file or name)
+            )
+        else:
+            steps.insert(0, Step("Mend the blockers first.", self.line("fix")))
+        sample = next(tested.samples(self.samples))
+        page.steps, page.shown = steps, "the model as it was"
+        page.before_and_after = (
+            Side(before, tested.microseconds(sample)),
+            Side(tuning.comparison, tuning.tested.microseconds(sample)),
+        )
+        if file:
+            page.passed, page.verdict, page.keep_dtype = (
+                tuning.passed,
+                tuning.verdict,
+                tuning.keep_dtype,
+            )
+        return page
+
+
+def closing_steps(is_made_up: bool, atc_line: str = "") -> list["Step"]:
+    from ge_emu.page.page import Step
+
+    real = Step(
+        "Check again on real inputs, with `-i`. Random numbers can hide an overflow, or cause one."
+    )
+    return [real] * is_made_up + [Step("Compile it for the card.", atc_line)] * bool(atc_line)
+
+
+def write_page(destination: Destination, page: "Page") -> None:
+    common.tell(f"Wrote {destination.write(page.html())}")

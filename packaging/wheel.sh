@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Builds a manylinux wheel into dist/, for x86_64 or aarch64, on a machine of either kind.
+#     packaging/wheel.sh [ARCHITECTURE]
+# It needs micromamba: conda-forge has compilers that link against an old glibc.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+architecture=${1:-$(uname -m)}
+case $architecture in
+    x86_64) platform=linux-64 glibc=2.12 ;;
+    aarch64) platform=linux-aarch64 glibc=2.17 ;;
+    *) echo "error: give x86_64 or aarch64, not $architecture" >&2 && exit 2 ;;
+esac
+command -v micromamba >/dev/null || {
+    echo "error: install micromamba first, or build for this machine alone with: pip wheel ." >&2
+    exit 2
+}
+work=$PWD/build/wheel-$architecture
+tools=$work/tools/bin
+[ -d "$work/compiler" ] || micromamba create --quiet --yes --prefix "$work/compiler" \
+    --channel conda-forge "gxx_impl_$platform=12" "sysroot_$platform=$glibc"
+"${PYTHON:-python3}" -m venv "$work/tools"
+"$tools/pip" install --quiet auditwheel patchelf
+rm -rf "$work/built"
+# An old system's libstdc++ lacks C++17, so each library carries the little that it uses.
+_PYTHON_HOST_PLATFORM=linux-$architecture "$tools/pip" wheel --quiet --no-deps . \
+    --wheel-dir "$work/built" -C "build-dir=$work/cmake" \
+    -C cmake.define.CMAKE_SYSTEM_NAME=Linux -C "cmake.define.CMAKE_SYSTEM_PROCESSOR=$architecture" \
+    -C "cmake.define.CMAKE_CXX_COMPILER=$work/compiler/bin/$architecture-conda-linux-gnu-g++" \
+    -C cmake.define.CMAKE_MODULE_LINKER_FLAGS=-static-libstdc++
+PATH=$tools:$PATH auditwheel repair --wheel-dir dist "$work"/built/*.whl
