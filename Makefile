@@ -7,14 +7,29 @@ export ORT_DISABLE_TELEMETRY ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find native -type f)
 
-.PHONY: demo test lint docs browser clean
+# The kernels for AVX-512 are a third of the build, so .venv has them only where they can run.
+AVX512 := $(shell grep -q avx512vl /proc/cpuinfo && echo ON || echo OFF)
+
+.PHONY: demo test test-long pytest lint sanitize docs wheel browser clean
 
 demo: $(VENV)/.installed
 	$(BIN)/ge-emu demo --output build/demo
 
 test:
-	@$(MAKE) --no-print-directory --jobs=2 browser lint
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync pytest lint sanitize
+
+test-long:
+	@$(MAKE) --no-print-directory test PYTEST_ADDOPTS=--long LENGTH=long
+
+pytest: browser $(VENV)/.tools
 	$(BIN)/pytest -n auto --dist loadgroup -q
+
+sanitize: $(VENV)/.installed
+	command -v cmake >/dev/null || $(BIN)/pip install --quiet cmake
+	PATH=$(abspath $(BIN)):$$PATH tests/platforms/sanitize.sh $(or $(LENGTH),short)
+
+wheel:
+	PYTHON=$(PYTHON) packaging/wheel.sh $(ARCH)
 
 # mypy and import-linter must see the folders where they are installed, so they get a tree of
 # links. -S hides the editable install, which would show them the whole checkout.
@@ -43,7 +58,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --no-compile --editable . \
+		-C build-dir=build/editable -C cmake.define.AVX512=$(AVX512)
 	touch $@
 
 $(VENV)/.tools: requirements-dev.txt | $(VENV)/.installed

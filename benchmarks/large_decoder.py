@@ -36,7 +36,7 @@ def write(folder):
         f"{n}{i}": s for i in range(LAYERS) for n, s in (sizes | {"d": (WIDTH, INNER)}).items()
     }
     shapes["words"] = WORDS, WIDTH
-    turns = " ".join(f"t{name} = Transpose(w{name})" for name in shapes)
+    turns = " ".join(f"t{name} = Transpose<perm=[1,0]>(w{name})" for name in shapes)
     layers = "".join(LAYER.format(i=i, next=i + 1) for i in range(LAYERS))
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["" : 17]>

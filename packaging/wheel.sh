@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Builds a manylinux wheel into dist/, for x86_64 or aarch64, on a machine of either kind.
 #     packaging/wheel.sh [ARCHITECTURE]
-# It needs micromamba: conda-forge has compilers that link against an old glibc.
+# It needs micromamba: conda-forge has compilers that link against glibc 2.17, the oldest
+# that their C++ library allows.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 architecture=${1:-$(uname -m)}
 case $architecture in
-    x86_64) platform=linux-64 glibc=2.12 ;;
-    aarch64) platform=linux-aarch64 glibc=2.17 ;;
+    x86_64) platform=linux-64 ;;
+    aarch64) platform=linux-aarch64 ;;
     *) echo "error: give x86_64 or aarch64, not $architecture" >&2 && exit 2 ;;
 esac
 command -v micromamba >/dev/null || {
@@ -17,7 +18,7 @@ command -v micromamba >/dev/null || {
 work=$PWD/build/wheel-$architecture
 tools=$work/tools/bin
 [ -d "$work/compiler" ] || micromamba create --quiet --yes --prefix "$work/compiler" \
-    --channel conda-forge "gxx_impl_$platform=12" "sysroot_$platform=$glibc"
+    --channel conda-forge "gxx_impl_$platform=12" "sysroot_$platform=2.17"
 "${PYTHON:-python3}" -m venv "$work/tools"
 "$tools/pip" install --quiet auditwheel patchelf
 rm -rf "$work/built"

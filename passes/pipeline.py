@@ -1,11 +1,10 @@
 """The order of the passes. The chip's follows GE: fold, graph fusion, dtypes, formats, kernels."""
 
-import contextlib
 import importlib
 import os
 import pkgutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -141,25 +140,29 @@ def _apply(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
 
 
 def _run(passes: Iterable[type[Pass]], graph: ir.Graph, context: Context) -> None:
+    watch = _Watch(graph)
     for kind in passes:
         if context.is_on(kind) or issubclass(kind, Formats):
-            with _verified(kind.name, graph):
-                _apply(kind, graph, context)
+            _apply(kind, graph, context)
+            watch.verify(kind.name)
 
 
-@contextlib.contextmanager
-def _verified(name: str, graph: ir.Graph, may_retype: bool = False) -> Iterator[None]:
+class _Watch:
     """Our own passes are verified in the tests alone, since that takes longer than they do."""
-    if not os.environ.get("GE_EMU_VERIFY"):
-        yield
-        return
-    edges, before = {} if may_retype else verify.edges_of(graph), verify.outline(graph)
-    yield
-    try:
-        if verify.outline(graph) != before:
-            verify.verify_strictly(graph, edges)
-    except GeError as error:
-        raise AssertionError(f"{name} broke the graph: {error}") from error
+
+    def __init__(self, graph: ir.Graph, may_retype: bool = False) -> None:
+        self._graph, self._is_on = graph, bool(os.environ.get("GE_EMU_VERIFY"))
+        if self._is_on:
+            self._edges = {} if may_retype else verify.edges_of(graph)
+            self._outline = verify.outline(graph)
+
+    def verify(self, step: str) -> None:
+        if self._is_on and (outline := verify.outline(self._graph)) != self._outline:
+            try:
+                verify.verify_strictly(self._graph, self._edges)
+            except GeError as error:
+                raise AssertionError(f"{step} broke the graph: {error}") from error
+            self._outline = outline
 
 
 def _run_users(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
@@ -191,8 +194,9 @@ def fold_constants(graph: ir.Graph, context: Context) -> None:
 
 
 def choose_dtypes(graph: ir.Graph, context: Context) -> None:
-    with _verified("the choice of dtypes", graph, may_retype=True):
-        select_dtypes(graph, context)
+    watch = _Watch(graph, may_retype=True)
+    select_dtypes(graph, context)
+    watch.verify("the choice of dtypes")
     edits.remove_unused_constants(graph)
     edits.make_names_unique(graph)
     context.dump("OptimizeOriginalGraph_FeOpDtypeJudgeAfter", graph)

@@ -28,6 +28,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="More cases and larger models.")
+
+
+@pytest.fixture
+def is_long(request):
+    return request.config.getoption("long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 def pytest_collection_finish():
     """The cycle collector would walk every module and test again and again."""
     gc.freeze()

@@ -218,3 +218,25 @@ def attention(rows=37, size=50, batch=(2, 3), mask=(2, 1, 1, 50), is_guarded=Fal
     p = net.Where(net.IsNaN(p), np.float32(0), p) if is_guarded else p
     y = net.MatMul(p, net.Transpose(v, perm=[0, 2, 1, 3]))
     return net.model(net.Transpose(y, perm=[0, 2, 1, 3])), net.feeds
+
+
+def language_model(has_cache):
+    """The next token is the sum of all so far, modulo 11. From 256 on, fp16 breaks that."""
+    past, present = ", float[1,?] past", ", float[1,?] all"
+    model = parse(
+        f"""(int64[1,?] input_ids, int64[1,?] attention_mask{past * has_cache}) => (float[1,1,11] logits{present * has_cache}) {{
+            new = Cast<to=1>(input_ids) all = {"Concat<axis=1>(past, new)" if has_cache else "Identity(new)"}
+            mask = Cast<to=1>(attention_mask) shown = Mul(all, mask) sum = ReduceSum(shown)
+            square = Mul(sum, sum) root = Sqrt(square) near = Round(root) whole = Cast<to=7>(near)
+            next = Mod<fmod=1>(whole, eleven) logits = Gather(table, next) }}""",
+        eleven=11,
+        table=np.eye(11, dtype=np.float32) * 9,
+    )
+    names = {"past": "past_key_values.0.key", "all": "present.0.key"}
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in model.graph.node:
+        node.input[:], node.output[:] = (
+            [names.get(n, n) for n in side] for side in (node.input, node.output)
+        )
+    return model

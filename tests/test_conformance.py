@@ -21,16 +21,18 @@ OPS = catalogue.entries()
 
 
 @pytest.mark.parametrize("name", [entry.name for entry in OPS])
-def test_every_op(name):
+def test_every_op(name, is_long):
     # Conv2D has four algorithms, and only a third of its cases reach the native kernel.
-    assert_conforms(name, cases=192 if name == "Conv2D" else 32)
+    assert_conforms(name, cases=(32 if is_long else 12) * (6 if name == "Conv2D" else 1))
 
 
 @pytest.mark.parametrize("isa", instruction_sets()[1:])
 @pytest.mark.parametrize("name", [entry.name for entry in OPS if entry.runs == "native"])
-def test_native_kernels_on_the_other_instruction_sets(name, isa, monkeypatch):
+def test_native_kernels_on_the_other_instruction_sets(name, isa, monkeypatch, is_long):
     monkeypatch.setenv("GE_EMU_ISA", isa)
-    assert_conforms(name, cases=24 if "Conv" in name or "MatMul" in name else 8, seed=1)
+    assert_conforms(
+        name, cases=24 if "Conv" in name or "MatMul" in name else 8 if is_long else 3, seed=1
+    )
 
 
 def test_every_op_on_constant_weights_and_fixed_shapes_has_a_portable_form():

@@ -40,7 +40,9 @@ def dump(cli):
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B4"])
 def test_our_own_dump_has_no_difference(dump, soc):
     result = ge_emu.compare(net(), X, soc=soc, dump=dump(net(), "--soc", soc, "--dump-mode", "all"))
-    assert [layer.node for layer in result.dump.layers] == ["x", *LAYERS, "y"]  # with the two Casts
+    # With the two Casts. The Flatten is dumped only by a TransData to FRACTAL_NZ, which a 910B lacks.
+    layers = [name for name in LAYERS if name != "f" or soc == "Ascend310P3"]
+    assert [layer.node for layer in result.dump.layers] == ["x", *layers, "y"]
     assert all(layer.difference == 0 < layer.card_error for layer in result.dump.layers[1:-1])
     assert result.passed and not result.dump.unplaced and "agrees" in result.verdict
 

@@ -28,7 +28,13 @@ FEEDS = {
 }
 
 
-@pytest.mark.parametrize("name", models.__all__)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.long] * (n in ("resnet18", "vgg")))
+        for n in models.__all__
+    ],
+)
 def test_every_model_exports(name):
     program = models.resnet18(pretrained=False) if name == "resnet18" else getattr(models, name)()
     program = program.freeze()

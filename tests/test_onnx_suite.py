@@ -17,6 +17,7 @@ from ge_emu import backend
 from ge_emu.runtime.session import BACKENDS
 
 LIGHT_MODELS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
+QUICK = "light_squeezenet", "light_shufflenet", "light_inception_v1"
 
 
 def as_arrays(values):
@@ -78,7 +79,11 @@ def test_every_node_case_that_onnxruntime_passes():
     assert len(tally["onnxruntime passes", "passes as GE ops"]) > 600
 
 
-@pytest.mark.parametrize("path", LIGHT_MODELS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, marks=[pytest.mark.long] * (p.stem not in QUICK)) for p in LIGHT_MODELS],
+    ids=lambda path: path.stem,
+)
 def test_the_light_models(path):
     prepared = backend.prepare(onnx.load(path), threads=1)
     (spec,) = prepared.model.inputs

@@ -61,7 +61,7 @@ def kill(monkeypatch):
     return kill
 
 
-@pytest.mark.parametrize("name", ["logistic", "elastic net"])
+@pytest.mark.parametrize("name", [pytest.param("logistic", marks=pytest.mark.long), "elastic net"])
 def test_four_partitions_go_on_when_one_is_killed(name, kill):
     make, data, _ = PROBLEMS[name]
     model = make(partitions=4, ray=True).fit(*data, callback=lambda p: p.round == 5 and kill(2))

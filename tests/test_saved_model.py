@@ -152,11 +152,11 @@ def test_a_model_with_gears_pickles():
     assert_same_bits(ge_emu.Session(copy).run(feeds), ge_emu.Session(compiled).run(feeds))
 
 
-def test_5000_nodes_survive_pickle_and_load(tmp_path, monkeypatch):
+def test_a_chain_past_the_recursion_limit_survives_pickle_and_load(tmp_path, monkeypatch, is_long):
     monkeypatch.delenv("GE_EMU_VERIFY")
     net = Net(17)
     x = net.input(np.float32([0.3, -2]))
-    for _ in range(2500):
+    for _ in range(2500 if is_long else 600):
         x = net.Neg(net.Tanh(x))
     compiled = ge_emu.compile(net.model(x), keep_dtype=["Tanh0"])
     pickle.loads(pickle.dumps(compiled)).save(tmp_path / "m.om")

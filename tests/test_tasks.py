@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import SQUARE_ROOT, normal, parse
+from helpers import SQUARE_ROOT, language_model, normal, parse
 
 import ge_emu
 
@@ -160,28 +160,6 @@ def test_embed():
     cosine = math.cos(math.radians(10))
     figures = {"mean_cosine": (2 + cosine) / 3, "min_cosine": cosine, "neighbour_overlap": 2 / 3}
     assert result.task == pytest.approx(figures, abs=1e-3) and not result.passed
-
-
-def language_model(has_cache):
-    """The next token is the sum of all so far, modulo 11. From 256 on, fp16 breaks that."""
-    past, present = ", float[1,?] past", ", float[1,?] all"
-    model = parse(
-        f"""(int64[1,?] input_ids, int64[1,?] attention_mask{past * has_cache}) => (float[1,1,11] logits{present * has_cache}) {{
-            new = Cast<to=1>(input_ids) all = {"Concat<axis=1>(past, new)" if has_cache else "Identity(new)"}
-            mask = Cast<to=1>(attention_mask) shown = Mul(all, mask) sum = ReduceSum(shown)
-            square = Mul(sum, sum) root = Sqrt(square) near = Round(root) whole = Cast<to=7>(near)
-            next = Mod<fmod=1>(whole, eleven) logits = Gather(table, next) }}""",
-        eleven=11,
-        table=np.eye(11, dtype=F) * 9,
-    )
-    names = {"past": "past_key_values.0.key", "all": "present.0.key"}
-    for value in (*model.graph.input, *model.graph.output):
-        value.name = names.get(value.name, value.name)
-    for node in model.graph.node:
-        node.input[:], node.output[:] = (
-            [names.get(n, n) for n in side] for side in (node.input, node.output)
-        )
-    return model
 
 
 @pytest.mark.parametrize("has_cache", [True, False])

@@ -42,7 +42,7 @@ def test_every_row_that_judges_a_node_has_a_sample():
 
 
 @pytest.mark.parametrize("rule", SAMPLED, ids=lambda rule: rule.name)
-def test_every_command_agrees_on_each_rows_sample(cli, rule):
+def test_every_command_agrees_on_each_rows_sample(cli, rule, is_long):
     onnx.save(sample_model(rule.sample), "m.onnx")
     soc = rule.sample.get("soc") or next(c.name for c in CHIPS.values() if rule in c.rules)
     flags = [f"--soc_version={soc}"]
@@ -59,7 +59,8 @@ def test_every_command_agrees_on_each_rows_sample(cli, rule):
     }
     assert code == any(finding["severity"] == "error" for finding in findings)
 
-    for command in ("compare", "tune", "report"):
+    commands = ["compare", "tune", "report"]
+    for command in commands if is_long else [commands[SAMPLED.index(rule) % 3]]:
         status, out, _ = cli(command, "m.onnx", *flags, "--json")
         result = json.loads(out)
         assert result["findings"] == findings, command

@@ -64,7 +64,7 @@ class Mended:
     def verdict(self) -> str:
         if self.passed and self.comparison:
             opening = (
-                f"After {counted(len(self.changes), 'change')}:"
+                f"Mended with {counted(len(self.changes), 'change')}."
                 if self.changes
                 else "Nothing needs mending."
             )

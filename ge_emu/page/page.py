@@ -1,5 +1,6 @@
 """What a report holds, and how that becomes HTML."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -60,14 +61,6 @@ class Page:
     keep_dtype: Sequence[str] = field(default_factory=list)  # in force for the verdict
 
     def html(self) -> str:
-        folder = resources.files(__package__)
-        page, style, script = (
-            (folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-        )
-        environment = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-        )
-        environment.filters["figure"] = figure_text
         model, comparison = self.model, self.comparison
         findings = (
             comparison.findings if comparison else self.mended.findings if self.mended else []
@@ -75,7 +68,7 @@ class Page:
         near_misses: dict[tuple[str, str], list[str]] = {}
         for miss in model.near_misses if model else ():
             near_misses.setdefault((miss.pass_name, miss.reason), []).append(miss.node)
-        return environment.from_string(page).render(
+        return _template().render(
             vars(self),
             findings=grouped(findings),
             changes=self.before_and_after and _changes(*self.before_and_after),
@@ -87,8 +80,6 @@ class Page:
             else [],
             near_misses=near_misses,
             data=_for_script(self._tables()),
-            style=style,
-            script=script,
         )
 
     def _tables(self) -> dict[str, Any]:
@@ -115,6 +106,19 @@ class Page:
             "int8": comparison.int8 and list(map(asdict, comparison.int8.layers)),
             "profile": self.profile and list(map(asdict, self.profile.kernels)),
         }
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    folder = resources.files(__package__)
+    page, style, script = (
+        (folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters["figure"] = figure_text
+    return environment.from_string(page, {"style": style, "script": script})
 
 
 def _for_script(tables: Mapping[str, Any]) -> str:

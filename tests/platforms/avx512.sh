@@ -81,7 +81,10 @@ fi
 # The second disk: the files that change.
 rm -rf job job.img ./*.img.lock && mkdir job
 cp -a "$repo"/{ge_emu,tests} job
-cp -a "$repo"/{op_defs,passes,models} "$packages/ge_emu/lib" job/ge_emu
+cp -a "$repo"/{op_defs,passes,models} job/ge_emu
+cmake -S "$repo/native" -B cmake -DCMAKE_BUILD_TYPE=Release >/dev/null
+cmake --build cmake --parallel 2 >/dev/null
+cmake --install cmake --prefix job >/dev/null
 inside=${script#"$repo"/}
 [[ $inside == tests/* ]] || { inside=${script##*/} && cp "$script" job; }
 "$python" -m compileall -qq job/ge_emu job/tests/helpers.py || true
