@@ -189,3 +189,21 @@ def test_cases_that_check_nothing_do_not_pass(cli):
     np.savez("misnamed.npz", meta=meta, **{"in.x": A, "Out.y": -A})
     assert "array of cases" in cli("conform", "none.json")[2]
     assert "'Out.y' must be named" in cli("conform", "misnamed.npz")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("check no.onnx", "Check the path"),
+        ("check wide.npy", "export the model to ONNX"),
+        ("check m.onnx --soc 999", "Give one such as"),
+        ("run m.onnx -i wide.npy", "Convert it with .astype('float32')"),
+        ("run m.onnx -i a.jpg", "Save it again"),
+    ],
+)
+def test_an_error_says_what_to_do_next(cli, line, advice):
+    onnx.save(parse("(float[1,3,2,2] x) => (float[1,3,2,2] y) { y = Relu(x) }"), "m.onnx")
+    np.save("wide.npy", np.zeros((1, 3, 2, 2)))
+    Path("a.jpg").write_text("text")
+    code, _, err = cli(*line.split())
+    assert code == 2 and advice in err

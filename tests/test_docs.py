@@ -106,7 +106,7 @@ def test_every_flag_of_the_manual_exists(cli):
     lines = re.findall(r"(?:^|`)ge-emu ([a-z]+) ([^`#\n]*)", manual, re.M)
     helps = {command: cli(command, "--help").out for command in dict(lines)}
     for command, rest in lines:
-        for flag in re.findall(r"(?<!\S)--[\w-]+", rest.partition(" -- ")[0]):
+        for flag in re.findall(r"(?<!\S)--(?!help)[\w-]+", rest.partition(" -- ")[0]):
             assert flag in helps[command] or command == "ops", (command, flag)
 
 

@@ -230,6 +230,15 @@ def test_both_sides_are_drawn_on_the_picture(cli, open_page):
     assert sizes == [2, 2]
 
 
+def test_the_worst_of_several_inputs_that_are_no_pictures(cli, open_page):
+    onnx.save(parse("(float[2] x) => (float[2] y) { y = Mul(x, x) }"), "net.onnx")
+    Path("data").mkdir()
+    for name, size in {"small": 1, "large": 300}.items():
+        np.save(f"data/{name}.npy", np.float32([1, size]))
+    cli("report", "net.onnx", "-i", "data")
+    assert open_page().locator("#worst code").all_text_contents() == ["large", "small"]
+
+
 def test_what_quantize_changed(cli, open_page):
     text = "(float[4,64] x) => (float[4,32] y) { y = MatMul(x, w) }"
     onnx.save(parse(text, w=normal(64, 32)), "net.onnx")

@@ -119,7 +119,10 @@ def read_run(root: PathLike) -> tuple[Path, list[DumpedKernel]]:
             if parts := _FILE_NAME.fullmatch(real_names.get(name, name)):
                 runs.setdefault(Path(folder), []).append((Path(folder, name), parts))
     if not runs:
-        raise GeError(f"{root} has no dump files, whose names are like Conv2D.conv1.2.0.1700000000")
+        raise GeError(
+            f"{root} has no dump files, whose names are like Conv2D.conv1.2.0.1700000000",
+            advice="Name the folder that acl.json gives as dump_path.",
+        )
     if len(models := sorted({str(run.parent) for run in runs})) > 1:
         raise GeError(f"{root} has several dumps, so name one of them: {listing(models, 4)}")
     run = min(runs, key=lambda run: (len(run.name), run.name))

@@ -25,7 +25,10 @@ def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
     except GeError:
         raise
     except Exception as error:  # zipfile and numpy have a dozen kinds between them
-        raise GeError(f"{path} is cut off, or is not a .npy or .npz file of numbers") from error
+        raise GeError(
+            f"{path} is cut off, or is not a .npy or .npz file of numbers",
+            advice="Write it with np.save or np.savez.",
+        ) from error
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:

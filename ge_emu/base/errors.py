@@ -1,19 +1,29 @@
 """The errors and warnings that users see."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Self, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+_SYSTEM_ADVICE = {
+    errno.ENOENT: "Check the path's spelling, and the folder that you are in.",
+    errno.ENOTDIR: "Check the path: a part of it is a file.",
+    errno.EISDIR: "Name a file in that folder.",
+    errno.EACCES: "Change its permissions, or choose another path.",
+    errno.EROFS: "Choose a path on another disk.",
+    errno.ENOSPC: "Free some space, or choose a path on another disk.",
+}
 
 
 class GeError(Exception):
     """Base of every error that a user can cause.
 
     `node` is the name of the source node at fault, and `code` is ATC's, such as E10001. Either may
-    be None. `reason` is the message without them.
+    be None. `reason` is the message without them. `advice` says what to do next, where the reason
+    does not.
     """
 
     def __init__(
@@ -23,8 +33,10 @@ class GeError(Exception):
         code: str | None = None,
         node: str | None = None,
         place: str = "",
+        advice: str = "",
     ) -> None:
         super().__init__(reason)
+        self.advice = advice
         self.reason, self.code, self.node, self._place = str(reason), code, node, place
 
     def __str__(self) -> str:
@@ -35,10 +47,13 @@ class GeError(Exception):
     def at(self, place: object, *, code: str | None = None, node: str | None = None) -> Self:
         """The same error, said of a file, an option or a node."""
         known = {"code": self.code or code, "node": self.node or node}
-        return type(self)(self.reason, **known, place=f"{place}: {self._place}")
+        return type(self)(self.reason, **known, place=f"{place}: {self._place}", advice=self.advice)
 
-    def adding(self, more: str) -> Self:
-        return type(self)(self.reason + more, code=self.code, node=self.node, place=self._place)
+    def adding(self, more: str, advice: str = "") -> Self:
+        known = {"code": self.code, "node": self.node}
+        return type(self)(
+            self.reason + more, **known, place=self._place, advice=advice or self.advice
+        )
 
 
 class GeValueError(GeError, ValueError):
@@ -107,5 +122,14 @@ def unknown_name(
             f"unknown {what} {name!r}; the choices are: {', '.join(known) or 'none'}", code=code
         )
     near = difflib.get_close_matches(str(name), known)
-    hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-    return GeError(f"unknown {what} {name!r}{hint}", code=code)
+    if near:
+        hint = f"did you mean {' or '.join(map(repr, near))}?"
+        return GeError(f"unknown {what} {name!r}; {hint}", code=code)
+    advice = f"Give one such as {listing(known, 4)}."
+    return GeError(f"unknown {what} {name!r}", code=code, advice=advice)
+
+
+def system_advice(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "Try smaller inputs, or a machine with more memory."
+    return _SYSTEM_ADVICE.get(getattr(error, "errno", 0), "")

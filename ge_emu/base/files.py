@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ge_emu.base.errors import GeError, each_once, punctuation_hint
+from ge_emu.base.errors import GeError, each_once, punctuation_hint, system_advice
 
 PathLike = str | os.PathLike[str]
 
@@ -68,7 +68,9 @@ def reading(path: PathLike) -> Iterator[Path]:
     try:
         yield Path(path)
     except OSError as error:
-        raise GeError(f"cannot read {path}: {error.strerror or error}") from error
+        raise GeError(
+            f"cannot read {path}: {error.strerror or error}", advice=system_advice(error)
+        ) from error
 
 
 def csv_text(rows: Iterable[Sequence[object]], text_columns: Collection[int]) -> str:

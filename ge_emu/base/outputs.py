@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ge_emu.base.errors import GeError, GeWarning
+from ge_emu.base.errors import GeError, GeWarning, system_advice
 from ge_emu.base.files import PathLike, command_files, refuse_input
 
 _DRAFT = re.compile(r"\.ge-emu-[0-9a-f]{12}\.tmp")
@@ -27,7 +27,9 @@ def write_errors(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise GeError(f"cannot write {path}: {error.strerror or error}") from error
+        raise GeError(
+            f"cannot write {path}: {error.strerror or error}", advice=system_advice(error)
+        ) from error
 
 
 def names_a_folder(path: PathLike) -> bool:

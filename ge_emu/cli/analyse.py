@@ -55,7 +55,7 @@ def describe_outputs(comparison: "Comparison") -> None:
         )
     if len(outputs) > _SHOWN:
         say(f"  and {len(outputs) - 3} more, with less error")
-    if comparison.samples > 1:
+    if comparison.samples > 1 and max(comparison.worst_inputs.values(), default=0) >= 0.005:
         shares = (f"{name} ({share:.0%})" for name, share in comparison.worst_inputs.items())
         say(f"Worst inputs, by their share of the allowance: {', '.join(shares)}")
 

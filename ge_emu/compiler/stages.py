@@ -142,7 +142,10 @@ class Job:
             except GeError as error:
                 failures.append(error.at(f"gear {gear}") if gear else error)
                 if departed := departures(reading.findings):  # the model may be valid all the same
-                    failures[-1] = failures[-1].adding(f", perhaps because {departing(departed)}")
+                    failures[-1] = failures[-1].adding(
+                        f", perhaps because {departing(departed)}",
+                        "Run `ge-emu fix` on the model first.",
+                    )
                 findings += [*found, *reading.findings, self._fault(failures[-1], not departed)]
         return Outcome(self.verdict(findings), builds, next(iter(failures), None), fused)
 

@@ -20,6 +20,8 @@ from ge_emu.frontend.streaming import stream_model
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.movable import Movable
 
+_AGAIN = "Copy it again, or export the model to ONNX from its framework."
+
 
 class InMemory:
     """A model that is made here, such as the builder's Program."""
@@ -66,13 +68,18 @@ def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, d
             with reading(source) as path:
                 proto, places = _skimmed(path)
         except DecodeError as error:
-            raise GeError(f"{name} is cut off, or is not an ONNX model", code="E10041") from error
+            raise GeError(
+                f"{name} is cut off, or is not an ONNX model", code="E10041", advice=_AGAIN
+            ) from error
     else:
         raise GeError(
             f"a model is a path, an onnx.ModelProto or a Program, not {type(source).__name__}"
         )
     if not (proto.HasField("graph") and proto.opset_import):
-        raise GeError(f"{name} is cut off, or is not an ONNX model: it has no graph or no opset")
+        raise GeError(
+            f"{name} is cut off, or is not an ONNX model: it has no graph or no opset",
+            advice=_AGAIN,
+        )
     if any(standard.holds_a_map(i.type) for i in proto.graph.input):
         raise GeError(f"{name} has map inputs, which are not supported")
     screen(proto)

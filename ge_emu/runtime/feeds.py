@@ -61,7 +61,10 @@ def checked(feeds: Feeds, specs: Sequence[TensorSpec], graph: ir.Graph) -> dict[
         if name not in names:
             raise unknown_input(graph, "input", name)
     if missing := [name for name in names if name not in feeds]:
-        raise GeError(f"no value is given for the input {listing(list(map(repr, missing)))}")
+        raise GeError(
+            f"no value is given for the input {listing(list(map(repr, missing)))}",
+            advice="Give an array for each input, under its name.",
+        )
     return {spec.name: _checked(feeds[spec.name], spec) for spec in specs}
 
 
@@ -82,11 +85,15 @@ def _checked(given: Any, spec: TensorSpec) -> Any:
         raise GeError(f"input {spec.name!r} is not an array of {spec.dtype}: {error}") from error
     is_text = spec.dtype.kind == "O" and array.dtype.kind in "US"
     if array.dtype.newbyteorder("=") != spec.dtype and not is_text:
-        raise GeError(f"input {spec.name!r} must be {spec.dtype}, but is {array.dtype}")
+        raise GeError(
+            f"input {spec.name!r} must be {spec.dtype}, but is {array.dtype}",
+            advice=f"Convert it with .astype({str(spec.dtype)!r}).",
+        )
     if not spec.admits(array.shape):
         raise GeError(
             f"input {spec.name!r} must have shape {shape_text(spec.shape)}, "
-            f"but has {shape_text(array.shape)}"
+            f"but has {shape_text(array.shape)}",
+            advice="Give an array of that shape, or compile for another with --input-shape.",
         )
     return array.astype(spec.dtype, copy=False)
 
@@ -171,7 +178,8 @@ def _read_raw(path: Path, spec: TensorSpec) -> np.ndarray:
     if (not data or len(data) % unit) if -1 in shape else len(data) != unit:
         raise GeError(
             f"{path} has {len(data)} bytes, but input {spec.name!r}, {spec.dtype} "
-            f"{shape_text(spec.shape)}, takes {'a multiple of ' if -1 in shape else ''}{unit}"
+            f"{shape_text(spec.shape)}, takes {'a multiple of ' if -1 in shape else ''}{unit}",
+            advice="Write it in that dtype and shape, or as a .npy.",
         )
     check_raw(path, data, spec.dtype, is_open=-1 in shape)
     array = np.frombuffer(data, np.uint8 if spec.dtype == BOOL else spec.dtype)
@@ -282,7 +290,10 @@ def files_in(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
     with reading(path):
         files = [f for f in path.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
     if not files:
-        raise GeError(f"{path} holds no {' or '.join(suffixes[:5])} file")
+        raise GeError(
+            f"{path} holds no {' or '.join(suffixes[:5])} file",
+            advice="Name the folder that holds the files themselves.",
+        )
     for file in files:
         note_input(file)
     return sorted(

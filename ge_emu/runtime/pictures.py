@@ -95,7 +95,7 @@ class Pictures:
 
     def _fitted(self, path: Path, height: int | None, width: int | None) -> Any:
         """An open size follows from the picture's own proportions."""
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
         with reading(path):
             try:
@@ -103,8 +103,16 @@ class Pictures:
                     if file.mode.startswith(("I", "F")):
                         raise GeError(f"{path} has more than 8 bits a pixel: give it as a .npy")
                     picture = ImageOps.exif_transpose(file).convert("RGB")
-            except (Image.DecompressionBombError, ValueError, SyntaxError) as error:
-                raise GeError(f"cannot read {path}: {error}") from error
+            except (
+                Image.DecompressionBombError,
+                UnidentifiedImageError,
+                ValueError,
+                SyntaxError,
+            ) as error:
+                raise GeError(
+                    f"cannot read {path}: {error}",
+                    advice="Save it again as an ordinary JPEG or PNG, or take it out.",
+                ) from error
         scale = height / picture.height if height else width / picture.width if width else 1
         size = (
             width or max(round(picture.width * scale), 1),

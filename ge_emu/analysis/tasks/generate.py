@@ -62,7 +62,10 @@ class Generate(Task):
     def observe(self, trial: Trial) -> Totals:
         ids = next((n for n in ("decoder_input_ids", "input_ids") if n in trial.feeds), None)
         if ids is None:
-            raise GeError(f"generate needs an input named input_ids, not {listing([*trial.feeds])}")
+            raise GeError(
+                f"generate needs an input named input_ids, not {listing([*trial.feeds])}",
+                advice="Export the model with that name, or choose another task.",
+            )
         feeds, results, totals = [trial.feeds] * 2, [trial.want, trial.got], Totals()
         is_going = np.ones(len(trial.feeds[ids]), bool)
         widest = self.bars["token_kl"].limit  # of the steps so far, or what is worth a look
