@@ -95,7 +95,9 @@ def accuracy(folder, *models):
         (task, count), path, start = tasks[model], folder / f"{model}.onnx", time.perf_counter()
         result = ge_emu.quantize(path, inputs(folder, model, 32, 0), task=task)
         print(f"{model}, in {time.perf_counter() - start:.0f} s: {result.verdict}")
-        print(*result.reasons.items(), *result.trades, sep="\n")
+        print(*result.reasons.items(), sep="\n")
+        for trade in result.trades:
+            print(f"{trade.int8_share:.1%} in INT8: {trade.task}")
         unseen = inputs(folder, model, count, 1)
         comparison = ge_emu.compare(result.model, unseen, reference=path, task=task, layers="none")
         print(f"On {count} other inputs: {comparison.task_figures}", flush=True)

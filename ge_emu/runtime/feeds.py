@@ -266,7 +266,7 @@ class FeedFiles:
         try:
             return feeds.having(checked(feeds, list(self._specs.values()), self._graph))
         except GeError as error:
-            raise GeError(f"{listing(list(map(str, files)))}: {error}") from None
+            raise error.at(listing(list(map(str, files)))) from None
 
     @property
     def names(self) -> list[str]:
