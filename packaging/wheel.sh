@@ -7,8 +7,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 architecture=${1:-$(uname -m)}
 case $architecture in
-    x86_64) platform=linux-64 ;;
-    aarch64) platform=linux-aarch64 ;;
+    x86_64) platform=linux-64 gcc=12 ;;
+    aarch64) platform=linux-aarch64 gcc=14 ;;
     *) echo "error: give x86_64 or aarch64, not $architecture" >&2 && exit 2 ;;
 esac
 command -v micromamba >/dev/null || {
@@ -17,8 +17,8 @@ command -v micromamba >/dev/null || {
 }
 work=$PWD/build/wheel-$architecture
 tools=$work/tools/bin
-[ -d "$work/compiler" ] || micromamba create --quiet --yes --prefix "$work/compiler" \
-    --channel conda-forge "gxx_impl_$platform=12" "sysroot_$platform=2.17"
+[ -d "$work/compiler" ] || micromamba create --yes --prefix "$work/compiler" \
+    --channel conda-forge "gxx_impl_$platform=$gcc" "sysroot_$platform=2.17" >/dev/null
 "${PYTHON:-python3}" -m venv "$work/tools"
 "$tools/pip" install --quiet auditwheel patchelf
 rm -rf "$work/built"

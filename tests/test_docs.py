@@ -90,6 +90,9 @@ def test_the_walkthroughs_and_the_readme(cli, users_files):
             for line in code.splitlines():
                 result = cli(*shlex.split(line, comments=True)[1:])
                 assert result.code == line.endswith("# fails"), (line, result)
+                for atc in re.findall(r"^  (atc .*)", result.out, re.M):
+                    assert cli(*shlex.split(atc)).code == 0
+                    assert ("input_ids:1,-1" in atc) == ("generate" in line)
 
     readme = (ROOT / "README.md").read_text()
     lines = re.findall(r"\| `ge-emu (.*)` \|", readme)

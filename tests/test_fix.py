@@ -1,6 +1,7 @@
 """`fix` as a whole: ranges, its proof, its files, and fixes of the user's."""
 
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -277,3 +278,24 @@ def test_a_resize_whose_sizes_are_an_input():
     feeds = {"x": normal(1, 1, 4, 4), "s": np.int64([1, 1, 7, 7])}
     assert "resize" in [finding.fix for finding in ge_emu.check(model)]
     assert_close(run(ge_emu.fix(model, feeds).model, feeds), stock(model, feeds), 0.001)
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ("-i 20.npy", "x:1,3,20,16"),
+        ("-i .", "x:1,3,-1,16"),
+        ("-i 20.npy --input-shape x:-1,3,20,16", "x:-1,3,20,16"),
+        ("-i raw/a.npy --insert-op-conf a.cfg", "x:1,3,20,16"),
+    ],
+)
+def test_the_atc_line_takes_the_inputs_that_were_given(cli, flags, shape):
+    height = 20 if "a.cfg" in flags else "H"
+    onnx.save(parse(f"(float[N,3,{height},16] x) => (float[] y) {{ y = Relu(x) }}"), "m.onnx")
+    for size in (20, 30):
+        np.save(f"{size}.npy", normal(1, 3, size, 16))
+    Path("raw").mkdir()
+    np.save("raw/a.npy", np.ones((1, 20, 16, 3), np.uint8))
+    Path("a.cfg").write_text("aipp_op { aipp_mode: static input_format: RGB888_U8 }")
+    words = shlex.split(json.loads(cli("fix", "m.onnx", *flags.split(), "--json").out)["command"])
+    assert f"--input_shape={shape}" in words and cli(*words).code == 0

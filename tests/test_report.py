@@ -1,5 +1,7 @@
 """The page, in headless Chromium."""
 
+import base64
+import io
 import os
 import shlex
 import shutil
@@ -230,6 +232,23 @@ def test_both_sides_are_drawn_on_the_picture(cli, open_page):
     assert sizes == [2, 2]
 
 
+def test_a_batchs_worst_picture_is_drawn_as_aipp_crops_it(cli, open_page):
+    text = """(float[2,3,16,32] x) => (float[2,1,16,32] y) {
+        m = ReduceMax<axes=[1]>(x) d = Add(m, m) s = Mul(d, d) r = Sqrt(s) y = Sub(r, high) }"""
+    onnx.save(parse(text, high=300.0), "net.onnx")
+    Path("a.cfg").write_text(
+        "aipp_op { aipp_mode: static input_format: RGB888_U8 src_image_size_w: 64 src_image_size_h: 64"
+        " crop: true load_start_pos_w: 32 load_start_pos_h: 48 crop_size_w: 32 crop_size_h: 16 }"
+    )
+    pixels = np.zeros((2, 64, 64, 3), np.uint8)
+    pixels[1, 48:, 32:] = 200
+    np.save("x.npy", pixels)
+    cli("report", "net.onnx", "-i", "x.npy", "--task", "segment", "--insert-op-conf", "a.cfg")
+    address = open_page().locator("#worst img").first.get_attribute("src")
+    shown = np.array(Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))))
+    assert shown.shape == (16, 32, 3) and shown.min() > 190
+
+
 def test_the_worst_of_several_inputs_that_are_no_pictures(cli, open_page):
     onnx.save(parse("(float[2] x) => (float[2] y) { y = Mul(x, x) }"), "net.onnx")
     Path("data").mkdir()
@@ -248,6 +267,10 @@ def test_what_quantize_changed(cli, open_page):
     errors = page.locator("#changes tr", has_text="relative error").locator(".number")
     before, after = map(float, errors.all_text_contents())
     assert 5 * before < after and column(page, "int8") == ["y"]
+    words = shlex.split(copied(page, 0))[1:]
+    assert cli(*words, "--threshold", "relative_distance=0.002", "--report", "c.html").code == 1
+    assert "net.onnx in onnxruntime" in open_page("c.html").inner_text("#setting")
+    assert copied(page, 0).startswith("ge-emu quantize net.onnx -i x.npy")
 
 
 def test_a_dump_and_a_profile(demo, open_page):

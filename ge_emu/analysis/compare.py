@@ -25,7 +25,6 @@ from ge_emu.base.progress import Progress, of_total
 from ge_emu.compiler.model import aipp_of
 from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.op_defs.aipp import NV12
 from ge_emu.options import Options
 from ge_emu.runtime.feeds import Feeds, Sample
 
@@ -115,12 +114,7 @@ class Survey:
         # By rank, and then the earlier input first.
         self._ranked: list[tuple[tuple[float, float], int, str]] = []
         self._sketches: dict[str, Sketch | None] = {}
-        readers = {value.name or "": aipp_of(value) for value in tested.compiled.graph.inputs}
-        self._nv12_inputs = [
-            name
-            for name, n in readers.items()
-            if n and n.attributes.get_string("input_format") == NV12
-        ]
+        self._aipps = {value.name or "": aipp_of(value) for value in tested.compiled.graph.inputs}
         samples = tested.samples(inputs)
         exams = (
             on_ray(tested, criteria, every_layer, samples, ray)
@@ -143,7 +137,7 @@ class Survey:
             self.worst_sample, self._worst_exam = sample.having(feeds).copied(), exam
         self._ranked = heapq.nlargest(_WORST_INPUTS, [*self._ranked, entry])
         if entry in self._ranked:
-            self._sketches[sample.name] = Sketch.of(sample, exam.task.marks, self._nv12_inputs)
+            self._sketches[sample.name] = Sketch.of(sample, exam.task.marks, self._aipps)
             self._sketches = {name: self._sketches[name] for *_, name in self._ranked}
         self.total.merge(exam)
         self.count, self.is_made_up = self.count + 1, self.is_made_up or sample.is_made_up
@@ -186,7 +180,7 @@ class Survey:
         return Comparison(
             tested.compiled.soc,
             tested.compiled.precision_mode,
-            total.reference,
+            total.reference.replace("the source model", self.tested.reference_name),
             self.count,
             self.is_made_up,
             checks,

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -55,6 +56,8 @@ def _narrow_nodes(graph: ir.Graph) -> dict[str, str]:
 class ModelUnderTest:
     """With gears, `gear_for` gives the one that is to be studied."""
 
+    reference_name = "the source model"
+
     def __init__(self, source: Source, options: Options, threads: int | None = None) -> None:
         check_threads(threads)
         self._job = job = Job(source, options, is_studied=True)
@@ -76,6 +79,9 @@ class ModelUnderTest:
         names = ("input_shape", "input_format", "insert_op_conf", "input_fp16_nodes", *GEAR_OPTIONS)
         options: Any = {name: self.compiled.options[name] for name in names}
         self.original = other = ModelUnderTest(source, options | {"soc": "ideal"}, self.threads)
+        self.reference_name = (
+            str(source) if isinstance(source, str | os.PathLike) else "the given model"
+        )
         for side in ("inputs", "outputs"):
             own, theirs = ({spec.name for spec in getattr(m.compiled, side)} for m in (self, other))
             if own - theirs or (side == "inputs" and theirs - own):

@@ -49,10 +49,7 @@ def describe_outputs(comparison: "Comparison") -> None:
         say(f"Task: {comparison.task_figures}")
     outputs = sorted(comparison.outputs, key=lambda row: -row.error)
     for row in comparison.outputs if len(outputs) <= _SHOWN else outputs[:3]:
-        say(
-            f"Output {row.tensor}: cosine {row.metrics.cosine:.6f}, "
-            f"relative distance {row.error:.3g}"
-        )
+        say(f"Output {row.tensor}: cosine {row.metrics.cosine:.6f}, relative error {row.error:.3g}")
     if len(outputs) > _SHOWN:
         say(f"  and {len(outputs) - 3} more, with less error")
     if comparison.samples > 1 and max(comparison.worst_inputs.values(), default=0) >= 0.005:
@@ -178,7 +175,12 @@ def compare(
     if table:
         table.write(comparison.to_csv())
     if sheet:
-        write_page(sheet, Request(model, options, data, judging, samples).page(tested, comparison))
+        write_page(
+            sheet,
+            Request(model, options, data, judging, samples, tested.compiled, reference).page(
+                tested, comparison
+            ),
+        )
     if comparison.dump and comparison.dump.excerpt:
         paths = comparison.dump.excerpt.save(cut or common.beside(model, ".layer"))
         common.tell(f"Wrote that layer, for a bug report: {', '.join(map(str, paths))}")
@@ -221,7 +223,7 @@ def tune(
         destination = Destination(output, default)
         tested, samples = study(model, options, data)
     request, tuner = (
-        Request(model, options, data, judging, samples),
+        Request(model, options, data, judging, samples, tested.compiled),
         Tuner(tested, samples, criteria, deadline),
     )
     tuning, written, command = tuner.run(), None, None
@@ -321,24 +323,30 @@ def report(
 
     criteria, sheet = judging.criteria(), page_file(model, output)
     tested, samples = study(model, options, data)
-    request = Request(model, options, data, judging, samples)
+    request = Request(model, options, data, judging, samples, tested.compiled)
     compiled = tested.compiled.for_shapes(first_shapes(samples))
     measured = ge_emu.read_profile(profile, compiled) if profile else None
     on_card = with_dump(tested, samples, dump)[1] if dump else None
     survey = Survey(tested, samples, criteria)
     comparison = replace(survey.studied(), dump=on_card)
-    if with_tuning and not comparison.accurate:
-        page = request.tuned_page(tested, comparison, Tuner(tested, samples, criteria).run(survey))
-    else:
-        page = request.page(tested, comparison)
+    is_tuned = with_tuning and not comparison.accurate
+    tuning = Tuner(tested, samples, criteria).run(survey) if is_tuned else None
+    page = (
+        request.tuned_page(tested, comparison, tuning)
+        if tuning
+        else request.page(tested, comparison)
+    )
     if not as_json:
         say(comparison.verdict)
         common.say_findings(comparison.findings)
+        if tuning:
+            say(f"Tuned, as the page shows: {tuning.verdict}")
     path = sheet.write(replace(page, profile=measured).html())
     if as_json:
         details = ("rows", "overflows", "underflows")
         summary = {key: value for key, value in comparison.to_dict().items() if key not in details}
-        say_json(summary | {"output": str(path)})
+        kept = {"keep_dtype": tuning.keep_dtype} if tuning and tuning.accurate else {}
+        say_json(summary | kept | {"output": str(path)})
     else:
         say(f"Wrote {path}")
     common.finish(comparison.passed)

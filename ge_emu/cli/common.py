@@ -75,7 +75,11 @@ def optional_file(given: str | None, default: str) -> Destination | None:
     return None if given is None else Destination(given, default)
 
 
+LOADED_PLUGINS: list[Path] = []  # by the command that is running
+
+
 def load_plugins(files: Iterable[Path] | None) -> None:
+    LOADED_PLUGINS[:] = files or ()
     from ge_emu.base import plugins
 
     plugins.load_entry_points()

@@ -116,7 +116,7 @@ def fix(
         keep_file = Destination(None, default).write(keep_dtype_content(mended.keep_dtype))
     options.update(mended.options)  # type: ignore[typeddict-item]
     options.pop("keep_dtype", None)  # its lines are in the new file
-    request = pages.Request(path, options, data, judging, mender.inputs)
+    request = pages.Request(path, options, data, judging, mender.inputs, mender.first.compiled)
     command = request.atc_line(mended.soc, keep_file=keep_file)
     if as_json:
         files = {"output": str(path), "file": keep_file and str(keep_file), "command": command}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ge_emu.analysis.result import Comparison
     from ge_emu.analysis.tuning.tune import Tuning
     from ge_emu.analysis.under_test import ModelUnderTest
+    from ge_emu.compiler.model import CompiledModel
     from ge_emu.page.page import Page, Step
 
 Report = Annotated[
@@ -44,9 +45,13 @@ class Request:
     data: Data
     judging: Judging
     samples: Any
+    compiled: "CompiledModel"
+    reference: Path | None = None
 
-    def line(self, command: str) -> str:
-        words = ["ge-emu", command, str(self.model)]
+    def line(self, command: str, model: Path | None = None) -> str:
+        words = ["ge-emu", *shlex.split(command), str(model or self.model)]
+        for plugin in common.LOADED_PLUGINS:
+            words += ["--plugin", str(plugin)]
         for group in (self.data, self.judging):
             for field in dataclasses.fields(group):
                 value, flag = getattr(group, field.name), f"--{field.name.replace('_', '-')}"
@@ -61,13 +66,12 @@ class Request:
                 words += [option.flags[0], *[str(item)] * (not option.is_switch)]
         return shlex.join(words)
 
-    def atc_line(self, soc: str, model: Path | None = None, keep_file: Any = None) -> str:
-        from ge_emu.compat.atc.command import atc_command
+    def atc_line(self, soc: str, keep_file: Any = None) -> str:
+        from ge_emu.compat.atc.command import atc_command, needed_shapes
 
         keep_file = keep_file or self.options.get("keep_dtype")
-        return atc_command(
-            model or self.model, keep_file, self.options, soc, first_shapes(self.samples)
-        )
+        shapes = needed_shapes(self.compiled, self.samples, self.judging.task == "generate")
+        return atc_command(self.model, keep_file, self.options, soc, shapes)
 
     def page(self, tested: "ModelUnderTest", comparison: "Comparison", **more: Any) -> "Page":
         """With that comparison's own verdict and steps, unless `more` has others."""
@@ -89,9 +93,20 @@ class Request:
 
         if comparison.passed:
             return closing_steps(comparison.made_up, self.atc_line(comparison.soc))
-        if comparison.dump and comparison.dump.first_difference:
-            report = "Report the layer where the card differs. `compare --dump` cuts it out."
-            return [Step(report)]
+        if (dump := comparison.dump) and dump.first_difference:
+            line = self.line(shlex.join(["compare", "--dump", str(dump.folder)]))
+            return [Step("Cut out the layer where the card differs, for a bug report.", line)]
+        if comparison.not_finite:
+            return [Step("Check the inputs and the model: even fp32 gives NaN or Inf.")]
+        if comparison.int8 and not comparison.accurate:
+            line = self.line("quantize", self.reference or Path("FLOAT_MODEL.onnx"))
+            return [
+                Step("Quantise the float model, leaving its most harmful layers in float.", line)
+            ]
+        if self.reference and not comparison.accurate:
+            return [
+                Step("Start from the reference, and mend that.", self.line("fix", self.reference))
+            ]
         steps = [
             Step(
                 "Have the model mended. What cannot be is listed, with its cause.", self.line("fix")
@@ -121,7 +136,8 @@ class Request:
         content = (file.read_bytes() if file else tuning.file_content()).decode(
             "utf-8-sig", "replace"
         )
-        steps = [Step(f"Keep these nodes in fp32, with the file `{name}`.", content, name)]
+        where = f"They are in `{file}`." if file else f"Save them as `{name}`, where you run `atc`."
+        steps = [Step(f"Keep these nodes in fp32. {where}", content, name)]
         if tuning.passed:
             steps += closing_steps(
                 tuning.made_up, self.atc_line(tuning.soc, keep_file=file or name)
@@ -149,7 +165,10 @@ def closing_steps(is_made_up: bool, atc_line: str = "") -> list["Step"]:
     real = Step(
         "Check again on real inputs, with `-i`. Random numbers can hide an overflow, or cause one."
     )
-    return [real] * is_made_up + [Step("Compile it for the card.", atc_line)] * bool(atc_line)
+    last = Step("Compile it for the card.", atc_line)
+    if "--soc_version=ideal" in shlex.split(atc_line):
+        last = Step("Check again with your chip as `--soc`. `ideal` is no chip.")
+    return [real] * is_made_up + [last] * bool(atc_line)
 
 
 def write_page(destination: Destination, page: "Page") -> None:

@@ -1,5 +1,6 @@
 """The command `quantize`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,12 +55,19 @@ def _page(request: pages.Request, quantizer: "Quantizer", result: "Quantization"
     from ge_emu.page.page import Side, Step
 
     page = request.page(*quantizer.studied(), passed=result.passed, verdict=result.verdict)
-    confirm = Step(
-        "Confirm the verdict on inputs that were not used here, with `compare --reference`."
-    )
-    retry = Step(result.obstacle or "Quantise again with more inputs, and without `--no-fallback`.")
-    page.steps = [confirm, *page.steps] if result.passed else [retry]
     before = Side(*quantizer.float_results())
+    if result.passed:
+        line = request.line(shlex.join(["compare", "--reference", str(request.reference)]))
+        page.steps = [Step("Confirm the verdict, with other inputs as `-i`.", line), *page.steps]
+    elif not (
+        result.comparison.findings.passed and before.comparison and before.comparison.accurate
+    ):
+        page.steps = [Step("Mend the float model first.", request.line("fix", request.reference))]
+    elif result.comparison.accurate:
+        page.steps = [Step("Use the float model, or allow more error with `--threshold`.")]
+    else:
+        line = request.line("quantize", request.reference)
+        page.steps = [Step("Let it leave the most harmful layers in float.", line)]
     page.before_and_after = before, Side(result.comparison, result.chosen.microseconds)
     page.quantized, page.shown = result, "the INT8 model"
     return page
@@ -101,7 +109,9 @@ def quantize(
     deploy, fake_quant = (file.settled() for file in files)
     record = result.record_path(deploy)
     result.save_as(deploy, fake_quant, record)
-    request = pages.Request(deploy, options, data, judging, quantizer.inputs)
+    request = pages.Request(
+        deploy, options, data, judging, quantizer.inputs, quantizer.first.compiled, model
+    )
     command = request.atc_line(result.comparison.soc)
     if as_json:
         written = {"output": str(deploy), "fake_quant": str(fake_quant), "record": str(record)}

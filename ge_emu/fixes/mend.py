@@ -87,6 +87,8 @@ def _is_better(after: Comparison, before: Comparison) -> bool:
 
 
 def _gain(before: Comparison, after: Comparison) -> str:
+    if before.task and _error(after) >= _error(before):  # as when only a later token went wrong
+        return f"It took the task from {before.task_figures} to {after.task_figures}"
     return f"It took the outputs' error from {_error(before):.2g} to {_error(after):.2g}"
 
 

@@ -23,8 +23,8 @@ from ge_emu.page.pictures import drawn
 from ge_emu.quantization.result import Quantization
 
 MARK = b'<footer class="quiet">Made by ge-emu'  # on every page
-_SHOWN = ("node", "op_type", "dtype", "shape", "origin", "overflows", "underflows")
-_SHOWN += ("error", "isolated_error", "peak", "headroom")  # type: ignore[assignment]
+_SHOWN = ["node", "op_type", "dtype", "shape", "origin", "overflows", "underflows"]
+_SHOWN += ["error", "isolated_error", "peak", "headroom"]
 _MOST_NEIGHBOURS = 12
 
 
@@ -71,7 +71,10 @@ class Page:
         return _template().render(
             vars(self),
             findings=grouped(findings),
-            changes=self.before_and_after and _changes(*self.before_and_after),
+            changes=self.before_and_after
+            and _changes(
+                *self.before_and_after, bool(self.mended or self.quantized) and not self.passed
+            ),
             pictures={name: drawn(s) for name, s in comparison.sketches.items()}
             if comparison
             else {},
@@ -100,7 +103,7 @@ class Page:
             for kernel in self.model.kernels
         ]
         return {
-            "layers": _layers(comparison, self.model.graph),
+            "layers": comparison.layers != "none" and _layers(comparison, self.model.graph),
             "kernels": kernels,
             "dump": comparison.dump and list(map(asdict, comparison.dump.layers)),
             "int8": comparison.int8 and list(map(asdict, comparison.int8.layers)),
@@ -165,7 +168,7 @@ def _layers(comparison: Comparison, graph: ir.Graph) -> list[dict[str, Any]]:
     ]
 
 
-def _changes(before: Side, after: Side) -> list[tuple[str, str, str]]:
+def _changes(before: Side, after: Side, is_unfinished: bool) -> list[tuple[str, str, str]]:
     def figures(side: Side) -> dict[str, object]:
         if (result := side.comparison) is None:
             return {"Verdict": "It cannot run"}
@@ -179,5 +182,5 @@ def _changes(before: Side, after: Side) -> list[tuple[str, str, str]]:
             "Estimated time, ms": side.microseconds and side.microseconds / 1000,
         }
 
-    old, new = figures(before), figures(after)
+    old, new = figures(before), figures(after) | ({"Verdict": "Fails"} if is_unfinished else {})
     return [(name, figure_text(old.get(name)), figure_text(new.get(name))) for name in new | old]

@@ -31,7 +31,8 @@ std::vector<std::string> supported_sets() {
     sets.push_back("avx2");
   }
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back("dotprod");
+  constexpr unsigned long kDotProduct = 1ul << 20;  // HWCAP_ASIMDDP, which glibc 2.17 lacks
+  if (getauxval(AT_HWCAP) & kDotProduct) sets.push_back("dotprod");
 #endif
   sets.push_back("baseline");
   return sets;

@@ -21,11 +21,12 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Marks:
-    """What each side finds in the first picture of an input."""
+    """What each side finds in one picture of an input: that of a batch where they differ most."""
 
     are_boxes: bool  # rows of corners, score and class. Else each is a map of classes
     reference: np.ndarray
     chip: np.ndarray
+    place: int  # in the batch
 
 
 def thinned(picture: np.ndarray) -> np.ndarray:

@@ -155,8 +155,12 @@ class Segment(Task):
         plane = want.squeeze().shape[-2:]
         if len(plane) < 2 or not want.size:
             return None
-        reference, chip = (thinned(x.reshape(-1, *plane)[0]).astype(np.int32) for x in (want, got))
-        return Marks(False, reference, chip)
+        sides = [side.reshape(-1, *plane) for side in (want, got)]
+        place = int(np.not_equal(*sides).sum((1, 2)).argmax())
+        reference, chip = (thinned(side[place]).astype(np.int32) for side in sides)
+        return Marks(
+            False, reference, chip, place * len(want) // len(sides[0]) if want.ndim > 2 else 0
+        )
 
     @staticmethod
     def _tally(want: np.ndarray, got: np.ndarray) -> dict[Any, float]:

@@ -62,15 +62,18 @@ class Detect(Task):
         if self.output:
             self.own_output(trial.want)
         head, totals = Head.of(trial.want, self.head, self.output, self.classes), Totals()
-        for sides in zip(head.read(trial.want), head.read(trial.got)):
+        worst, marks = (-1.0, 0.0), None
+        for place, sides in enumerate(zip(head.read(trial.want), head.read(trial.got))):
             if not are_probabilities(sides[0].scores):
                 raise GeError(
                     f"read as the head {head.kind}, {head.main!r} has scores outside 0 to 1: "
                     "name the `head`, or give a function as the task"
                 )
             want, got = map(self._after_nms, sides)
-            totals.merge(self._matched(want, got))
-            totals.marks = totals.marks or Marks(True, self._rows(want), self._rows(got))
+            totals.merge(own := self._matched(want, got))
+            if (harm := (own.sums["count"] - own.sums["matched"], own.sums["shift"])) > worst:
+                worst, marks = harm, Marks(True, self._rows(want), self._rows(got), place)
+        totals.marks = marks
         return totals
 
     def _rows(self, boxes: Boxes) -> np.ndarray:

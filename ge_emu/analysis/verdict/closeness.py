@@ -176,7 +176,7 @@ def _judge_numbers(result: Closeness, pair: Pair, judged: Judged) -> None:
         result.note("the relative error of one row or channel", error, _RUIN)
     if 2 * widest > _LEAST_LEAD * peak:
         for lead, allowed in _lost_leads(got, want, peak):
-            result.note("the lead that its largest value loses", lead, allowed)
+            result.note("the drop of its top value against another", lead, allowed)
 
 
 def _ruined_slices(gap: np.ndarray, size: np.ndarray) -> Iterator[float]:

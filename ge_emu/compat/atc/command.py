@@ -1,20 +1,46 @@
 """The `atc` line that compiles for a card what these options compile here."""
 
+import itertools
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ge_emu.compiler.model import CompiledModel, aipp_of
 from ge_emu.compiler.shapes import GEAR_OPTIONS
+from ge_emu.dialect.node import OpNode
 from ge_emu.options import TABLE, Options
+from ge_emu.runtime.feeds import Feeds
+
+
+def needed_shapes(
+    model: CompiledModel, samples: Iterable[Feeds], grows: bool
+) -> dict[str, list[int]]:
+    """For atc, an open size is fixed if all samples agree on it, unless the inputs will grow."""
+    is_open = any(spec.nbytes is None for spec in model.inputs)
+    if not is_open and any(map(aipp_of, model.graph.inputs)):
+        return {}  # dynamic AIPP has an input that the source lacks
+    seen = {
+        tuple(getattr(sample[spec.name], "shape", ()) for spec in model.inputs)
+        for sample in itertools.islice(samples, None if is_open else 1)
+    }
+    shapes = {}
+    for value, spec, given in zip(model.graph.inputs, model.inputs, zip(*seen)):
+        sizes = [axis[0] if len(set(axis)) == 1 and axis[0] else -1 for axis in zip(*given)]
+        if aipp := aipp_of(value):  # atc wants the shape behind it
+            behind = OpNode(aipp).outputs[0].shape
+            sizes[1:] = [size if isinstance(size, int) else -1 for size in behind[1:]]
+        elif grows and spec.shape:
+            sizes[1:] = [size if isinstance(size, int) else -1 for size in spec.shape[1:]]
+        shapes[spec.name] = sizes
+    return shapes
 
 
 def _input_shape(options: Options, shapes: Mapping[str, Sequence[int]]) -> object:
-    """atc needs every size, so those of the input that was run stand in for open ones."""
     stated = options.get("input_shape")
-    is_dynamic = "~" in str(stated) or any(map(options.get, GEAR_OPTIONS))
-    # AIPP's image has another shape than the model's input.
-    if options.get("insert_op_conf") or (stated and is_dynamic):
+    is_dynamic = "~" in str(stated) or "-1" in re.split(r"[:,;\s]", str(stated))
+    if stated and (is_dynamic or not shapes or any(map(options.get, GEAR_OPTIONS))):
         return stated
     return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())
 
