@@ -249,7 +249,7 @@ def test_compare_tells_quantisation_from_fp16_and_finds_the_clipping(cli):
     code, out, _ = cli(
         "compare", "bad.onnx", "-i", case / "input.npy", "--reference", case / "float.onnx"
     )
-    assert code == 1 and "clipped" in out and "Against the source model" in out
+    assert code == 1 and "clipped" in out and f"Against {case / 'float.onnx'}" in out
 
 
 def test_fix_makes_msmodelslims_offsets_floats():
