@@ -1,6 +1,7 @@
 """The verdict with no task and no thresholds."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -56,6 +57,56 @@ def test_ruined_scores_beside_boxes_in_pixels(tail):
         "s",
     )
     assert compare(nodes, x / 4, weights=weights).passed
+
+
+def choice(result, condition, then, otherwise):
+    """Each branch's nodes give `o`. Their tensors may share names, but atc wants no nodes to."""
+    bodies = [
+        re.sub(r"\b(scores|o) = ", rf"[\1_{result}{side}] \g<0>", nodes)
+        if "If" not in nodes
+        else nodes
+        for side, nodes in enumerate((then, otherwise))
+    ]
+    then, otherwise = (f"branch () => (float[] o) {{ {nodes} }}" for nodes in bodies)
+    return f"{result} = If<then_branch={then}, else_branch={otherwise}>({condition})"
+
+
+JOINED = f"{CAPPED} scores = Div(r, k) boxes = Mul(x, big) o = Concat<axis=1>(boxes, scores)"
+TWICE = "scores = Neg(x) o = Concat<axis=1>(scores, x)"  # with the other branch's names
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        choice("y", "yes", JOINED, TWICE),
+        choice("y", "no", TWICE, JOINED),
+        choice("y", "always", JOINED, TWICE),
+        choice("c", "yes", JOINED, TWICE) + " y = Flatten<axis=0>(c)",
+        choice("y", "no", TWICE, choice("c", "yes", JOINED, TWICE) + " o = Identity(c)"),
+        f"{CAPPED} outer = Div(r, k) "
+        + choice("y", "yes", "b = Mul(x, big) o = Concat<axis=1>(b, outer)", TWICE),
+        choice("c", "yes", f"{CAPPED} o = Div(r, k)", "o = Neg(x)")
+        + " b = Mul(x, big) y = Concat<axis=1>(b, c)",
+    ],
+    ids=["then", "else", "constant", "reshaped", "nested", "made outside", "joined outside"],
+)
+def test_ruined_scores_beside_boxes_in_an_if(nodes):
+    """With so few rows, only the graph tells the parts."""
+    head = "m = ReduceMax<keepdims=0>(x) yes = Greater(m, zero) no = Not(yes)"
+    weights = {"k": 1000.0, "big": F([1, 2, 3, 4]), "zero": 0.0, "always": True}
+    model = parse(f"(float[3,1] x) => (float[] y) {{ {head} {nodes} }}", **weights)
+    x = F([[600], [800], [990]])
+    result = ge_emu.compare(model, {"x": x})
+    assert result.outputs[0].error < 0.005
+    assert (result.passed, result.first_overflow) == (False, "s")
+    assert ge_emu.compare(model, {"x": x / 4}).passed
+    got = run(model, {"x": x}, keep_dtype=ge_emu.tune(model, {"x": x}).keep_dtype)["y"]
+    np.testing.assert_allclose(got, stock(model, {"x": x})["y"], rtol=2e-3)
+
+
+def test_rounding_may_take_another_branch_that_gives_the_same():
+    nodes = "m = ReduceMax<keepdims=0>(x) yes = Greater(m, one) " + choice("y", "yes", TWICE, TWICE)
+    assert compare(nodes, F([[0.5], [1.0001]]), weights={"one": 1.0}).passed
 
 
 def test_one_ruined_row_in_a_thousand():

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.analysis import noise
-from ge_emu.analysis.runnable import Run, Runnable, Tracer, tagged
+from ge_emu.analysis.runnable import Run, Runnable, Tracer
+from ge_emu.analysis.tags import brought_out, within_reach
 from ge_emu.base.errors import GeError
 from ge_emu.chips.catalogue import IDEAL
 from ge_emu.dialect.emitter import host_value
@@ -156,12 +157,13 @@ class Reference:
     def _runnable(self, tensors: Collection[str]) -> Runnable:
         if not self._is_stock:
             graph = self._imported.clone()
-            return Runnable.of(graph, op_by_op, tagged(graph, tensors))
+            return Runnable.of(graph, op_by_op, brought_out(graph, tensors))
         model = self._source.clone()
+        shown = brought_out(model.graph, tensors, within_reach(self._imported))
+        edits.expose(model.graph, shown.values())
+        aliases = {tag: value.name or "" for tag, value in shown.items() if tag != value.name}
         model.ir_version, kernels = standard.IR_VERSION, _with_python_kernels(model, self._imported)
-        graph = model.graph
-        edits.expose(graph, (v for node in graph for v in node.outputs if v.name in tensors))
-        return Runnable(_with_exact_sigmoids(model), kernels)
+        return Runnable(_with_exact_sigmoids(model), kernels, aliases)
 
 
 def op_by_op(graph: ir.Graph) -> None:

@@ -1,6 +1,6 @@
 """A graph made ready for onnxruntime, to run whole or as a trace of its tensors."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,6 @@ from ge_emu.runtime.segments import Segments, Trace
 
 Run = Callable[[Feeds], dict[str, Any]]
 Plan = Callable[[ir.Graph], object]  # the host's passes, in place
-
-
-def tagged(graph: ir.Graph, tensors: Collection[str]) -> dict[str, ir.Value]:
-    """The values that stand for these tensors of the source model."""
-    values = (value for node in graph for value in node.outputs)
-    tags = ((value.metadata_props.get(graphs.SOURCE_TENSOR, ""), value) for value in values)
-    return {tag: value for tag, value in tags if tag in tensors}
 
 
 @dataclass

@@ -12,7 +12,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ge_emu.analysis.reference import Reference, in_floats
-from ge_emu.analysis.runnable import Run, Runnable, tagged
+from ge_emu.analysis.runnable import Run, Runnable
+from ge_emu.analysis.tags import brought_out, tagged, within_reach
 from ge_emu.analysis.verdict.parts import Judged, judged_tensors
 from ge_emu.base.errors import GeError, listing
 from ge_emu.compiler.departures import Reading
@@ -132,6 +133,10 @@ class ModelUnderTest:
         names = {value.name or "" for node in self._source_model.graph for value in node.outputs}
         return set(tagged(self._floats, names)) if self.is_quantized else names
 
+    @property
+    def _possible_parts(self) -> set[str]:
+        return within_reach(self._source_model.graph).keys() & within_reach(self._floats)
+
     @functools.cached_property
     def is_quantized(self) -> bool:
         """Whether it stands for a float model, which its own weights give again."""
@@ -165,7 +170,7 @@ class ModelUnderTest:
 
     @functools.cached_property
     def judged(self) -> list[Judged]:
-        return judged_tensors(self.fused.graph, self.source_tensors)
+        return judged_tensors(self.fused.graph, self._possible_parts)
 
     @property
     def parts(self) -> set[str]:
@@ -230,7 +235,7 @@ class ModelUnderTest:
         )
         with graphs.collecting_first(graph):
             fused = Runnable.of(
-                graph, lambda g: pipeline.fuse_for_host(g, context), tagged(graph, self.parts)
+                graph, lambda g: pipeline.fuse_for_host(g, context), brought_out(graph, self.parts)
             )
             return fused.whole(self.threads)
 
@@ -249,7 +254,7 @@ class ModelUnderTest:
         if first := self.original:
             # A fix may rescale a tensor and keep its name. Quantisation leaves the parts alone.
             is_float = self.is_quantized and not first.is_quantized
-            parts = self.parts & first.source_tensors if is_float else set()
+            parts = self.parts & first._possible_parts if is_float else set()
             imported = in_floats(first.open_import) if first.is_quantized else first.open_import
             own.original = Reference(
                 first._source_model, imported, parts, past_aipp, self.threads, first.is_quantized

@@ -47,7 +47,9 @@ def normalize(model: ir.Model, input_shapes: InputShapes) -> None:
         graphs.set_origin(node, [node.name or ""])
         for value in node.outputs:
             value.shape = None
-            value.metadata_props[graphs.SOURCE_TENSOR] = value.name or ""
+            # Two bodies may use the same name.
+            place = "" if node.graph is graph else f" of {node.name}"
+            value.metadata_props[graphs.SOURCE_TENSOR] = f"{value.name or ''}{place}"
     # Old exporters list the weights among the inputs. GE takes them as constants.
     constants = [value.name for value in graph.inputs if value.const_value is not None]
     if constants:

@@ -66,6 +66,10 @@ def is_control_flow(node: ir.Node) -> bool:
     return node.domain == "" and node.op_type in ("If", "Loop", "Scan")
 
 
+def is_if(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == ("", "If")
+
+
 def origin(*nodes: ir.Node) -> list[str]:
     names = (name for node in nodes for name in json.loads(node.metadata_props.get(ORIGIN, "[]")))
     return list(dict.fromkeys(names))

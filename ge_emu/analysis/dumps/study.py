@@ -13,6 +13,7 @@ from ge_emu.analysis.dumps.placing import CONVERSIONS, Placed, Placer
 from ge_emu.analysis.dumps.tracing import source_of
 from ge_emu.analysis.layers.isolator import cut_after
 from ge_emu.analysis.layers.probe import name_outputs
+from ge_emu.analysis.tags import tag_of
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.ascend_files.dump_file import read_run
@@ -100,20 +101,16 @@ class DumpStudy:
         }
 
 
-def _tag(value: ir.Value) -> str:
-    return value.metadata_props.get(graphs.SOURCE_TENSOR, "")
-
-
 def _source_tensor(value: ir.Value) -> str:
     """Its name in the source model, where that may have another dtype."""
     maker = value.producer()
     if maker and graphs.is_ge(maker, "Aipp", "DynamicAipp"):
         return graphs.present_inputs(maker)[0].name or ""
     if maker and graphs.is_inserted(maker, "Cast"):
-        return _tag(value) or _tag(graphs.present_inputs(maker)[0])
+        return tag_of(value) or tag_of(graphs.present_inputs(maker)[0])
     reader = graphs.sole_consumer(value)
     is_cast = reader and graphs.is_ge(reader, "Cast")
-    return _tag(value) or (_tag(reader.outputs[0]) if reader and is_cast else "")
+    return tag_of(value) or (tag_of(reader.outputs[0]) if reader and is_cast else "")
 
 
 def _nodes_behind(value: ir.Value, cuts: Collection[ir.Value]) -> list[ir.Node]:
@@ -194,10 +191,10 @@ class _Study:
     def layers(self) -> Iterator[tuple[DumpedLayer, Placed, np.ndarray]]:
         """Each with what the emulator makes of the card's tensors."""
         tested, sample, cuts = self._tested, self._sample, {one.value for one in self.placed}
-        tags = {_tag(value) for value in cuts} & tested.source_tensors
+        tags = {tag_of(value) for value in cuts} & tested.source_tensors
         for_reference = {**sample, **sample.preprocessed}
         reference = tested.reference(sample.preprocessed).tracer(tags)
-        exact = reference.start(for_reference.__getitem__, tags, self._sizes(_tag))
+        exact = reference.start(for_reference.__getitem__, tags, self._sizes(tag_of))
         whole, isolated = self._emulated(from_card=False), self._emulated(from_card=True)
         for one in self.placed:
             card, name, maker = one.load(), one.value.name or "", one.value.producer()
@@ -215,8 +212,8 @@ class _Study:
             own, alone = (whole.take(name), isolated.take(name)) if maker else [sample[name]] * 2
             if own is LOST or alone is LOST:
                 raise whole.failure or isolated.failure or GeError(f"{name} cannot be computed")
-            want = exact.take(_tag(one.value)) if _tag(one.value) in tags else LOST
-            tags.discard(_tag(one.value))
+            want = exact.take(tag_of(one.value)) if tag_of(one.value) in tags else LOST
+            tags.discard(tag_of(one.value))
             errors = [math.nan if want is LOST else relative_distance(x, want) for x in (card, own)]
             # Over several layers, the card's roundings spread as far as the emulator's do.
             nodes = _nodes_behind(one.value, cuts)

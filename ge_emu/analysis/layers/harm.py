@@ -10,7 +10,7 @@ import numpy as np
 
 from ge_emu.analysis.layers.probe import Site
 from ge_emu.analysis.layers.taps import Damage, tap_input, tap_output
-from ge_emu.analysis.runnable import tagged
+from ge_emu.analysis.tags import brought_out
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.base.errors import GeError
@@ -35,7 +35,8 @@ class HarmTest:
         choose_dtypes(
             graph, replace(tested.fused.context, chip=IDEAL, precision=precision, findings=[])
         )
-        nodes, parts = {n.name: n for n in graphs.all_nodes(graph)}, tagged(graph, tested.parts)
+        nodes = {node.name: node for node in graphs.all_nodes(graph)}
+        parts = brought_out(graph, tested.parts)
         self._most_splits = _SPLITS_TIMES_NODES // max(len(graph), 100)
         self._damages: dict[Site, Damage] = {}
         self._runs: dict[object, Iterator[int]] = defaultdict(itertools.count)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ge_emu.analysis.layers.probe import name_outputs
-from ge_emu.analysis.runnable import tagged
+from ge_emu.analysis.tags import tagged
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import graphs

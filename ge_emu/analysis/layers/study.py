@@ -16,6 +16,7 @@ from ge_emu.analysis.layers.probe import Reading, Recorder, Site
 from ge_emu.analysis.layers.rows import RESCALE, SOURCE, TUNE, WIDEN, RangeEvent, Row
 from ge_emu.analysis.layers.taps import Damage
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.tags import tag_of
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.metrics import relative_distance
@@ -64,7 +65,7 @@ def elements_by_tensor(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, i
     for value in (value for node in graph for value in node.outputs if value.shape is not None):
         shape = list(map(settled, dims.from_ir(value.shape)))  # type: ignore[arg-type]
         if dims.is_static(*shape):
-            counts[value.metadata_props.get(graphs.SOURCE_TENSOR, "")] = math.prod(shape)
+            counts[tag_of(value)] = math.prod(shape)
     return counts
 
 

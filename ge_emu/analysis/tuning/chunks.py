@@ -12,7 +12,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ge_emu.analysis.runnable import Run, tagged
+from ge_emu.analysis.runnable import Run
+from ge_emu.analysis.tags import brought_out
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import ALL_TYPES, is_among
@@ -77,8 +78,8 @@ def _cut(graph: ir.Graph, given: Collection[ir.Value], size: int) -> list[_Chunk
 
 class Chunks:
     def __init__(self, tested: ModelUnderTest) -> None:
-        self._tested, graph = tested, tested.fused.graph
-        self._given = tagged(graph, tested.parts) | {v.name or "": v for v in graph.outputs}
+        self._tested, graph = tested, tested.fused.graph.clone()
+        self._given = brought_out(graph, tested.parts) | {v.name or "": v for v in graph.outputs}
         is_local = "mix" not in tested.compiled.precision_mode and not tested.narrow_in_source()
         size = max(_LEAST_NODES, math.ceil(len(graph) / _MOST_CHUNKS)) if is_local else len(graph)
         self._chunks = _cut(graph, [v for v in self._given.values() if v.producer()], size)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from ge_emu.analysis.result import Comparison
+from ge_emu.analysis.tags import tag_of
 from ge_emu.analysis.under_test import ModelUnderTest
 from ge_emu.chips.catalogue import CUBE_OPS
 from ge_emu.graph import graphs
@@ -110,7 +111,7 @@ def _headrooms(tested: ModelUnderTest, comparison: Comparison) -> dict[str, floa
     least: dict[str, float] = {}
     for node in tested.fused.graph:
         for value in (*graphs.present_inputs(node), *node.outputs):
-            own = by_tensor.get(value.metadata_props.get(graphs.SOURCE_TENSOR, ""), math.inf)
+            own = by_tensor.get(tag_of(value), math.inf)
             name = graphs.source_name(node)
             least[name] = min(least.get(name, math.inf), own)
     return least

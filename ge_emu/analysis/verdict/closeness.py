@@ -83,6 +83,8 @@ def closeness(judged: Judged, got: Any, want: Any) -> Closeness:
         return result
     if isinstance(got, np.ndarray) and got.dtype.kind in "iu" and want.dtype.kind == "f":
         judged = replace(judged, kind=ROUNDED)  # by output_type
+    if judged.is_in_branch and not (np.size(got) and np.size(want)):
+        return result  # if rounding chose another branch, the output itself shows the harm
     pair = Pair.of(got, want)
     if pair is None:
         result.note("the difference in shape", math.inf, 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ge_emu.analysis.tags import tag_of
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import ALL_TYPES, FLOATS, INTEGERS, is_among
@@ -22,6 +23,7 @@ class Judged:
     output: str
     kind: str
     node: str = ""  # that gives it, if it is a part
+    is_in_branch: bool = False  # of an If, so that it is empty when the other branch runs
 
     @property
     def is_part(self) -> bool:
@@ -37,6 +39,8 @@ class Judged:
 def _made_of(value: ir.Value) -> tuple[list[ir.Value], bool]:
     """What it is merely put together or scaled from, and whether that can hide an error."""
     node = value.producer()
+    if node is not None and graphs.is_if(node):
+        return [branch.outputs[value.index() or 0] for branch in graphs.subgraphs(node)], False
     if node is None or not graphs.is_ge(node):
         return [], False
     inputs = graphs.present_inputs(node)
@@ -102,8 +106,9 @@ def judged_tensors(fused: ir.Graph, known: set[str]) -> list[Judged]:
     for name, value in outputs.items():
         leaves, can_hide = _leaves(value)
         for leaf in leaves[:_MOST_PARTS] if can_hide else ():
-            tag, maker = leaf.metadata_props.get(graphs.SOURCE_TENSOR, ""), leaf.producer()
+            tag, maker = tag_of(leaf), leaf.producer()
             if maker and tag in known - taken and is_among(dtype_of(leaf), ALL_TYPES):
-                judged.append(Judged(tag, name, _kind(leaf), graphs.source_name(maker)))
+                node = graphs.source_name(maker)
+                judged.append(Judged(tag, name, _kind(leaf), node, leaf.graph is not fused))
                 taken.add(tag)
     return judged
