@@ -38,7 +38,8 @@ from ge_emu.dialect import (
 
 @functools.lru_cache(maxsize=1024)
 def _quotient(size: Dim, divisor: Dim) -> Any:
-    return sympy.cancel(sympy.sympify(size) / divisor)
+    quotient = sympy.sympify(size) / divisor
+    return sympy.cancel(quotient) if quotient.has(sympy.Add) else quotient
 
 
 class View(Op, abstract=True):

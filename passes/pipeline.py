@@ -136,7 +136,7 @@ def _apply(kind: type[Pass], graph: ir.Graph, context: Context) -> None:
     step = kind(context)
     if applied := sum(step.run(scope) or 0 for scope in graphs.all_graphs(graph)):
         context.fusions[kind.name] += applied
-    edits.remove_unused_constants(graph)
+        edits.remove_unused_constants(graph)
 
 
 def _run(passes: Iterable[type[Pass]], graph: ir.Graph, context: Context) -> None:
@@ -145,6 +145,7 @@ def _run(passes: Iterable[type[Pass]], graph: ir.Graph, context: Context) -> Non
         if context.is_on(kind) or issubclass(kind, Formats):
             _apply(kind, graph, context)
             watch.verify(kind.name)
+    edits.remove_unused_constants(graph)
 
 
 class _Watch:

@@ -145,3 +145,27 @@ def test_large_weights_are_whole_after_their_file_is_gone(tmp_path, soc, is_exte
     assert_same_bits(ge_emu.Session(compiled).run(feeds), want)
     compiled.save(tmp_path / "m.om")  # from the packed copies, which are all that is left
     assert_same_bits(ge_emu.Session(ge_emu.load(tmp_path / "m.om")).run(feeds), want)
+
+
+@pytest.mark.parametrize(
+    ("scale", "last", "kinds"),
+    [
+        (1, -2.5, []),
+        (1, np.nan, []),
+        (1, 65504, []),
+        (1, 65505, ["constant-overflow"]),
+        (1, -1e9, ["constant-overflow"]),
+        (1e-10, 0, ["constant-underflow"]),
+    ],
+)
+def test_weights_that_are_narrowed_piece_by_piece(tmp_path, scale, last, kinds):
+    w = normal(600, 1001) * np.float32(scale)
+    w[-1, -1] = last
+    text = "(int64[2] i) => (float[2,600] y) { t = Transpose<perm=[1,0]>(w) y = Gather(t, i) }"
+    onnx.save(parse(text, w=w), tmp_path / "m.onnx")
+    compiled = ge_emu.compile(tmp_path / "m.onnx")
+    assert [f.kind for f in compiled.findings if f.kind.startswith("constant")] == kinds
+    want = np.clip(w, -65504, 65504).astype(np.float16).T[[3, 1000]]
+    np.testing.assert_array_equal(
+        ge_emu.Session(compiled).run({"i": np.array([3, 1000])})["y"], want
+    )

@@ -24,7 +24,7 @@ from ge_emu.compiler.stages import Fused, Job
 from ge_emu.dialect.op import REGISTRY, Role
 from ge_emu.dialect.writer import set_attributes
 from ge_emu.frontend.onnx_file import Source
-from ge_emu.graph import graphs
+from ge_emu.graph import collector, graphs
 from ge_emu.graph.dtypes import FLOAT16, HALVES, DType, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.options import Options
@@ -233,14 +233,14 @@ class ModelUnderTest:
             pipeline.plain_copy(self.compiled.graph),
             replace(self.fused.context, fusions=Counter()),
         )
-        with graphs.collecting_first(graph):
+        with collector.collecting_first(graph):
             fused = Runnable.of(
                 graph, lambda g: pipeline.fuse_for_host(g, context), brought_out(graph, self.parts)
             )
             return fused.whole(self.threads)
 
     def reference(self, past_aipp: Collection[str] = ()) -> Reference:
-        with graphs.collecting_first(self.fused.graph):
+        with collector.collecting_first(self.fused.graph):
             own = Reference(
                 self._source_model,
                 self._floats,

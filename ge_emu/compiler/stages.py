@@ -33,7 +33,7 @@ from ge_emu.compiler.settings import resolve
 from ge_emu.compiler.verdict import Findings
 from ge_emu.frontend import importer
 from ge_emu.frontend.onnx_file import Source, read_model
-from ge_emu.graph import graphs
+from ge_emu.graph import collector, graphs
 from ge_emu.graph.movable import Movable
 from ge_emu.options import Options
 from ge_emu.passes import pipeline
@@ -85,6 +85,7 @@ class Job:
     `is_streamed` if it is only to be run, so that the source's weights need not all be in memory.
     """
 
+    @collector.paused()
     def __init__(
         self,
         source: Source,
@@ -131,7 +132,7 @@ class Job:
                 )
                 found += verdict.cut_out(model.graph, unknown, settings.chip)
             try:
-                with graphs.collecting_first(model.graph):
+                with collector.collecting_first(model.graph):
                     fused = self.fuse(model, reading, dump.dumper(number))
                     builds.append(self.finish(fused, found, gear))
                 findings += builds[-1].context.findings
@@ -155,7 +156,11 @@ class Job:
         return Finding(node, ERROR, str(error), "invalid", source, code=error.code)
 
     def compile(self) -> CompiledModel:
-        compiled = self.run().model()
+        outcome = self.run()
+        compiled = outcome.model()
+        assert outcome.fused is not None
+        for value in outcome.fused.graph.initializers.values():
+            value.const_value = None  # now, and not when the cycle collector next runs
         # With no kernel there is no arithmetic of the chip's to save, or to run as if it were.
         if stuck := [finding for finding in compiled.blockers if finding.kind == "no-kernel"]:
             reason = "\n  ".join(["the model does not compile:", *summaries(compiled.blockers)])

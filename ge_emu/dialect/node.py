@@ -55,21 +55,25 @@ class OpNode:
             self.op.result_dtype = dtype
 
     def _layouts(self, name: str, count: int) -> list[Layout | None]:
-        layouts = list(map(parse_layout, self.attrs[name]))
-        return layouts + [None] * (count - len(layouts))
+        if not (stated := self.attrs[name]):
+            return [None] * count
+        return [*map(parse_layout, stated), *[None] * (count - len(stated))]
 
     def _input_ports(self) -> list[Input]:
         """The port of each input, with lists flattened."""
         ports, given = self.signature.inputs, len(self.node.inputs)
-        lengths = iter(self.op.attrs["list_lengths"])
-        rest = given - len(ports) + 1
-        flat = [p for p in ports for _ in range(next(lengths, rest) if p.many else 1)]
+        flat = list(ports)
+        if self.signature.has_input_list:
+            lengths, rest = iter(self.op.attrs["list_lengths"]), given - len(ports) + 1
+            flat = [p for p in ports for _ in range(next(lengths, rest) if p.many else 1)]
         if given > len(flat):
             raise GeError(f"it takes at most {len(flat)} inputs, but has {given}")
         return flat
 
     def by_port(self, flat: Sequence[Any]) -> list[Any]:
         padded = [*flat, *[None] * (len(self.input_ports) - len(flat))]
+        if not self.signature.has_input_list:
+            return padded
         grouped: list[Any] = []
         for port in self.signature.inputs:
             members = [item for item, owner in zip(padded, self.input_ports) if owner is port]

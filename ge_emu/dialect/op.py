@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ge_emu.base.errors import GeError, Unsupported, unknown_name
 from ge_emu.dialect.signature import Attr, Input, Output, Signature
-from ge_emu.graph.dtypes import INF_NAN, SATURATE, DType, store
+from ge_emu.graph.dtypes import FLOAT64, INF_NAN, SATURATE, DType, store
 from ge_emu.graph.graphs import is_ge
 from ge_emu.graph.tensor import Tensor, Unknown
 
@@ -47,6 +47,8 @@ class Op:
 
     signature: ClassVar[Signature]
     declared: ClassVar[dict[str, Attr[Any]]]
+    _defaults: ClassVar[dict[str, Any]]
+    _required: ClassVar[list[str]]
     # Attributes that GE's op has besides, with the one value of each that is modelled.
     unmodelled: ClassVar[dict[str, Any]] = {}
     role: ClassVar[Role] = Role.ARITHMETIC
@@ -82,12 +84,14 @@ class Op:
             tuple(m for m in members.values() if isinstance(m, Attr)),
         )
         cls.declared = {a.name: a for a in (*NODE_ATTRIBUTES, *cls.signature.attributes)}
+        cls._defaults = {name: attr.default for name, attr in cls.declared.items()}
+        cls._required = [name for name, default in cls._defaults.items() if default is None]
         if not abstract:
             _register(cls)
 
     def __init__(self, attrs: Mapping[str, Any]) -> None:
         declared = self.declared
-        self.attrs: dict[str, Any] = {name: attr.default for name, attr in declared.items()}
+        self.attrs: dict[str, Any] = self._defaults.copy()
         for name, value in attrs.items():
             if name in self.unmodelled:
                 if value != self.unmodelled[name]:
@@ -98,11 +102,11 @@ class Op:
                 raise unknown_name("attribute", name, (a.name for a in self.signature.attributes))
             elif value is not None:
                 self.attrs[name] = declared[name].convert(value)
-        for name, value in self.attrs.items():
-            if value is None:
+        for name in self._required:
+            if self.attrs[name] is None:
                 raise GeError(f"attribute {name} is required")
         # The dtype of the first output. Set once the op is bound to a node.
-        self.result_dtype: DType = np.dtype(np.float64)
+        self.result_dtype: DType = FLOAT64
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Compute with numpy. Arithmetic gets its floats as float64, and its caller rounds."""

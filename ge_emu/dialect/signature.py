@@ -1,5 +1,6 @@
 """Ports and attributes: the part of an op that GE's REG_OP declares."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import GenericAlias
@@ -187,6 +188,10 @@ class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     attributes: tuple[Attr[Any], ...]
+
+    @functools.cached_property
+    def has_input_list(self) -> bool:
+        return any(port.many for port in self.inputs)
 
     @property
     def counted_inputs(self) -> list[Input]:

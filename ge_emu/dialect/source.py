@@ -1,5 +1,6 @@
 """What an op's importer sees of an ONNX node, and the table of importers."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,15 @@ from ge_emu.graph.graphs import attribute_values, is_used
 from ge_emu.graph.tensor import Tensor, Unknown
 
 
+@functools.cache
+def _defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    return {
+        name: ir.serde.deserialize_attribute(attr.default_value).value
+        for name, attr in schema.attributes.items()
+        if attr.default_value.type
+    }
+
+
 class SourceNode:
     def __init__(self, node: ir.Node, schema: onnx.defs.OpSchema | None) -> None:
         """Huawei's own ops have no schema."""
@@ -21,11 +31,7 @@ class SourceNode:
         self.add = self.writer.add
         # The opset that gave the op its present meaning.
         self.version: int = schema.since_version if schema else 1
-        self.defaults = {
-            name: ir.serde.deserialize_attribute(attr.default_value).value
-            for name, attr in (schema.attributes.items() if schema else ())
-            if attr.default_value.type
-        }
+        self.defaults = dict(_defaults(schema)) if schema else {}
         self.attrs: dict[str, Any] = self.defaults | attribute_values(node)
         self.inputs: list[Any] = [value and Tensor(value) for value in node.inputs]
 

@@ -1,6 +1,7 @@
 """Turn an ONNX model into a graph of GE ops, in place."""
 
 import contextlib
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -257,10 +258,15 @@ def _interface(schema: onnx.defs.OpSchema) -> object:
     return defaults, [port.name for port in schema.inputs], schema.deprecated
 
 
+@functools.cache
+def _required(schema: onnx.defs.OpSchema) -> list[str]:
+    return [name for name, attr in schema.attributes.items() if attr.required]
+
+
 def _check_against(schema: onnx.defs.OpSchema, node: ir.Node) -> None:
     with blaming(node):
-        for name, attr in schema.attributes.items():
-            if attr.required and name not in node.attributes:
+        for name in _required(schema):
+            if name not in node.attributes:
                 raise GeError(f"attribute {name} is required")
         if not schema.min_input <= len(node.inputs) <= schema.max_input:
             raise GeError(f"it cannot have {counted(len(node.inputs), 'input')}")
@@ -314,13 +320,13 @@ def _import_constant(node: ir.Node) -> None:
         raise GeError(f"it {fault}")
     (value,), (attr,) = node.outputs, node.attributes.values()
     if attr.name == "value" and attr.type == ir.AttributeType.TENSOR:
-        tensor = attr.as_tensor()
+        tensor = attr.value  # as_tensor() takes longer than all the rest
     elif (dtype := _CONSTANT_TYPES.get(attr.name.removesuffix("s"))) is not None:
-        tensor = edits.constant_value(np.array(attr.value, dtype), "").const_value  # type: ignore[assignment]
+        tensor = edits.constant_value(np.array(attr.value, dtype), "").const_value
     else:
         raise GeError(f"{attr.name} of type {attr.type.name} is not supported")
-    constant = edits.add_constant(graphs.graph_of(node), np.zeros(0), value.name or "")
-    set_constant(constant, tensor)
+    set_constant(constant := ir.Value(name=value.name or ""), tensor)
+    edits.register(graphs.graph_of(node), constant)
     constant.metadata_props[graphs.ORIGIN] = node.name or ""
     Writer.replacing(node).replace(value, constant)
     edits.remove(node)

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import fcntl
+import io
 import math
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,12 +25,18 @@ from ge_emu.frontend.skimming import LARGE_BYTES
 from ge_emu.graph.graphs import FIXES
 from ge_emu.graph.movable import Movable
 
+_PIECE_BYTES = 2**20  # so that a piece is worked on while it is in the cache
+
+
+def _fill(data: np.ndarray, file: io.BufferedReader) -> None:
+    if file.readinto(data.data) < data.size:
+        raise GeError(f"{file.name} was cut short while it was being read")
+
 
 def _read_range(path: Path, start: int, size: int) -> np.ndarray:
-    with reading(path):
-        data = np.fromfile(path, np.uint8, size, offset=start)
-    if data.size < size:
-        raise GeError(f"{path} was cut short while it was being read")
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        _fill(data := np.empty(size, np.uint8), file)
     data.flags.writeable = False
     return data
 
@@ -46,7 +53,18 @@ def _in_file(
     def read() -> np.ndarray:
         return _read_range(path, start, size).view(dtype.numpy()).reshape(shape)
 
-    return Movable(read, dtype, shape) if is_streamed else ir.Tensor(read())
+    def mapped(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        piece = np.zeros(_PIECE_BYTES, np.uint8).view(dtype.numpy())
+        results = np.empty(math.prod(shape), function(piece[:1]).dtype)
+        with reading(path), path.open("rb") as file:
+            file.seek(start)
+            for first in range(0, results.size, piece.size):
+                values = piece[: results.size - first]
+                _fill(values.view(np.uint8), file)
+                results[first : first + piece.size] = function(values)
+        return results.reshape(shape)
+
+    return Movable(read, dtype, shape, mapped) if is_streamed else ir.Tensor(read())
 
 
 class ExternalData:

@@ -41,6 +41,8 @@ def unknown_shape(rank: int) -> Shape:
 
 
 def simple(dim: Dim) -> Dim:
+    if type(dim) is int:
+        return dim
     if dim is None:
         return unknown()
     return dim if isinstance(dim, sympy.Expr) and not dim.is_Integer else int(dim)

@@ -21,7 +21,7 @@ def constant_value(array: np.ndarray, name: str) -> ir.Value:
 
 
 def add_constant(graph: ir.Graph, array: np.ndarray, name: str) -> ir.Value:
-    return _register(graph, constant_value(array, name))
+    return register(graph, constant_value(array, name))
 
 
 def shared_constant(graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir.Value:
@@ -29,10 +29,10 @@ def shared_constant(graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir
     if name in graph.initializers and graph.initializers[name].const_value is tensor:
         return graph.initializers[name]
     type_, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    return _register(graph, ir.Value(name=name, const_value=tensor, type=type_, shape=shape))
+    return register(graph, ir.Value(name=name, const_value=tensor, type=type_, shape=shape))
 
 
-def _register(graph: ir.Graph, value: ir.Value) -> ir.Value:
+def register(graph: ir.Graph, value: ir.Value) -> ir.Value:
     if value.name in graph.initializers:
         value.name = f"{value.name}_{len(graph.initializers)}"
     while value.name in graph.initializers:

@@ -1,7 +1,6 @@
 """Questions about a graph: where a node came from, what it reads, and what reads it."""
 
-import contextlib
-import gc
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -36,26 +35,6 @@ OUT_OF_RANGE = "ge_emu.out_of_range"  # on a narrowed constant that overflowed o
 AI_CORE, AI_CPU = "AI_CORE", "AI_CPU"
 
 
-@contextlib.contextmanager
-def collecting_first(graph: ir.Graph) -> Iterator[None]:
-    """For work on a large graph, Python's cycle collector runs once, ahead of it.
-
-    Graphs are cycles, so nothing else frees the weights of a model that was dropped. During the
-    work, it would walk the growing graph again and again.
-    """
-    weights = (value.const_value for value in graph.initializers.values())
-    is_large = len(graph) > 1000 or sum(w.size for w in weights if w is not None) > 2**20
-    if not (is_large and gc.isenabled()):
-        yield
-        return
-    gc.collect()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def is_ge(node: ir.Node | None, *op_types: str) -> bool:
     if node is None or node.domain != DOMAIN:
         return False
@@ -63,15 +42,18 @@ def is_ge(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def is_control_flow(node: ir.Node) -> bool:
-    return node.domain == "" and node.op_type in ("If", "Loop", "Scan")
+    return node.op_type in ("If", "Loop", "Scan") and node.domain == ""
 
 
 def is_if(node: ir.Node) -> bool:
     return (node.domain, node.op_type) == ("", "If")
 
 
+_names = functools.lru_cache(maxsize=2**15)(json.loads)
+
+
 def origin(*nodes: ir.Node) -> list[str]:
-    names = (name for node in nodes for name in json.loads(node.metadata_props.get(ORIGIN, "[]")))
+    names = [name for node in nodes for name in _names(node.metadata_props.get(ORIGIN, "[]"))]
     return list(dict.fromkeys(names))
 
 
@@ -172,7 +154,9 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def all_nodes(graph: ir.Graph) -> list[ir.Node]:
-    return [node for scope in all_graphs(graph) for node in scope]
+    nodes = list(graph)
+    bodies = [body for node in nodes if is_control_flow(node) for body in subgraphs(node)]
+    return nodes + [node for body in bodies for node in all_nodes(body)]
 
 
 def present_inputs(node: ir.Node) -> list[ir.Value]:

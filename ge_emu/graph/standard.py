@@ -51,11 +51,14 @@ def runnable_opset(wanted: int) -> int:
     return BASE_OPSET
 
 
+_schemas: dict[tuple[str, int, str], onnx.defs.OpSchema] = {}  # onnx copies one for each call
+
+
 def onnx_schema(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    version = opsets.get(node.domain, 1)
-    if node.domain == DOMAIN or not onnx.defs.has(node.op_type, version, node.domain):
-        return None
-    return onnx.defs.get_schema(node.op_type, version, node.domain)
+    key = node.op_type, opsets.get(node.domain, 1), node.domain
+    if key not in _schemas and node.domain != DOMAIN and onnx.defs.has(*key):
+        _schemas[key] = onnx.defs.get_schema(*key)
+    return _schemas.get(key)
 
 
 def any_schema(node: ir.Node, opsets: Mapping[str, int]) -> Any:

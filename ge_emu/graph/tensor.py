@@ -22,9 +22,12 @@ class Unknown(Exception):
     """A rule needs a rank or a constant that is not known yet. Its caller does without."""
 
 
+_numpy_type = functools.cache(ir.DataType.numpy)
+
+
 def dtype_of(value: ir.Value) -> DType | None:
     """None for sequences and optionals too."""
-    return value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
+    return _numpy_type(type_.dtype) if isinstance(type_ := value.type, ir.TensorType) else None
 
 
 _product = functools.lru_cache(maxsize=4096)(math.prod)  # of symbols, it is slow

@@ -6,7 +6,7 @@ from typing import Any
 
 from ge_emu.base.errors import GeError, check_whole, unknown_name
 from ge_emu.compiler.model import CompiledModel
-from ge_emu.graph.graphs import collecting_first
+from ge_emu.graph.collector import collecting_first
 from ge_emu.runtime.feeds import InputChecker
 from ge_emu.runtime.onnxruntime_backend import OnnxruntimeBackend
 from ge_emu.runtime.reference_backend import ReferenceBackend
@@ -49,7 +49,7 @@ class Session:
             return gear
 
     def _start(self, model: CompiledModel) -> _Backend:
-        with collecting_first(model.graph):
+        with collecting_first(model.graph, unless_after=1):  # its compile left no weights behind
             if self._backend == "reference":
                 return ReferenceBackend(model.graph)
             return OnnxruntimeBackend(model.host_graph, self._threads)

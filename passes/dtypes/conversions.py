@@ -22,10 +22,11 @@ from ge_emu.graph.dtypes import (
     store,
 )
 from ge_emu.graph.movable import Movable
-from ge_emu.graph.tensor import Tensor, dtype_of
+from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes.base import Context
 
 _LARGE = 2**16
+_LARGEST_HALF_BITS = 0x7BFF
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,22 @@ def narrow(values: np.ndarray, dtype: DType, clip: bool, is_movable: bool = Fals
     tensor = Movable.of(stored) if is_movable else ir.Tensor(np.asarray(stored, order="C"))
     vanishes = abs(peak) <= float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2
     return Narrowed(tensor, peak if too_large else 0.0, peak if vanishes else 0.0)
+
+
+def _narrow_large(weights: Movable, dtype: DType, clip: bool) -> Narrowed:
+    """Nearly all weights are in fp16's range, which the narrowed bits show."""
+    if dtype == FLOAT16 and weights.dtype == ir.DataType.FLOAT:
+        tops: list[int] = []
+
+        def narrowed(wide: np.ndarray) -> np.ndarray:
+            bits = (halves := ort.to_float16(wide)).view(np.uint16)
+            tops.append(max(int(bits.view(np.int16).max()), int(bits.max()) & 0x7FFF))
+            return halves
+
+        stored = weights.map(narrowed)
+        if 0 < max(tops) < _LARGEST_HALF_BITS:
+            return Narrowed(Movable.of(stored), 0.0, 0.0)
+    return narrow(weights.numpy(), dtype, clip, is_movable=True)
 
 
 class Conversions:
@@ -157,10 +174,15 @@ class Conversions:
         return writer.add("Cast", value, dst_type=dtype, overflow=stated).source
 
     def _narrowed(self, value: ir.Value, dtype: DType) -> Narrowed:
-        clip, is_movable = self.precision.clip_weights, isinstance(value.const_value, Movable)
-        return Tensor(value).derived(
-            f"{dtype} {clip}", lambda x: narrow(x, dtype, clip, is_movable)
-        )
+        clip, weights = self.precision.clip_weights, value.const_value
+        assert weights is not None
+        if (key := f"{dtype} {clip}") not in weights.meta:
+            weights.meta[key] = (
+                _narrow_large(weights, dtype, clip)
+                if isinstance(weights, Movable)
+                else narrow(weights.numpy(), dtype, clip)
+            )
+        return weights.meta[key]
 
     def _constant(self, value: ir.Value, dtype: DType, writer: Writer) -> ir.Value:
         narrowed = self._narrowed(value, dtype)

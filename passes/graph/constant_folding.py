@@ -23,8 +23,7 @@ def _turned(node: ir.Node) -> list[Any] | None:
     x, perm = graphs.present_inputs(node) if graphs.is_ge(node, "Transpose") else (None, None)
     if not (x and perm and perm.const_value and isinstance(weights := x.const_value, Movable)):
         return None
-    order, shape = Tensor(perm).ints, Tensor(node.outputs[0]).shape
-    return [Movable(lambda: weights.numpy().transpose(order), weights.dtype, shape)]
+    return [weights.transposed(Tensor(perm).ints)]
 
 
 class ConstantFoldingPass(Pass):

@@ -23,7 +23,7 @@ from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.base.errors import GeError
 from ge_emu.base.findings import departures
 from ge_emu.base.progress import Progress
-from ge_emu.graph import dims, graphs
+from ge_emu.graph import collector, dims
 from ge_emu.graph.dtypes import HALVES, is_among
 from ge_emu.runtime.feeds import Sample
 from ge_emu.runtime.segments import LOST
@@ -77,7 +77,7 @@ class Study:
     ) -> None:
         self._tested, self._criteria, self._progress = tested, criteria, Progress()
         self._progress("Preparing to compare the layers")
-        with graphs.collecting_first(tested.fused.graph):
+        with collector.collecting_first(tested.fused.graph):
             self._recorder = Recorder(tested, with_rows)
             self._tensors = [site.tensor for site in self._recorder.sites if site.tensor]
             if self._tensors:
@@ -154,7 +154,7 @@ class Study:
     def _harm_test(self, sites: Mapping[Site, Damage]) -> HarmTest:
         if self._harm is None or not self._harm.sites >= sites.keys():
             known, self._harm = self._harm.sites if self._harm else set(), None
-            with graphs.collecting_first(self._tested.fused.graph):
+            with collector.collecting_first(self._tested.fused.graph):
                 self._harm = HarmTest(
                     self._tested, sorted({*known, *sites}, key=self._places.__getitem__)
                 )
