@@ -66,9 +66,20 @@ GE_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
 GE_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
 GE_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
 #endif
+// Zero for a NaN, and never -0.
+GE_INLINE Vec positive_part(Vec x) { return at_least(Vec{}, x); }
 // These two keep a NaN from either side.
 GE_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
 GE_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
+
+GE_INLINE bool all_of(Ints mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_movemask_ps(from_bits(mask)) == 0xff;
+#else
+  for (int lane = 1; lane < kLanes; ++lane) mask[0] &= mask[lane];
+  return mask[0];
+#endif
+}
 
 // Within +-largest, and zero for a NaN.
 GE_INLINE Vec saturate(Vec x, float largest) {
@@ -157,6 +168,20 @@ GE_INLINE Vec across_lanes(Vec x, Combine combine) {
 // Transposes a square by interleaving its halves log2(kLanes) times.
 GE_INLINE void transpose(Vec (&rows)[kLanes]) {
   Vec mixed[kLanes];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Shuffles that cross the middle of a vector are slow here, so only the last round has them.
+  GE_UNROLLED_FOR (int round = 0; round < 2; ++round) {
+    GE_UNROLLED_FOR (int i = 0; i < 4; ++i) {
+      const Vec a = rows[i / 2 * 4 + i % 2], b = rows[i / 2 * 4 + i % 2 + 2];
+      mixed[2 * i] = _mm256_unpacklo_ps(a, b), mixed[2 * i + 1] = _mm256_unpackhi_ps(a, b);
+    }
+    GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+  GE_UNROLLED_FOR (int i = 0; i < 4; ++i) {
+    rows[i] = __builtin_shuffle(mixed[i], mixed[i + 4], Ints{0, 1, 2, 3, 8, 9, 10, 11});
+    rows[i + 4] = __builtin_shuffle(mixed[i], mixed[i + 4], Ints{4, 5, 6, 7, 12, 13, 14, 15});
+  }
+#else
   Ints low{};
   GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) low[i] = i / 2 + i % 2 * kLanes;
   GE_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
@@ -166,6 +191,7 @@ GE_INLINE void transpose(Vec (&rows)[kLanes]) {
     }
     GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
+#endif
 }
 
 GE_INLINE Vec load(const Half* source) {

@@ -65,9 +65,9 @@ class SoftmaxV2(AlongAxes):
         order, axis = list(range(x.rank)), dims.axis_index(self.axes[0], x.rank)
         if axis == order[-1]:
             return g.kernel("HostSoftmax", [x], rounding=g.rounding)
-        order[axis], order[-1] = order[-1], axis
+        order.append(order.pop(axis))  # onnxruntime moves one axis far faster than it swaps two
         y = g.kernel("HostSoftmax", [g.Transpose(x, perm=order)], rounding=g.rounding)
-        return g.Transpose(y, perm=order)
+        return g.Transpose(y, perm=np.argsort(order).tolist())
 
     def chip_attributes(self, chip: Chip) -> dict[str, Any]:
         return chip.narrow_attributes(self.signature.name, self.result_dtype)

@@ -88,7 +88,9 @@ class Session:
             if interruption.has_ended.is_set() and threading.current_thread().daemon:
                 raise SystemExit
             with _as_our_errors():
-                return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options)))
+                # Its public `run` first checks the names, in time that is quadratic in the weights.
+                results = self._session._sess.run(self._outputs, feeds, options)
+                return dict(zip(self._outputs, results))
         finally:
             interruption.running.discard(options)
             if options.terminate:  # Python's own is lost if it falls at the start of a callback

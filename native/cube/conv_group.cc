@@ -148,10 +148,10 @@ class HostConv : public Kernel {
  private:
   void compute(Context& context, const Algorithm& algorithm, const std::vector<Index>& samples,
                const Convolution& c, const Epilogue& epilogue, const Window& last, Target y) const {
-    const Regions regions(last, algorithm);
+    const Index blocks = c.filter_blocks();
+    const Regions regions(last, algorithm, samples.size(), blocks);
     const Rect all = last.output();
-    const Index blocks = c.filter_blocks(), width = algorithm.task_blocks();
-    const Index panels = ceil_div(blocks, width);
+    const Index width = regions.panels().size, panels = regions.panels().parts;
 
     context.parallel_for(samples.size() * regions.count() * panels, [&](Index task) {
       static thread_local Buffer buffer;

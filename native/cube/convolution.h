@@ -39,6 +39,7 @@ class Algorithm {
   // How many output pixels a task should cover.
   virtual Index preferred_area() const = 0;
   virtual Index task_blocks() const { return kTaskBlocks; }
+  virtual Index least_blocks() const { return kPanelBlocks; }  // that run at full speed
   // Rectangles start on multiples of this, and end on one or at the edge.
   virtual Index alignment() const { return 1; }
   virtual bool gives_raw_sums() const { return false; }

@@ -12,6 +12,7 @@ class Depthwise final : public Algorithm {
   Index task_blocks() const override {
     return std::clamp<Index>(1024 / c_.window.output().area(), 1, 8);
   }
+  Index least_blocks() const override { return 1; }
 
   void compute(const Work& work, float* sums) const override {
     static thread_local Buffer input_buffer, filter_buffer;

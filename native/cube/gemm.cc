@@ -98,20 +98,27 @@ void unpack(const Element* source, Index block_stride, Index blocks, Index depth
 template <int Blocks, class Element>
 void multiply_streams(const float* row, const Depth& depth, const Element* weights, Index stride,
                       const float* bias, float* output, Index block_stride) {
-  constexpr Index kAhead = 768;  // bytes
+  constexpr Index kAhead = 1536 / sizeof(Element), kLineTerms = kLineBytes / sizeof(Element) / kC0;
+  const Element* const end = weights + stride;
   Vec sums[Blocks * kBlockVecs];
   GE_UNROLLED_FOR (int v = 0; v < Blocks * kBlockVecs; ++v)
     sums[v] = bias ? load(bias + v * kLanes) : Vec{};
+  const auto add = [&](float value) {
+    GE_UNROLLED_FOR (int v = 0; v < Blocks * kBlockVecs; ++v)
+      sums[v] += splat(value) * load(weights + v / kBlockVecs * stride + v % kBlockVecs * kLanes);
+    weights += kC0;
+  };
   for (const Depth::Chunk& chunk : depth.chunks()) {
     for (const Depth::Run& run : chunk.runs) {
-      for (Index term = run.offset; term < run.offset + run.length; ++term, weights += kC0) {
-        const Vec x = splat(row[term]);
-        GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
-          prefetch(reinterpret_cast<std::uintptr_t>(weights + b * stride) + kAhead);
-          GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
-            sums[b * kBlockVecs + v] += x * load(weights + b * stride + v * kLanes);
-        }
+      Index term = run.offset;
+      for (; term + kLineTerms <= run.offset + run.length; term += kLineTerms) {
+        // Near its end, each stream looks into the one that will take its place.
+        const Index ahead = end - weights > kAhead ? kAhead : kAhead + (Blocks - 1) * stride;
+        GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b)
+          prefetch(reinterpret_cast<std::uintptr_t>(weights + b * stride) + ahead * sizeof(Element));
+        GE_UNROLLED_FOR (int i = 0; i < kLineTerms; ++i) add(row[term + i]);
       }
+      for (; term < run.offset + run.length; ++term) add(row[term]);
     }
   }
   GE_UNROLLED_FOR (int v = 0; v < Blocks * kBlockVecs; ++v)

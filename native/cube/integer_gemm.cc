@@ -54,7 +54,7 @@ constexpr bool kPairs = sizeof(Term) == 2;
 constexpr Index kWordTerms = 4 / sizeof(Term), kRunWords = kC0 / kWordTerms, kHalf = kC0 / 2;
 constexpr int kVecs = kStripBlocks * kBlockVecs;
 constexpr Index kStripLanes = kStripBlocks * kC0;
-static_assert(kTaskBlocks % kStripBlocks == 0);
+static_assert(kTaskBlocks % kPanelBlocks == 0 && kPanelBlocks % kStripBlocks == 0);
 
 GE_INLINE Words load_words(const void* source) {
   Words x;

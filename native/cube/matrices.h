@@ -66,7 +66,20 @@ struct Matrices : MatrixLayout {
             Index block_step) const {
     const Index step = column_stride, first = blocks.begin * kC0, width = columns - first;
     (values + (start(matrix) + first * step)).with([&](auto* data) {
-      for (Index row = some_rows.begin; row < some_rows.end; ++row, target += row_step) {
+      Index row = some_rows.begin;
+      // Where the columns lie adjacent, as those of attention's keys do, squares are turned.
+      for (; step != 1 && row_stride == 1 && row + kLanes <= some_rows.end; row += kLanes) {
+        for (Index column = 0; column < blocks.size() * kC0; column += kLanes) {
+          Vec square[kLanes];
+          GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+            square[i] = column + i < width ? load(data + row + (column + i) * step) : Vec{};
+          transpose(square);
+          GE_UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+            store(target + i * row_step + column / kC0 * block_step + column % kC0, square[i]);
+        }
+        target += kLanes * row_step;
+      }
+      for (; row < some_rows.end; ++row, target += row_step) {
         for (Index block = 0; block < blocks.size(); ++block) {
           const auto* source = data + row * row_stride + block * kC0 * step;
           const Index count = std::min(width - block * kC0, kC0);

@@ -16,16 +16,27 @@ struct Cut {
   Span part(Index index) const { return Span{index * size, (index + 1) * size}.within(total); }
 };
 
-// A kernel's outputs, cut into rectangles that suit its algorithm. `last` is the pool's window.
+// A kernel's outputs, cut into rectangles that suit its algorithm, and its channel blocks into
+// panels. `last` is the pool's window.
 class Regions {
  public:
-  Regions(const Window& last, const Algorithm& algorithm)
+  Regions(const Window& last, const Algorithm& algorithm, Index samples, Index blocks)
       : last_(last),
         unit_(algorithm.alignment()),
         columns_(cut(last.columns, std::max<Index>(algorithm.preferred_area() / least_rows(), 64))),
         rows_(cut(last.rows, std::max(least_rows(), algorithm.preferred_area() /
-                                                        (columns_.size * last.columns.stride)))) {}
+                                                        (columns_.size * last.columns.stride)))),
+        panels_(blocks, algorithm.task_blocks(), algorithm.least_blocks()) {
+    // Threads share a few tasks badly. Narrower panels cost nothing, and lower rectangles little.
+    if (const Index each = samples * count(); each * panels_.parts < kEnoughTasks)
+      panels_ = {blocks, each * blocks / kEnoughTasks, algorithm.least_blocks()};
+    const Index tasks = samples * count() * panels_.parts;
+    if (tasks < kEnoughTasks / 2 && (tasks % 2 || blocks % panels_.size) && rows_.parts % 2 &&
+        last.output().area() / (count() + columns_.parts) >= kLeastArea * unit_)
+      rows_ = cut(last.rows, std::max(least_rows(), ceil_div(last.rows.input, rows_.parts + 1)));
+  }
 
+  const Cut& panels() const { return panels_; }
   Index count() const { return rows_.parts * columns_.parts; }
   Rect outputs(Index index) const {
     return {rows_.part(index / columns_.parts), columns_.part(index % columns_.parts)};
@@ -37,6 +48,8 @@ class Regions {
   }
 
  private:
+  static constexpr Index kEnoughTasks = 16, kLeastArea = 48;
+
   // Overlapping pool windows make neighbouring tasks compute the same rows, so make tasks tall.
   Index least_rows() const {
     const Index overlap = last_.rows.extent() - last_.rows.stride;
@@ -52,7 +65,7 @@ class Regions {
 
   const Window& last_;
   Index unit_;
-  Cut columns_, rows_;
+  Cut columns_, rows_, panels_;
 };
 
 }  // namespace ge

@@ -89,6 +89,7 @@ class Sparse final : public Algorithm {
 
   Index preferred_area() const override { return 256; }
   Index task_blocks() const override { return kBlocks; }
+  Index least_blocks() const override { return kBlocks; }
 
   void compute(const Work& work, float* sums) const override {
     static thread_local Terms terms;

@@ -19,19 +19,34 @@ GE_INLINE void apply(const Floats* operands, Rounding rounding, Index count, Ele
   const Index mask[] = {(operands[I].repeats ? kC0 - 1 : ~Index{0})...};
   const Vec low = Clamps ? load(operands[sizeof...(I)].data) : Vec{}, zero = zero_for(low);
   const Vec high = Clamps ? load(operands[sizeof...(I) + 1].data) : Vec{};
-  const auto body = [&](auto round) {
-    const auto at = [&](Index i) {
-      const Vec result = round.limit(Function(load(data[I] + (i & mask[I]))...));
-      return round.nearest(Clamps ? at_most(at_least(result, low), high) + zero : result, output);
+  // Four at a time, so that one's wait for a result is filled with the others' work.
+  const auto sweep = [&](auto round, auto limit) {
+    const auto some = [&](Index first, auto vecs) {
+      constexpr int kVecs = decltype(vecs)::value;
+      Vec results[kVecs];
+      GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
+        results[v] = Function(load(data[I] + ((first + v * kLanes) & mask[I]))...);
+      limit(results);
+      GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
+        store(output + first + v * kLanes, round.nearest(results[v], output));
     };
     Index i = 0;
-    // Four at a time, so that one's wait for a result is filled with the others' work.
-    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-      Vec results[4];
-      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) results[v] = at(i + v * kLanes);
-      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(output + i + v * kLanes, results[v]);
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) some(i, std::integral_constant<int, 4>{});
+    for (; i < count; i += kLanes) some(i, std::integral_constant<int, 1>{});
+  };
+  const auto body = [&](auto round) {
+    if constexpr (Clamps && std::is_same_v<decltype(round), Round<Rounding::kHalfSaturate>>) {
+      // A relu's one comparison also takes care of a NaN and of -0.
+      if (const Vec top = round.limit(high); low[0] == 0)
+        return sweep(round, [&](auto& results) {
+          GE_UNROLLED_FOR (Vec& x : results) x = at_most(positive_part(x), top);
+        });
     }
-    for (; i < count; i += kLanes) store(output + i, at(i));
+    sweep(round, [&](auto& results) {
+      round.limit_all(results);
+      if constexpr (Clamps)
+        GE_UNROLLED_FOR (Vec& x : results) x = at_most(at_least(x, low), high) + zero;
+    });
   };
   if constexpr (std::is_same_v<Element, Half>)
     with_half_rounding(rounding, body);

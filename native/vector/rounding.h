@@ -29,6 +29,16 @@ struct Round {
     if (Kind == Rounding::kHalfSaturate) return saturate(x, 65504.0f);
     return Kind == Rounding::kBfloatSaturate ? saturate(x, 0x1.fep127f) : x;
   }
+  // Values seldom saturate, and with AVX2 it is cheaper to see that none does.
+  template <int Count>
+  static GE_INLINE void limit_all(Vec (&values)[Count]) {
+    if constexpr (Kind == Rounding::kHalfSaturate && kLanes == 8 && Count > 1) {
+      Vec squares = values[0] * values[0];
+      GE_UNROLLED_FOR (int i = 1; i < Count; ++i) squares += values[i] * values[i];
+      if (__builtin_expect(all_of(squares < 65504.0f * 65504.0f), true)) return;
+    }
+    GE_UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = limit(values[i]);
+  }
   static GE_INLINE Vec nearest(Vec x, const float* = nullptr) {
     if (gives_halves(Kind)) return round_to_half(x);
     return Kind == Rounding::kBfloat || Kind == Rounding::kBfloatSaturate ? round_to_bfloat(x) : x;
