@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -132,14 +133,31 @@ GE_INLINE void for_each_vec(Index size, Body body) {
   if (start < size) body(start, size - start);
 }
 
-// Stores the lanes of x that are not zero, and their labels, and counts them.
-// Both targets need room for a whole vector.
-GE_INLINE Index keep_nonzero(Vec x, Ints labels, float* values, std::int32_t* kept_labels) {
+// For each mask of eight lanes, the numbers of those that are set.
+inline constexpr auto kSetLanes = [] {
+  std::array<std::array<std::int8_t, 8>, 256> table{};
+  for (int mask = 0; mask < 256; ++mask)
+    for (int lane = 0, count = 0; lane < 8; ++lane)
+      if (mask >> lane & 1) table[mask][count++] = lane;
+  return table;
+}();
+
+// Stores the lanes of x that are not zero, and their labels, and counts them. A lane's label is kC0
+// more than the one before. Both targets need room for a whole vector.
+GE_INLINE Index keep_nonzero(Vec x, int first_label, float* values, std::int32_t* kept_labels) {
+  [[maybe_unused]] const Ints labels = lane_numbers() * int(kC0) + first_label;
 #if defined(__AVX512F__)
   const __mmask16 kept = _mm512_cmpneq_ps_mask(x, Vec{});
   store(values, _mm512_maskz_compress_ps(kept, x));
   _mm512_storeu_si512(kept_labels,
                       _mm512_maskz_compress_epi32(kept, reinterpret_cast<__m512i>(labels)));
+  return __builtin_popcount(kept);
+#elif defined(__AVX2__)
+  const int kept = _mm256_movemask_ps(from_bits(x != 0.0f));
+  const Ints order = reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(&kSetLanes[kept])));
+  store(values, __builtin_shuffle(x, order));
+  const Ints own_labels = order * int(kC0) + first_label;
+  std::memcpy(kept_labels, &own_labels, sizeof own_labels);
   return __builtin_popcount(kept);
 #else
   Index count = 0;

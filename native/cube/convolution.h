@@ -38,6 +38,7 @@ class Algorithm {
   virtual ~Algorithm() = default;
   // How many output pixels a task should cover.
   virtual Index preferred_area() const = 0;
+  virtual Index most_columns() const { return INT32_MAX; }
   virtual Index task_blocks() const { return kTaskBlocks; }
   virtual Index least_blocks() const { return kPanelBlocks; }  // that run at full speed
   // Rectangles start on multiples of this, and end on one or at the edge.

@@ -23,7 +23,7 @@ class Regions {
   Regions(const Window& last, const Algorithm& algorithm, Index samples, Index blocks)
       : last_(last),
         unit_(algorithm.alignment()),
-        columns_(cut(last.columns, std::max<Index>(algorithm.preferred_area() / least_rows(), 64))),
+        columns_(cut(last.columns, widest(algorithm))),
         rows_(cut(last.rows, std::max(least_rows(), algorithm.preferred_area() /
                                                         (columns_.size * last.columns.stride)))),
         panels_(blocks, algorithm.task_blocks(), algorithm.least_blocks()) {
@@ -54,6 +54,10 @@ class Regions {
   Index least_rows() const {
     const Index overlap = last_.rows.extent() - last_.rows.stride;
     return std::max({unit_, last_.rows.stride, 8 * overlap * unit_});
+  }
+  Index widest(const Algorithm& algorithm) const {
+    const Index columns = std::max<Index>(algorithm.preferred_area() / least_rows(), 64);
+    return std::min(columns, algorithm.most_columns());
   }
   Cut cut(const WindowAxis& axis, Index sums) const {
     return {axis.output, sums / axis.stride, ceil_div(unit_, axis.stride)};

@@ -133,9 +133,8 @@ class Sparse final : public Algorithm {
           if (!row_is_read || !is_read(c_.window.columns, x)) continue;
           const Element* const pixel = plane + (y * c_.x.width + x) * kC0;
           for (Index i = 0; i < depth; i += kLanes)
-            count +=
-                keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0) - zero,
-                             (lane_numbers() + int(i)) * int(kC0), values + count, places + count);
+            count += keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0) - zero, int(i * kC0),
+                                  values + count, places + count);
         }
       }
     }

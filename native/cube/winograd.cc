@@ -70,8 +70,11 @@ class Winograd final : public Algorithm {
  public:
   Winograd(const Convolution& c, const WinogradFilters& filters) : c_(c), filters_(filters) {}
 
-  // Big filters stream from memory, so they are shared among more tiles.
+  // Big filters stream from memory, so they are shared among more tiles. Wider vectors wait for
+  // the cache sooner than AVX2's, which gain most from large squares: those have the least halo.
+  Index most_columns() const override { return kLanes == 8 ? 10 * kOut : INT32_MAX; }
   Index preferred_area() const override {
+    if (kLanes == 8) return kOut * kOut * 60;
     return kOut * kOut * (c_.channels * c_.filters <= 128 * 64 ? 18 : c_.channels <= 128 ? 30 : 49);
   }
   Index alignment() const override { return kOut; }
