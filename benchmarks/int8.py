@@ -7,6 +7,7 @@ The inputs are seeded crops of those pictures, and for MiniLM the sentences of P
 reference manual, which need the package `tokenizers<0.23`.
 """
 
+import logging
 import pydoc_data.topics
 import re
 import resource
@@ -153,5 +154,6 @@ def speed(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ge_emu.GeWarning)
+    logging.disable(logging.WARNING)  # onnxruntime's quantiser has a line for each layer
     folder, part, *rest = sys.argv[1:]
     {"accuracy": accuracy, "cost": cost, "speed": speed}[part](Path(folder), *rest)

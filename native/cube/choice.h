@@ -53,7 +53,7 @@ class AlgorithmChoice {
       return c.is_depthwise() ? Method::kDepthwise : Method::kDirect;
     if (!IntegerWeights::has_wide_terms()) return Method::kInteger;
     const bool winograd = suits_winograd(c) && bounds.products < kMostWinogradSum;
-    const float densest = !winograd ? 0.4f : c.window.output().area() <= 256 ? 0.2f : 0.1f;
+    const float densest = !winograd ? 0.5f : c.window.output().area() <= 256 ? 0.2f : 0.1f;
     if (suits_sparse(c) && density(c, sample) < densest && bounds.fit_float(c, sample))
       return Method::kSparse;
     return winograd ? Method::kIntegerWinograd : Method::kInteger;

@@ -9,7 +9,7 @@
 namespace ge {
 namespace {
 
-constexpr Index kBlocks = 8 / kBlockVecs, kMostDepth = 64;
+constexpr Index kBlocks = 8 / kBlockVecs, kMostDepth = kLanes == 8 ? 96 : 64;
 
 // Every multiplication loads its weights, so a panel must stay in the L1 cache.
 Index chunk_depth() {

@@ -93,7 +93,9 @@ GE_INLINE Vec clip(Vec x, Vec low, Vec high) {
 GE_INLINE Vec if_negative(Vec x, Vec then, Vec otherwise) { return x < 0.0f ? then : otherwise; }
 
 // To int8, where a NaN becomes 0. The bounds ahead of the rounding keep it from being fused.
-GE_INLINE Vec within_int8(Vec x) { return at_most(saturate(x, 128.0f), splat(127.0f)); }
+GE_INLINE Vec within_int8(Vec x) {
+  return x == x ? at_most(at_least(x, splat(-128.0f)), splat(127.0f)) : Vec{};
+}
 GE_INLINE Vec quantize(Vec x, Vec scale, Vec offset) {
   const Vec whole = nearest_whole(at_most(at_least(x * scale, splat(-256.0f)), splat(255.0f)));
   return within_int8(whole + offset);

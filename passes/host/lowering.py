@@ -284,7 +284,8 @@ class _Lowering:
 
 def _described(result: ir.Value, value: ir.Value) -> ir.Value:
     """onnxruntime cannot infer what a custom op gives, and plans memory better with shapes."""
-    if result.type is None:
+    maker = result.producer()
+    if result.type is None or (maker and maker.op_type.startswith("HostInteger")):
         like = host_value(value, "")
         result.type, result.shape = like.type, like.shape
     return result
