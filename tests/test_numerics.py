@@ -296,3 +296,17 @@ def test_the_backends_and_the_portable_form_agree_in_fp16(build):
     assert_close(ge_emu.Session(compiled).run(feeds), expected, 2e-3)
     assert_close(stock(compiled.to_onnx("portable"), feeds), expected, 2e-3)
     assert_close(stock(model, feeds), expected, 1e-2)
+
+
+@pytest.mark.parametrize("tail", ["Identity(p)", "Relu(p)", "Clip(p, zero, six)"])
+def test_a_lone_value_saturates_wherever_it_lies(instruction_set, tail):
+    """Kernels look at several vectors at once, to see whether any of them needs it."""
+    odd = np.float16([60000, -60000, np.nan, np.inf, -0.0, 32752, 32768])
+    x = np.ones((len(odd), 64, 64), np.float16)
+    x[:, *np.diag_indices(64)] = odd[:, None]
+    text = f"(float16[7,64,64] x) => (float16[7,64,64] y) {{ p = Add(x, x) y = {tail} }}"
+    got = run(parse(text, zero=np.float16(0), six=np.float16(6)), {"x": x})["y"]
+    want = np.clip(np.nan_to_num(2 * x.astype(float), nan=0), -65504, 65504)
+    if tail != "Identity(p)":
+        want = np.clip(want, 0, 6 if "Clip" in tail else None) + 0.0
+    assert got.tobytes() == want.astype(np.float16).tobytes()
