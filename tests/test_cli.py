@@ -199,11 +199,19 @@ def test_cases_that_check_nothing_do_not_pass(cli):
         ("check m.onnx --soc 999", "Give one such as"),
         ("run m.onnx -i wide.npy", "Convert it with .astype('float32')"),
         ("run m.onnx -i a.jpg", "Save it again"),
+        ("check m.onnx --input-shape x:1,3", "one size for each axis"),
+        ("check m.onnx --input-shape x:1,3 --json", "one size for each axis"),
+        ("compare m.onnx --labels a.jpg", "Name the task too"),
     ],
 )
 def test_an_error_says_what_to_do_next(cli, line, advice):
     onnx.save(parse("(float[1,3,2,2] x) => (float[1,3,2,2] y) { y = Relu(x) }"), "m.onnx")
     np.save("wide.npy", np.zeros((1, 3, 2, 2)))
     Path("a.jpg").write_text("text")
-    code, _, err = cli(*line.split())
-    assert code == 2 and advice in err
+    code, out, err = cli(*line.split())
+    assert code == 2 and advice in err and (advice in out) == ("--json" in line)
+
+
+def test_atc_too_says_what_to_do_next(cli):
+    flags = "--model=no.onnx", "--framework=5", "--output=m", "--soc_version=Ascend310P3"
+    assert "Check the path" in cli("atc", *flags).out

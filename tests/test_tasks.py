@@ -98,11 +98,13 @@ def head(kind, rows):
         "detr": {"logits": np.log(np.hstack([hot * scores, 1 - scores]) + 1e-9), "boxes": centred},
         "rows": {"y": rows},
         "apart": {"labels": classes, "boxes": corners, "scores": scores[:, 0]},
+        "yolov7": {"y": np.column_stack([0 * classes, corners, classes, scores])},
+        "paddle": {"y": np.column_stack([classes, scores, corners]), "n": np.int32([20])},
     }[kind]
-    return {name: x[None] for name, x in outputs.items()}
+    return {name: x if kind in ("yolov7", "paddle") else x[None] for name, x in outputs.items()}
 
 
-@pytest.mark.parametrize("kind", ["yolov8", "yolov5", "detr", "rows", "apart"])
+@pytest.mark.parametrize("kind", ["yolov8", "yolov5", "detr", "rows", "apart", "yolov7", "paddle"])
 def test_detect(kind):
     result = judged("detect", (head(kind, [TWIN, KEPT, LOST]), head(kind, [GAINED, MOVED, TWIN])))
     assert not result.passed
@@ -112,6 +114,16 @@ def test_detect(kind):
         abs=2e-3,
     )
     assert judged("detect", (head(kind, [KEPT, LOST]), head(kind, [LOST, MOVED]))).passed
+
+
+def test_a_listed_box_is_matched_in_its_own_picture_alone():
+    first, second = ({"y": F([[n, 0, 0, 9, 9, 3, 0.9]])} for n in (0, 1))
+    assert judged("detect", (second, second)).passed
+    assert judged("detect", (first, second)).task["gained"] == 1
+    rows = F([[3, 0.9, 0, 0, 9, 9]])
+    first, second = ({"y": rows, "n": np.int32(n)} for n in ([1, 0], [0, 1]))
+    assert judged("detect", (second, second)).passed
+    assert judged("detect", (second, first)).task["lost"] == 1
 
 
 def test_a_box_at_the_threshold_is_not_lost_and_no_box_is_no_pass():

@@ -93,7 +93,10 @@ def read_baselines(path: PathLike) -> dict[str, Baseline]:
             for soc, own in content["chips"].items()
         }
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise GeError(f"{path} is not a baseline that ge-emu wrote, or it is damaged") from error
+        raise GeError(
+            f"{path} is not a baseline that ge-emu wrote, or it is damaged",
+            advice="Restore it, or write a new one.",
+        ) from error
 
 
 def baselines_text(baselines: Mapping[str, Baseline]) -> str:

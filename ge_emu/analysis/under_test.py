@@ -88,7 +88,8 @@ class ModelUnderTest:
             if own - theirs or (side == "inputs" and theirs - own):
                 raise GeError(
                     f"the reference has the {side} {listing(sorted(theirs))}, "
-                    f"and the model {listing(sorted(own))}"
+                    f"and the model {listing(sorted(own))}",
+                    advice="Give the model that this one was made from.",
                 )
 
     def gear_for(self, feeds: Feeds) -> "ModelUnderTest":
@@ -199,7 +200,10 @@ class ModelUnderTest:
             sample.name = sample.name or f"input {number}"
             yield sample
         if number < 0:
-            raise GeError("there are no inputs to run")
+            raise GeError(
+                "there are no inputs to run",
+                advice="Give at least one, or none at all for a made-up input.",
+            )
 
     @functools.cached_property
     def keepable(self) -> dict[str, str]:

@@ -103,7 +103,11 @@ def read_aipp(file: Lines) -> list[AippConfig]:
     code = [line.partition("#")[0] for line in text.split("\n")]
     blocks = parse_text(file, _message_class(), "E10052").aipp_op
     if not blocks:
-        raise GeError(f"{path} has no aipp_op block", code="E10052")
+        raise GeError(
+            f"{path} has no aipp_op block",
+            code="E10052",
+            advice="Put the settings inside aipp_op { }.",
+        )
     lines: list[dict[str, int]] = []
     for number, line in enumerate(code, 1):
         for word in re.findall(r"\w+", line):

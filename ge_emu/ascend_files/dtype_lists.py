@@ -56,7 +56,9 @@ def parse_mix_lists(place: str, changes: Any, chip: Chip) -> tuple[dict[str, str
             for op_type in map(str.strip, op_types):
                 if action == "to-add":
                     if added.setdefault(op_type, _LISTS[name]) != _LISTS[name]:
-                        raise GeError(f"{place}: {op_type} is added to two lists")
+                        raise GeError(
+                            f"{place}: {op_type} is added to two lists", advice="Keep it in one."
+                        )
                 elif chip.support(op_type).mix_list == _LISTS[name]:
                     removed[op_type] = GREY
                 else:

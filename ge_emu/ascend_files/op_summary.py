@@ -48,7 +48,9 @@ def read_launches(path: PathLike) -> list[Launch]:
     try:
         launches = list(_launches(path, rows))
     except csv.Error as error:
-        raise GeError(f"{path}, line {rows.line_num}: {error}") from None
+        raise GeError(
+            f"{path}, line {rows.line_num}: {error}", advice="Give the file as msprof wrote it."
+        ) from None
     if not launches:
         raise GeError(f"{path} has no kernel with a time: profile again, while the model runs")
     return launches
@@ -60,7 +62,10 @@ def _launches(path: PathLike, rows: Iterator[list[str]]) -> Iterator[Launch]:
     header = next((keys for keys in headers if _key(_NAME) in keys), [])
     for column in (_NAME, _DURATION):
         if _key(column) not in header:
-            raise GeError(f"{path} is no op_summary: it has no column {column!r}")
+            raise GeError(
+                f"{path} is no op_summary: it has no column {column!r}",
+                advice="Give the op_summary_*.csv that msprof wrote.",
+            )
     for number, row in filled:
         if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
             raise GeError(f"{path}, row {number}: it has {len(row)} cells, not {len(header)}")
@@ -84,7 +89,10 @@ def _launch(place: str, cells: dict[str, str]) -> Launch | None:
     except ValueError:
         microseconds = math.nan
     if not 0 <= microseconds < math.inf:
-        raise GeError(f"{place}: {cell(_DURATION)!r} is no time in microseconds")
+        raise GeError(
+            f"{place}: {cell(_DURATION)!r} is no time in microseconds",
+            advice="Give the file as msprof wrote it.",
+        )
     outputs = zip(
         map(_shape, each_output("Shapes")),
         each_output("Data Types"),

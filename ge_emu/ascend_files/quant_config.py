@@ -67,7 +67,10 @@ class IfmrConfig:
         if not (self.search_range_start > 0 and 0 < self.search_step <= span + 1e-9):
             raise GeError("the search must start above 0, and go up in steps that fit its range")
         if not span / self.search_step <= _MOST_RATIOS:
-            raise GeError(f"the search has more than {_MOST_RATIOS} steps")
+            raise GeError(
+                f"the search has more than {_MOST_RATIOS} steps",
+                advice="Give a larger search_step, or a narrower range.",
+            )
         if not (0.5 < self.max_percentile <= 1 and 0.5 < self.min_percentile <= 1):
             raise GeError("a percentile must be above 0.5, and at most 1")
 
@@ -118,11 +121,13 @@ def _stated(message: Any) -> dict[str, Any]:
 def _layer_config(message: Any, asymmetric: bool) -> LayerConfig:
     is_hfmg, weights = message.HasField("hfmg_quantize"), _stated(message.arq_quantize)
     if is_hfmg and message.HasField("ifmr_quantize"):
-        raise GeError("a layer has ifmr_quantize or hfmg_quantize, not both")
+        raise GeError(
+            "a layer has ifmr_quantize or hfmg_quantize, not both", advice="Leave one of them out."
+        )
     kind = HfmgConfig if is_hfmg else IfmrConfig
     stated = _stated(message.hfmg_quantize if is_hfmg else message.ifmr_quantize)
     if stated.get("dst_type") or weights.get("quant_bits", 8) != 8:
-        raise GeError("ge-emu quantises to 8 bits alone")
+        raise GeError("ge-emu quantises to 8 bits alone", advice="Ask for INT8.")
     own = {f.name: stated[f.name] for f in fields(kind) if f.name in stated}
     return LayerConfig(kind(**{"asymmetric": asymmetric} | own), weights.get("channel_wise", True))
 
@@ -139,7 +144,7 @@ def read_quant_config(file: Lines) -> QuantConfig:
     try:
         for name in ("joint_quant", "tensor_quantize"):
             if stated.get(name):
-                raise GeError(f"{name} is not modelled")
+                raise GeError(f"{name} is not modelled", advice="Leave it out.")
         if stated.get("batch_num") == 0:
             raise GeError("batch_num must be at least 1")
         own = functools.partial(_layer_config, asymmetric=stated.get("activation_offset", True))

@@ -21,7 +21,10 @@ def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
             loaded = np.load(file, allow_pickle=False)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except MemoryError as error:
-        raise GeError(f"{path} holds an array that is too large for memory") from error
+        raise GeError(
+            f"{path} holds an array that is too large for memory",
+            advice="Try a machine with more memory.",
+        ) from error
     except GeError:
         raise
     except Exception as error:  # zipfile and numpy have a dozen kinds between them
@@ -64,10 +67,12 @@ def read_versioned(
     """Yields the header and the arrays. What the block finds amiss is reported as damage."""
     arrays = read_arrays(path)
     if not isinstance(arrays, dict) or f'"ge-emu {kind}"' not in str(arrays.get("header")):
-        raise GeError(f"{path} is no {kind} of ge-emu")
+        raise GeError(f"{path} is no {kind} of ge-emu", advice="Give a file that `save` wrote.")
     try:
         header = json.loads(str(arrays.pop("header")))
         check_version(path, header["version"], version)
         yield header, arrays
     except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise GeError(f"{path} is damaged: {error!r}") from error
+        raise GeError(
+            f"{path} is damaged: {error!r}", advice="Copy it again, or go back to an earlier one."
+        ) from error

@@ -37,6 +37,8 @@ class GeError(Exception):
     ) -> None:
         super().__init__(reason)
         self.advice = advice
+        if advice:
+            self.add_note(advice)  # for a traceback
         self.reason, self.code, self.node, self._place = str(reason), code, node, place
 
     def __str__(self) -> str:
@@ -93,7 +95,9 @@ def each_once(place: object, pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
     settings: dict[K, V] = {}
     for key, value in pairs:
         if key in settings and settings[key] != value:
-            raise GeError(f"{place}: {key!r} is given twice, with different values")
+            raise GeError(
+                f"{place}: {key!r} is given twice, with different values", advice="Keep one."
+            )
         settings[key] = value
     return settings
 
@@ -127,6 +131,11 @@ def unknown_name(
         return GeError(f"unknown {what} {name!r}; {hint}", code=code)
     advice = f"Give one such as {listing(known, 4)}."
     return GeError(f"unknown {what} {name!r}", code=code, advice=advice)
+
+
+def with_advice(error: BaseException) -> str:
+    advice = error.advice if isinstance(error, GeError) else system_advice(error)
+    return (str(error) or "out of memory") + f". {advice}" * bool(advice)
 
 
 def system_advice(error: BaseException) -> str:

@@ -53,7 +53,10 @@ def allow_update(path: PathLike) -> None:
 
 def refuse_input(path: PathLike) -> None:
     if os.path.realpath(path) in command_files().inputs:
-        raise GeError(f"{path} is an input of this command, and would be overwritten")
+        raise GeError(
+            f"{path} is an input of this command, and would be overwritten",
+            advice="Choose another name for the output.",
+        )
 
 
 def note_input(path: PathLike) -> None:
@@ -142,4 +145,7 @@ def parse_json(path: PathLike, text: str) -> Any:
             + punctuation_hint(found)
         ) from error
     except (RecursionError, ValueError) as error:
-        raise GeError(f"{path} nests too deep, or has a number that is too long") from error
+        raise GeError(
+            f"{path} nests too deep, or has a number that is too long",
+            advice="Check that it is the right file.",
+        ) from error

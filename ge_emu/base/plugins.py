@@ -22,7 +22,8 @@ def load_entry_points() -> None:
             entry.load()
         except Exception as error:
             raise GeError(
-                f"plugin {entry.value} failed: {type(error).__name__}: {error}"
+                f"plugin {entry.value} failed: {type(error).__name__}: {error}",
+                advice="Mend or uninstall its package.",
             ) from error
 
 
@@ -35,4 +36,7 @@ def load_file(path: PathLike) -> dict[str, object]:
     try:
         return runpy.run_path(str(path), run_name="ge_emu_plugin")
     except Exception as error:
-        raise GeError(f"{path} failed: {type(error).__name__}: {error}") from error
+        raise GeError(
+            f"{path} failed: {type(error).__name__}: {error}",
+            advice="Mend the plugin, or leave it out.",
+        ) from error

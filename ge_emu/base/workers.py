@@ -46,7 +46,10 @@ class Workers:
         if self._local:
             return [getattr(worker, method)(*own) for worker, own in zip(self._local, arguments)]
         if self._failure:
-            raise GeError(f"an earlier change did not reach every Ray worker: {self._failure}")
+            raise GeError(
+                f"an earlier change did not reach every Ray worker: {self._failure}",
+                advice="Load the last save.",
+            )
         for actor, own in zip(self._actors, arguments):
             actor.submit(method, own, changes)
         try:
@@ -127,7 +130,10 @@ class _Actor:
             except errors.RayTaskError as error:
                 if isinstance(error.cause, GeError):
                     raise error.cause from None
-                raise GeError(f"a Ray worker failed: {error.cause!r}") from error
+                raise GeError(
+                    f"a Ray worker failed: {error.cause!r}",
+                    advice="Run it without Ray, to see the fault in one process.",
+                ) from error
             except errors.RayError as error:
                 raise GeError(f"Ray failed; go on from the last save: {error}") from error
         raise GeError(

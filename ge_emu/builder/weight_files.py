@@ -31,16 +31,24 @@ def _is_npz(path: PathLike) -> bool:
 def read(path: PathLike) -> dict[str, np.ndarray]:
     if _is_npz(path):
         if not isinstance(arrays := read_arrays(path), dict):
-            raise GeValueError(f"{path} holds one array with no name")
+            raise GeValueError(
+                f"{path} holds one array with no name",
+                advice="Save the arrays by name, with numpy.savez.",
+            )
         return arrays
     try:
         with reading(path) as file:
             tensors = safetensors.deserialize(file.read_bytes())
     except safetensors.SafetensorError as error:
-        raise GeValueError(f"{path} is cut off, or is not a safetensors file") from error
+        raise GeValueError(
+            f"{path} is cut off, or is not a safetensors file", advice="Copy or download it again."
+        ) from error
     for name, tensor in tensors:
         if tensor["dtype"] not in _DTYPES:
-            raise GeValueError(f"{path}: {name} is {tensor['dtype']}, which numpy cannot hold")
+            raise GeValueError(
+                f"{path}: {name} is {tensor['dtype']}, which numpy cannot hold",
+                advice="Save the weights as float32.",
+            )
     return {
         name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
         for name, tensor in tensors

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from ge_emu.base.errors import GeError, system_advice
+from ge_emu.base.errors import GeError, with_advice
 from ge_emu.base.files import protecting_inputs
 from ge_emu.base.interruption import ending_runs_on_ctrl_c
 from ge_emu.base.json_results import tool_version
@@ -128,7 +128,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             with tolerant_stdout(), common.showing_progress():
                 _parser()(arguments, prog_name="ge-emu")
         except (GeError, OSError, MemoryError) as error:
-            advice = error.advice if isinstance(error, GeError) else system_advice(error)
-            tell(f"error: {str(error) or 'out of memory'}{f'. {advice}' * bool(advice)}")
+            tell(f"error: {with_advice(error)}")
             common.say_json_error(error, words)
             sys.exit(ATC_FAILED if words[:1] == ["atc"] else BAD_INPUT)

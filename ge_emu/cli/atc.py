@@ -4,7 +4,7 @@ import textwrap
 
 import typer
 
-from ge_emu.base.errors import GeError
+from ge_emu.base.errors import GeError, with_advice
 from ge_emu.base.findings import blockers, grouped
 from ge_emu.cli.common import ATC_FAILED, say, tell
 from ge_emu.compat.atc import flags as atc_flags
@@ -42,7 +42,7 @@ def atc(context: typer.Context) -> None:
         findings = modes.run(flags, say, tell)
         errors = [_error_line(group.example.code, group) for group in grouped(blockers(findings))]
     except (GeError, OSError, MemoryError) as error:
-        errors = [_error_line(getattr(error, "code", None), str(error) or "out of memory")]
+        errors = [_error_line(getattr(error, "code", None), with_advice(error))]
     say("...")
     if errors:
         say("ATC run failed, Please check the detail log, Try 'atc --help' for more information")

@@ -28,7 +28,9 @@ class Command(common.Command):
                 return word
             fitting = {flag.opts[0] for name, flag in owners.items() if name.startswith(start)}
             if len(fitting) > 1:
-                raise GeError(f"{start} could be {listing(sorted(fitting))}")
+                raise GeError(
+                    f"{start} could be {listing(sorted(fitting))}", advice="Spell it out."
+                )
             return f"{next(iter(fitting), start)}{equals}{value}"
 
         return super().parse_args(ctx, list(map(whole, args)))

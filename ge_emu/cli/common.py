@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from ge_emu.base.errors import GeError
+from ge_emu.base.errors import GeError, with_advice
 from ge_emu.base.files import for_json
 from ge_emu.base.findings import Finding, report_lines
 from ge_emu.base.json_results import json_result
@@ -63,7 +63,9 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def repeated(self, flag: str, values: list[Any]) -> None:
-        raise GeError(f"{flag} is given twice, as {values[0]!r} and as {values[1]!r}")
+        raise GeError(
+            f"{flag} is given twice, as {values[0]!r} and as {values[1]!r}", advice="Keep one."
+        )
 
 
 def beside(model: Path, suffix: str) -> Path:
@@ -155,7 +157,7 @@ def say_json_error(error: BaseException, words: Sequence[str]) -> None:
     """If the command was asked for JSON, and has printed none."""
     if "--json" in words and words[:1] not in (["atc"], ["exec"]) and not _has_said_json:
         own = {name: getattr(error, name, None) for name in ("code", "node")}
-        message = getattr(error, "format_message", error.__str__)() or "out of memory"
+        message = getattr(error, "format_message", lambda: with_advice(error))()
         with contextlib.suppress(OSError):
             say_json(json_result({"passed": False, "error": {"message": message, **own}}))
 

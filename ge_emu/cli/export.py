@@ -35,10 +35,15 @@ def _program(model: str, weights: Path | None) -> "Program":
         try:
             program = program(weights=weights) if reads_weights else program()
         except Exception as error:
-            raise GeError(f"{model} failed: {error}") from error
+            raise GeError(
+                f"{model} failed: {error}", advice="Run that file by itself, to see where."
+            ) from error
         weights = None if reads_weights else weights
     if not isinstance(program, Program):
-        raise GeError(f"{model} gives a {type(program).__name__}, not a Program")
+        raise GeError(
+            f"{model} gives a {type(program).__name__}, not a Program",
+            advice="Have it give the Program that its layers were added to.",
+        )
     if weights:
         program.load_weights(weights)
     return program.freeze()
@@ -78,7 +83,7 @@ def export(
                 path, form
             )
     elif weights:
-        raise GeError("--weights is for a Program, not for an ONNX file")
+        raise GeError("--weights is for a Program, not for an ONNX file", advice="Leave it out.")
     else:
         build.compiled_model(Path(model), options, default_soc="ideal").save(path, form)
     if as_json:

@@ -76,7 +76,10 @@ def import_headers(
         except GeError as error:
             raise GeError(f"{header}, {error}") from error
     if not signatures:
-        raise GeError(f"there is no REG_OP declaration in {listing(list(map(str, headers)))}")
+        raise GeError(
+            f"there is no REG_OP declaration in {listing(list(map(str, headers)))}",
+            advice="Give the header that declares the op.",
+        )
     defined = [signature for signature in signatures if signature.name in REGISTRY]
     findings = [f for signature in defined for f in check_definition(signature)] if check else []
     if as_json:

@@ -76,7 +76,10 @@ def sdca(
     files = {"train": libsvm.read(train)} | ({"test": libsvm.read(test)} if test else {})
     x, y = files["train"]
     if test and losses[loss].classifies and (new := set(files["test"][1]) - set(y)):
-        raise GeError(f"{test} has the label {min(new):g}, which {train} does not")
+        raise GeError(
+            f"{test} has the label {min(new):g}, which {train} does not",
+            advice="Give both files the same labels.",
+        )
     first, width = int(0 not in x.indices), x.shape[1]  # indices usually start at 1
     if test:
         scored, labels = files["test"]

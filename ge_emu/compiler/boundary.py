@@ -39,7 +39,11 @@ class Boundary:
         if input_format not in _FORMATS:
             raise unknown_name("input_format", input_format, _FORMATS, code="E10001")
         if config is not None and shapes.gear_option == GEAR_OPTIONS[2]:
-            raise GeError("dynamic_dims and insert_op_conf exclude each other", code="E10047")
+            raise GeError(
+                "dynamic_dims and insert_op_conf exclude each other",
+                code="E10047",
+                advice="Leave one of them out.",
+            )
         needs_images = config is not None or shapes.gear_option == GEAR_OPTIONS[1]
         if needs_images and input_format not in _FORMATS[:2]:
             raise GeError(
@@ -74,11 +78,15 @@ class Boundary:
                 raise GeError(f"input_fp16_nodes: {unknown_name('input', name, inputs)}", code=code)
             if inputs[name] in images:
                 raise GeError(
-                    f"input {name!r} cannot have both AIPP and input_fp16_nodes", code="E10034"
+                    f"input {name!r} cannot have both AIPP and input_fp16_nodes",
+                    code="E10034",
+                    advice="Leave one of them out.",
                 )
             if not is_among(dtype_of(inputs[name]), FLOATS):
                 raise GeError(
-                    f"input_fp16_nodes: {name!r} is {dtype_of(inputs[name])}", code="E10001"
+                    f"input_fp16_nodes: {name!r} is {dtype_of(inputs[name])}",
+                    code="E10001",
+                    advice="Name float inputs alone.",
                 )
         types = dict.fromkeys(self.fp16_inputs, FLOAT16)
         for entry, value in zip(self.out_nodes or [""] * len(graph.outputs), graph.outputs):
@@ -100,7 +108,11 @@ def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DTyp
         if dtype not in NUMBERS:
             raise GeError(f"output_type cannot be {name}", code="E10001")
         if output and output not in out_nodes:
-            raise GeError(f"output_type names {output!r}, which is not in out_nodes", code="E10001")
+            raise GeError(
+                f"output_type names {output!r}, which is not in out_nodes",
+                code="E10001",
+                advice="Add it there.",
+            )
         types.append((output or _EVERY_OUTPUT, dtype))
     return each_once("output_type", types)
 
@@ -108,7 +120,7 @@ def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DTyp
 def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
     outputs = {value.name or "": value for value in graph.outputs}
     if len(set(entries)) < len(entries):
-        raise GeError("out_nodes has the same output twice", code="E10001")
+        raise GeError("out_nodes has the same output twice", code="E10001", advice="Name it once.")
     if all(entry in outputs for entry in entries):
         return [outputs[entry] for entry in entries]
     # To atc, an input is a node too.
@@ -118,7 +130,11 @@ def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
     for entry in entries:
         if not (match := re.fullmatch(r"(.+):([0-9]{1,9})", entry)):
             if entry in outputs:
-                raise GeError("out_nodes cannot mix NODE:INDEX with outputs' names", code="E10001")
+                raise GeError(
+                    "out_nodes cannot mix NODE:INDEX with outputs' names",
+                    code="E10001",
+                    advice="Write them all in one way.",
+                )
             inner = (v for node in graph for v in node.outputs if entry in (v.name, node.name))
             hint = "".join(f"; write {v.producer().name}:{v.index()}" for v in inner)  # type: ignore[union-attr]
             error = unknown_name("output", entry, outputs)
@@ -126,6 +142,10 @@ def _chosen_outputs(graph: ir.Graph, entries: Sequence[str]) -> list[ir.Value]:
         if (values := ports.get(match[1])) is None:
             raise GeError(f"out_nodes: {unknown_name('node', match[1], ports)}", code="E10016")
         if int(match[2]) >= len(values) or not values[int(match[2])].name:
-            raise GeError(f"out_nodes: node {match[1]!r} has no output {match[2]}", code="E10003")
+            raise GeError(
+                f"out_nodes: node {match[1]!r} has no output {match[2]}",
+                code="E10003",
+                advice="Count a node's outputs from 0.",
+            )
         chosen.append(values[int(match[2])])
     return chosen

@@ -92,7 +92,9 @@ def read_builds(source: Source, data: ExternalData | None = None) -> list[Build]
     except GeError:
         raise
     except Exception as error:
-        raise GeError(f"{name} is damaged: {error!r:.200}") from error
+        raise GeError(
+            f"{name} is damaged: {error!r:.200}", advice="Compile the source model again."
+        ) from error
     edits.remove_unused_constants(model.graph)
     return gears or [main]
 

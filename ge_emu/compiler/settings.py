@@ -67,7 +67,10 @@ def _taken(option: Option, value: Any) -> Any:
         with contextlib.suppress(ValueError):
             value = option.types[0](value)
     if not isinstance(value, int if option.is_switch else option.types):
-        raise GeError(f"{option.name} cannot be {value!r}")
+        raise GeError(
+            f"{option.name} cannot be {value!r}",
+            advice="docs/commands.md lists what each option takes.",
+        )
     if option.is_file and isinstance(value, str | os.PathLike):
         return Lines.of_file(value)
     if option.is_file and not isinstance(value, Mapping):
@@ -95,7 +98,9 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         if not line.startswith("#"):
             key, ports = dtype_lists.parse_customized(place, line)
             if customized.setdefault(key, ports) != ports:
-                raise GeError(f"{place}: {key!r} is given twice, with different dtypes")
+                raise GeError(
+                    f"{place}: {key!r} is given twice, with different dtypes", advice="Keep one."
+                )
             named[key] = place
     mix_lists, notes = _mix_lists(options, chip, mode)
     if keep and mode == ORIGIN:
@@ -128,12 +133,18 @@ def resolve(given: Mapping[str, Any]) -> Settings:
 
 def _mode(chip: Chip, first: str | None, second: str | None) -> str:
     if first and second:
-        raise GeError("precision_mode and precision_mode_v2 exclude each other", code="E10056")
+        raise GeError(
+            "precision_mode and precision_mode_v2 exclude each other",
+            code="E10056",
+            advice="Leave one of them out.",
+        )
     if not (stated := first or second):
         return ORIGIN if chip.is_ideal else FORCE_FP16
     option, modes = ("precision_mode", MODES) if first else ("precision_mode_v2", MODES_V2)
     if "hif8" in stated:
-        raise GeError(f"{stated} is for the Ascend 950, which is not emulated")
+        raise GeError(
+            f"{stated} is for the Ascend 950, which is not emulated", advice="Choose another mode."
+        )
     if stated not in modes:
         raise unknown_name(option, stated, modes, code="E10001")
     if modes[stated] == BF16_MIX and not chip.wide_cube:

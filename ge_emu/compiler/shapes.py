@@ -48,7 +48,7 @@ def parse_input_shape(text: str, option: str = "input_shape") -> dict[str, list[
                 code="E10002",
             )
         if name in shapes:
-            raise GeError(f"{option} gives {name!r} twice", code="E10002")
+            raise GeError(f"{option} gives {name!r} twice", code="E10002", advice="Keep one.")
         shapes[name] = [(int(m[1]), int(m[2])) if m[2] else int(m[1]) for m in matches if m]
     return shapes
 
@@ -72,7 +72,9 @@ def resolve_shapes(options: Mapping[str, Any]) -> Shapes:
     if not chosen:
         return Shapes(sizes, ranges)
     if len(chosen) > 1:
-        raise GeError(f"{' and '.join(chosen)} exclude each other", code="E10009")
+        raise GeError(
+            f"{' and '.join(chosen)} exclude each other", code="E10009", advice="Keep one."
+        )
     (option,) = chosen
     if ranges:
         raise GeError(f"{option} goes with -1 in input_shape, not with a range", code="E10040")
@@ -95,7 +97,11 @@ def _is_size(size: Any) -> bool:
 def _range(name: str, low: Any, high: Any) -> Range:
     is_endless = high in (None, OPEN)
     if not ((_is_size(low) or low == 0) and (is_endless or (_is_size(high) and low <= high))):
-        raise GeError(f"input_shape: {low}~{high} of {name!r} is no range of sizes", code="E10002")
+        raise GeError(
+            f"input_shape: {low}~{high} of {name!r} is no range of sizes",
+            code="E10002",
+            advice="Write the smaller size first.",
+        )
     return int(low), None if is_endless else int(high)
 
 
@@ -115,11 +121,15 @@ def _gear_values(option: str, given: Any) -> list[tuple[int, ...]]:
         code = "E10035" if len(gears) < 2 else "E10036"
         raise GeError(f"{option} takes 2 to {_MOST_GEARS} gears, not {len(gears)}", code=code)
     if len(set(map(len, gears))) > 1:
-        raise GeError(f"{option}: the gears differ in their number of values", code="E10037")
+        raise GeError(
+            f"{option}: the gears differ in their number of values",
+            code="E10037",
+            advice="Give each gear one value for each -1 in input_shape.",
+        )
     if not all(_is_size(value) for gear in gears for value in gear):
         raise GeError(f"{option}: a gear's values must be positive", code="E10038")
     if len(set(gears)) < len(gears):
-        raise GeError(f"{option} has the same gear twice", code="E10039")
+        raise GeError(f"{option} has the same gear twice", code="E10039", advice="Name it once.")
     return [tuple(map(int, gear)) for gear in gears]
 
 
@@ -157,5 +167,6 @@ def check_ranges(ranges: Ranges, shapes: Mapping[str, Sequence[int]]) -> None:
             if not low <= (size := shapes[name][axis]) <= (size if high is None else high):
                 raise GeError(
                     f"input {name!r} has size {size} on axis {axis}, "
-                    f"but the model was compiled for {low}~{OPEN if high is None else high}"
+                    f"but the model was compiled for {low}~{OPEN if high is None else high}",
+                    advice="Resize the input, or compile with a wider range.",
                 )

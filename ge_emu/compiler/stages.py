@@ -41,6 +41,8 @@ from ge_emu.passes.base import Context, Dump, no_dump
 from ge_emu.passes.dtypes.precision import Precision
 from ge_emu.passes.formats.propagation import PLAIN_TENSOR
 
+_NODE_ADVICE = "Check any shapes that you gave. If they are right, change that node in the model."
+
 
 @dataclass
 class Fused:
@@ -118,7 +120,11 @@ class Job:
         """Compile each gear. It uses up the model, unless there are gears."""
         settings, pool = self.settings, WeightPool()
         if not self.model.graph.outputs:
-            failure = GeError("the model has no output", code="E16001")
+            failure = GeError(
+                "the model has no output",
+                code="E16001",
+                advice="Export the model again from its framework.",
+            )
             stated = self.stated_findings if not settings.chip.is_ideal else [self._fault(failure)]
             return Outcome(self.verdict(stated), [], failure, None)
         findings: list[Finding] = []
@@ -147,6 +153,8 @@ class Job:
                         f", perhaps because {departing(departed)}",
                         "Run `ge-emu fix` on the model first.",
                     )
+                elif error.node and not error.advice:
+                    failures[-1] = failures[-1].adding("", _NODE_ADVICE)
                 findings += [*found, *reading.findings, self._fault(failures[-1], not departed)]
         return Outcome(self.verdict(findings), builds, next(iter(failures), None), fused)
 

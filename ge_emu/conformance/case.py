@@ -59,7 +59,10 @@ class Case:
 def read_case(path: PathLike) -> Case:
     arrays = read_arrays(path)
     if not isinstance(arrays, dict) or "meta" not in arrays:
-        raise GeError(f"{path} is not a case file: it has no array named meta")
+        raise GeError(
+            f"{path} is not a case file: it has no array named meta",
+            advice="Give a file that `ge-emu conform` saved.",
+        )
     for name in arrays:
         if name != "meta" and not name.startswith(("in.", "out.")):
             raise GeError(f"{path}: the array {name!r} must be named in.PORT or out.PORT")
@@ -106,7 +109,8 @@ def read_case(path: PathLike) -> Case:
         RecursionError,
     ) as error:
         raise GeError(
-            f"{path} is not a valid case file: {type(error).__name__}: {error}"
+            f"{path} is not a valid case file: {type(error).__name__}: {error}",
+            advice="Copy it again, or have `ge-emu conform` save it again.",
         ) from error
 
 

@@ -83,7 +83,9 @@ def case_files(paths: PathLike | Iterable[PathLike]) -> Iterator[Path]:
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         found = sorted([*path.rglob("*.npz"), *path.rglob("*.json")]) if path.is_dir() else [path]
         if not found:
-            raise GeError(f"{path} holds no .npz or .json case")
+            raise GeError(
+                f"{path} holds no .npz or .json case", advice="Give the folder that has the cases."
+            )
         yield from found
 
 

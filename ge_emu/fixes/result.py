@@ -91,7 +91,10 @@ class Mended:
         """Weights that were in a file of their own go into one beside it."""
         own = [self._source] if isinstance(self._source, str | Path) else []
         if any(is_same_file(path, file) for file in (*own, *self._data_files)):
-            raise GeError(f"{path} holds the source model, which fix never writes over")
+            raise GeError(
+                f"{path} holds the source model, which fix never writes over",
+                advice="Choose another name for the output.",
+            )
         if self._is_as_it_was:
             with writing(path) as file:
                 file.write(self.model.SerializeToString())

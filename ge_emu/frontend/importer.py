@@ -69,7 +69,10 @@ def inline_functions(model: ir.Model) -> None:
         try:
             InlinePass()(model)
         except (ir.passes.PassError, ValueError) as error:
-            raise GeError(f"cannot inline the model's functions: {error}") from error
+            raise GeError(
+                f"cannot inline the model's functions: {error}",
+                advice="Export the model again from its framework.",
+            ) from error
 
 
 def name_nodes(model: ir.Model) -> None:
@@ -93,17 +96,22 @@ def _align_function_opsets(model: ir.Model) -> None:
             if len({schema and schema.since_version for schema in schemas}) > 1:
                 raise GeError(
                     f"the model is not valid ONNX: {node.op_type} in the function "
-                    f"{function.name!r} has another meaning at the model's opset"
+                    f"{function.name!r} has another meaning at the model's opset",
+                    advice="Export the model again from its framework.",
                 )
 
 
 def _set_input_shape(value: ir.Value, given: Sequence[int] | None) -> None:
     if value.type is None:
-        raise GeError(f"the model is not valid ONNX: input {value.name!r} has no type")
+        raise GeError(
+            f"the model is not valid ONNX: input {value.name!r} has no type",
+            advice="Export the model again from its framework.",
+        )
     if given is not None and value.shape is not None and len(given) != len(value.shape):
         raise GeError(
             f"input_shape gives {value.name!r} {len(given)} sizes, but its shape is {value.shape}",
             code="E10001",
+            advice="Give one size for each axis.",
         )
 
     def size(axis: int, dim: int | ir.SymbolicDim) -> int | str:

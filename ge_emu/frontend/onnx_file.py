@@ -81,7 +81,10 @@ def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, d
             advice=_AGAIN,
         )
     if any(standard.holds_a_map(i.type) for i in proto.graph.input):
-        raise GeError(f"{name} has map inputs, which are not supported")
+        raise GeError(
+            f"{name} has map inputs, which are not supported",
+            advice="Export it with tensors for inputs.",
+        )
     screen(proto)
     return proto, places
 
@@ -102,7 +105,10 @@ def read_model(
         model = ir.serde.deserialize_model(proto)
         data.load_all(model, places, is_streamed)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        raise GeError(f"the model is not valid ONNX: {error.__cause__ or error}") from error
+        raise GeError(
+            f"the model is not valid ONNX: {error.__cause__ or error}",
+            advice="Export the model again from its framework.",
+        ) from error
     model.meta[graphs.STATED_FILE] = {
         "has_empty_domain": any(not n.domain and n.op_type != "Constant" for n in proto.graph.node),
         "data_files": data.files,
@@ -124,7 +130,10 @@ def read_model(
             if not (v.producer() or v.is_graph_input() or v.is_initializer())
         ]
         if undefined:
-            raise GeError(f"the model is not valid ONNX: nothing makes {listing(undefined)}")
+            raise GeError(
+                f"the model is not valid ONNX: nothing makes {listing(undefined)}",
+                advice="Export the model again from its framework.",
+            )
     return model
 
 
@@ -148,7 +157,10 @@ def sort(graph: ir.Graph) -> None:
     try:
         graph.sort()
     except ValueError as error:
-        raise GeError(f"the model is not valid ONNX: {error}") from error
+        raise GeError(
+            f"the model is not valid ONNX: {error}",
+            advice="Export the model again from its framework.",
+        ) from error
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
@@ -158,7 +170,10 @@ def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     try:
         loaded = edits.constant_value(tensor.numpy(), value.name or "")
     except (ValueError, TypeError, AssertionError) as error:
-        raise GeError(f"cannot read the weight {value.name!r}: {error}") from error
+        raise GeError(
+            f"cannot read the weight {value.name!r}: {error}",
+            advice="Copy the model again, or export it again.",
+        ) from error
     value.const_value, value.type, value.shape = loaded.const_value, loaded.type, loaded.shape
 
 

@@ -30,7 +30,10 @@ def screen(model: onnx.ModelProto) -> None:
 
     def in_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_NESTING:
-            raise GeError(f"the model nests bodies or functions more than {MAX_NESTING} deep")
+            raise GeError(
+                f"the model nests bodies or functions more than {MAX_NESTING} deep",
+                advice="Flatten it, or split it into several models.",
+            )
         count = 0
         for node in nodes:
             _check_text(node.name, node.op_type, node.domain, *node.input, *node.output)
@@ -41,7 +44,10 @@ def screen(model: onnx.ModelProto) -> None:
                     counts[key, depth] = in_attributes(defaults, depth) + in_nodes(body, depth + 1)
                 count += counts[key, depth]
             if count > MAX_NODES:
-                raise GeError(f"the model has more than {MAX_NODES} nodes")
+                raise GeError(
+                    f"the model has more than {MAX_NODES} nodes",
+                    advice="Split it into several models.",
+                )
         return count
 
     _check_text(*(opset.domain for opset in model.opset_import))
@@ -52,4 +58,7 @@ def _check_text(*names: object) -> None:
     """Protobuf gives bytes for a name that it cannot decode."""
     for name in names:
         if not isinstance(name, str):
-            raise GeError(f"the model is not valid ONNX: the name {name!r} is not UTF-8")
+            raise GeError(
+                f"the model is not valid ONNX: the name {name!r} is not UTF-8",
+                advice="Export the model again from its framework.",
+            )

@@ -30,7 +30,10 @@ _PIECE_BYTES = 2**20  # so that a piece is worked on while it is in the cache
 
 def _fill(data: np.ndarray, file: io.BufferedReader) -> None:
     if file.readinto(data.data) < data.size:
-        raise GeError(f"{file.name} was cut short while it was being read")
+        raise GeError(
+            f"{file.name} was cut short while it was being read",
+            advice="Try again once nothing is writing to it.",
+        )
 
 
 def _read_range(path: Path, start: int, size: int) -> np.ndarray:
@@ -85,7 +88,10 @@ class ExternalData:
             path = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
             if any(map(path.is_relative_to, self._folders)):
                 return path
-        raise GeError(f"the weight {tensor.name!r} is in {location!r}, outside the model's folder")
+        raise GeError(
+            f"the weight {tensor.name!r} is in {location!r}, outside the model's folder",
+            advice="Save the model with its data file beside it.",
+        )
 
     def _range(self, tensor: ir.ExternalTensor) -> tuple[Path, int, int]:
         path, start, size = self._path(tensor), tensor.offset or 0, tensor.nbytes
@@ -94,7 +100,8 @@ class ExternalData:
         if not fits or size < 0 or (tensor.length or size) != size:
             raise GeError(
                 f"cannot read the weight {tensor.name!r} from {path}: "
-                f"it does not have its {size} bytes at offset {start}"
+                f"it does not have its {size} bytes at offset {start}",
+                advice="Copy the model again, together with its data file.",
             )
         self.files.add(path)
         return path, start, size
@@ -167,7 +174,10 @@ def without_sparse_tensors(model: onnx.ModelProto, data: ExternalData) -> onnx.M
         nonlocal room
         name, shape = sparse.values.name, tuple(sparse.dims)
         if (room := room - abs(math.prod(shape))) < 0:
-            raise GeError(f"the sparse weights have more than {MAX_FOLDED_GROWTH} elements")
+            raise GeError(
+                f"the sparse weights have more than {MAX_FOLDED_GROWTH} elements",
+                advice="Export the model with dense weights.",
+            )
         values, indices = (
             data.loaded(ir.serde.deserialize_tensor(part)).numpy()
             for part in (sparse.values, sparse.indices)

@@ -220,6 +220,8 @@ def from_storage(
     elif name in (PLAIN, "NCHW", "NHWC", "NCDHW", "NDHWC"):
         return stored
     else:
-        raise GeError(f"ge-emu cannot undo the format {name}")
+        raise GeError(
+            f"ge-emu cannot undo the format {name}", advice="Leave that layer out of the dump."
+        )
     plain = layout.unpack(stored)
     return plain.reshape(shape) if plain.size == math.prod(shape) else plain

@@ -40,7 +40,10 @@ def _as_our_errors(prefix: str = "") -> Iterator[None]:
         reason, kind = " ".join(str(error).split(" : ", 3)[-1].split()), GeError
         if failed := _FAILED_NODE.search(reason):
             raise GeError(
-                failed[2], node=failed[1], place=f"node {failed[1]!r} failed: "
+                failed[2],
+                node=failed[1],
+                place=f"node {failed[1]!r} failed: ",
+                advice="Check the shapes and values of the inputs that reach that node.",
             ) from error
         if isinstance(error, _pybind_state.NotImplemented):
             kind = NoKernel

@@ -180,7 +180,8 @@ class FloatModel(Held):
         if (self.config.batch_num or 1) > count:
             raise GeError(
                 f"{self.config.origin} has a batch_num of {self.config.batch_num}, but there "
-                f"{'is' if count == 1 else 'are'} {counted(count, 'input')}"
+                f"{'is' if count == 1 else 'are'} {counted(count, 'input')}",
+                advice="Give more inputs, or lower batch_num.",
             )
         return self.config.batch_num or count
 

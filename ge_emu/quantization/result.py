@@ -103,7 +103,10 @@ class Quantization:
     def save_as(self, deploy: PathLike, fake_quant: PathLike, record: PathLike) -> None:
         for path in (deploy, fake_quant, record):
             if any(is_same_file(path, source) for source in self._sources):
-                raise GeError(f"{path} holds the source model, which quantize never writes over")
+                raise GeError(
+                    f"{path} holds the source model, which quantize never writes over",
+                    advice="Choose another name for the output.",
+                )
         write_model(self._written(DeployWriter), deploy)
         write_model(self._written(FakeQuantWriter), fake_quant)
         write_text(record, self.record)

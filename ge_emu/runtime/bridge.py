@@ -93,7 +93,9 @@ def _array_at(address: int | None, shape: Sequence[int], dtype: DType) -> np.nda
     if size == 0:
         return np.empty(shape, dtype)
     if not address:
-        raise GeError(f"cannot allocate an output of shape {list(shape)}")
+        raise GeError(
+            f"cannot allocate an output of shape {list(shape)}", advice="Try smaller inputs."
+        )
     return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(
         shape
     )

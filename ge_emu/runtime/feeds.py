@@ -210,14 +210,20 @@ class FeedFiles:
         # Pictures beside arrays are what those were made from.
         columns = [[f for f in c if f.suffix.lower() in _SUFFIXES] or c for c in columns]
         if pictures and not any(c[0].suffix.lower() in PICTURE_SUFFIXES for c in columns):
-            raise GeError("resize, mean and the like are for pictures, but no input is one")
+            raise GeError(
+                "resize, mean and the like are for pictures, but no input is one",
+                advice="Leave those flags out, or give pictures.",
+            )
         longest = max(columns, key=len)
         columns = [
             pairing.in_step(longest, column) if path.is_dir() and len(longest) > 1 else column
             for column, (_, path) in zip(columns, self._arguments)
         ]
         if any(len(column) not in (1, len(longest)) for column in columns):
-            raise GeError(f"the folders hold different numbers of files: {list(map(len, columns))}")
+            raise GeError(
+                f"the folders hold different numbers of files: {list(map(len, columns))}",
+                advice="Give each input one file for each run.",
+            )
         self._samples = list(zip(*(column * (len(longest) // len(column)) for column in columns)))
         # It looks into folders, which may be large.
         self._inputs_of = functools.cache(
@@ -231,7 +237,9 @@ class FeedFiles:
 
         def feed(name: str, path: Path, array: np.ndarray | None) -> None:
             if name in feeds:
-                raise GeError(f"{path} gives the input {name!r} a second time")
+                raise GeError(
+                    f"{path} gives the input {name!r} a second time", advice="Give each input once."
+                )
             spec = self._specs.get(name)
             if path.suffix.lower() in PICTURE_SUFFIXES:
                 array, expected = self._pictures.read(path, name, self._model)
@@ -252,7 +260,10 @@ class FeedFiles:
             loaded = None if needs_input else read_arrays(path)
             if isinstance(loaded, dict):
                 if name and len(loaded) != 1 and name not in loaded:
-                    raise GeError(f"{path} has no array {name!r}, but {listing(list(loaded))}")
+                    raise GeError(
+                        f"{path} has no array {name!r}, but {listing(list(loaded))}",
+                        advice="Save each array under its input's name.",
+                    )
                 for key, array in loaded.items():
                     feed(name if name and len(loaded) == 1 else key, path, array)
             elif name:

@@ -65,7 +65,10 @@ def claims_of(paths: Sequence[Path], inputs: Sequence[str]) -> list[Claim | None
 def assign_inputs(inputs: Sequence[str], paths: Sequence[Path], free: Sequence[str]) -> list[str]:
     """For each path, one of the `free` inputs. The rest of `inputs` have their values already."""
     if len(paths) > len(free):
-        raise GeError(f"{paths[len(free)]} is one file too many: the inputs are {listing(inputs)}")
+        raise GeError(
+            f"{paths[len(free)]} is one file too many: the inputs are {listing(inputs)}",
+            advice="Give one file for each, or a folder for many runs.",
+        )
     named: dict[int, str] = {}
     for place, claim in enumerate(claims_of(paths, inputs)):
         if claim and claim.input in free and claim.input not in named.values():

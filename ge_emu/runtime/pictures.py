@@ -75,7 +75,10 @@ class Pictures:
         is_first = not aipp and sizes[:1] in ([1], [3])
         is_usable = spec.dtype == UINT8 or is_among(spec.dtype, FLOATS)
         if len(sizes) != 3 or not is_usable or not (aipp or is_first or sizes[2] in (1, 3)):
-            raise GeError(f"{path} is a picture, but input {name!r} is {spec.dtype} {shape}")
+            raise GeError(
+                f"{path} is a picture, but input {name!r} is {spec.dtype} {shape}",
+                advice="Give this input as a .npy file.",
+            )
         if batch not in (1, None):
             raise GeError(f"input {name!r} takes {batch} pictures: give input_shape a batch of 1")
         height, width, depth = [*sizes[1:], sizes[0]] if is_first else sizes

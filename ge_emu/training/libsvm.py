@@ -31,11 +31,13 @@ def read(path: PathLike) -> tuple[sparse.csr_array, np.ndarray]:
         if len(repeats := indices[1:][indices[1:] == indices[:-1]]):
             raise GeError(f"{place}: index {repeats[0]:.0f} is there twice")
         if max(abs(float(match[1])), abs(pairs).max(initial=0)) > float(np.finfo(np.float32).max):
-            raise GeError(f"{place}: a number is too large for float32")
+            raise GeError(
+                f"{place}: a number is too large for float32", advice="Scale the features down."
+            )
         labels.append(float(match[1]))
         rows.append(pairs)
     if not rows:
-        raise GeError(f"{path} has no examples")
+        raise GeError(f"{path} has no examples", advice="Check that it is the right file.")
     indices, values = np.concatenate(rows).T
     starts, shape = np.cumsum([0, *map(len, rows)]), (len(rows), int(indices.max(initial=0)) + 1)
     return sparse.csr_array((values, indices.astype(np.int64), starts), shape), np.array(labels)

@@ -59,7 +59,10 @@ class DumpWriter:
                 sides = step.reads * (mode != "output"), step.writes * (mode != "input")
                 chosen.append((task, group, sides))
         if unknown and not chosen:
-            raise GeError(f"the model has no layer {listing(sorted(map(repr, unknown)))} to dump")
+            raise GeError(
+                f"the model has no layer {listing(sorted(map(repr, unknown)))} to dump",
+                advice="Take the names from the model's nodes, as `ge-emu report` lists them.",
+            )
         trace = tracer.start(feeds, (v for *_, sides in chosen for side in sides for v in side))
         long_names = []
         for task, group, sides in chosen:

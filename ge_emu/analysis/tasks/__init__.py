@@ -35,7 +35,9 @@ class Own(Task):
         except Exception as error:  # else a command would exit as if the model had failed
             line = traceback.extract_tb(error.__traceback__)[-1]
             where = f"on {trial.name}, at {line.filename}:{line.lineno}"
-            raise GeError(f"the task's function raised {error!r} {where}") from error
+            raise GeError(
+                f"the task's function raised {error!r} {where}", advice="Mend that function."
+            ) from error
         if not isinstance(result, Mapping):
             result = {"passed" if isinstance(result, bool | np.bool_) else "value": result}
         totals = Totals({"count": 1})
@@ -73,14 +75,20 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
             raise ValueError
         return _TRUTHS[str(value).lower()] if kind is bool else kind(value)
     except (TypeError, ValueError, KeyError):
-        raise GeError(f"the task option {name} cannot be {value!r}") from None
+        raise GeError(
+            f"the task option {name} cannot be {value!r}",
+            advice="docs/tasks.md lists what each option takes.",
+        ) from None
 
 
 def resolve_task(given: TaskSpec, options: Mapping[str, Any]) -> Task | None:
     options = {name: value for name, value in options.items() if value is not None}
     if given is None or callable(given):
         if options:
-            raise GeError(f"{next(iter(options))} is an option of a task such as classify")
+            raise GeError(
+                f"{next(iter(options))} is an option of a task such as classify",
+                advice="Name the task too.",
+            )
         return None if given is None else Own(function=given)
     if not isinstance(given, str) or given not in TASKS:
         raise unknown_name("task", given, TASKS)

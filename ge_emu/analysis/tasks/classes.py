@@ -94,7 +94,8 @@ class Classify(Task):
                 among = "" if scores is None else f" among {scores.shape[1]} classes"
                 raise GeError(
                     f"{trial.name} gives {len(best)} answers{among}, "
-                    f"but its labels are {truth.tolist()[:8]}"
+                    f"but its labels are {truth.tolist()[:8]}",
+                    advice="Give one class number for each answer.",
                 )
             counts |= {
                 "labelled": np.ones(len(truth)),

@@ -1,13 +1,14 @@
 """Detection: which boxes both sides find, and how far they move."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from ge_emu.analysis.tasks.base import Bar, Marks, Task, Totals, Trial, are_probabilities
-from ge_emu.analysis.tasks.heads import HEADS, Boxes, Head
+from ge_emu.analysis.tasks.heads import HEADS, NO_BOXES, Boxes, Head
 from ge_emu.base.errors import GeError, unknown_name
 
 _SAME_BOX = 0.5  # the IoU from which two boxes of one class match
@@ -63,7 +64,8 @@ class Detect(Task):
             self.own_output(trial.want)
         head, totals = Head.of(trial.want, self.head, self.output, self.classes), Totals()
         worst, marks = (-1.0, 0.0), None
-        for place, sides in enumerate(zip(head.read(trial.want), head.read(trial.got))):
+        pictures = zip_longest(head.read(trial.want), head.read(trial.got), fillvalue=NO_BOXES)
+        for place, sides in enumerate(pictures):
             if not are_probabilities(sides[0].scores):
                 raise GeError(
                     f"read as the head {head.kind}, {head.main!r} has scores outside 0 to 1: "

@@ -21,7 +21,10 @@ def _next_feeds(feeds: Feeds, outputs: Outputs, ids: str, tokens: np.ndarray) ->
         if name.startswith(_PAST) and _PRESENT + name.removeprefix(_PAST) in outputs
     }
     if not cache and any(name.startswith(_PAST) for name in feeds):
-        raise GeError(f"generate finds no outputs {_PRESENT}.* to feed back as {_PAST}.*")
+        raise GeError(
+            f"generate finds no outputs {_PRESENT}.* to feed back as {_PAST}.*",
+            advice="Export the model with those outputs, or with no cache.",
+        )
 
     def continued(name: str, new: np.ndarray, grows: bool) -> dict[str, np.ndarray]:
         parts = [feeds[name], new] if grows else [new]

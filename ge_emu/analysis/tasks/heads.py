@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.special
 
-from ge_emu.analysis.tasks.base import Outputs, is_whole
+from ge_emu.analysis.tasks.base import Outputs, are_probabilities, is_whole
 from ge_emu.base.errors import GeError
 
-HEADS = ("yolov8", "yolov5", "detr", "boxes")
+HEADS = ("yolov8", "yolov5", "yolov7", "paddle", "detr", "boxes")
+_LISTINGS = {6: "paddle", 7: "yolov7"}  # by their columns
+_LARGEST_BATCH = 4096  # a ruined output may name any picture
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,23 @@ def _corners(centred: np.ndarray) -> np.ndarray:
     return np.concatenate([centres - halves, centres + halves], 1)
 
 
+NO_BOXES = Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0))
+
+
+def _listing_kind(rows: np.ndarray, kind: str) -> str:
+    """Of the heads that end in their own NMS, and list the boxes of a whole batch."""
+    named = _LISTINGS.get(rows.shape[-1], "") if rows.ndim == 2 else ""
+    if kind or not named:
+        return kind * (kind == named)
+    ends_in_class = is_whole(rows[:, 5])
+    if named == "yolov7":
+        fits = ends_in_class and are_probabilities(rows[:, 6])
+    else:
+        is_plain = ends_in_class and are_probabilities(rows[:, 4])
+        fits = are_probabilities(rows[:, 1]) and not is_plain
+    return named * (fits and is_whole(rows[:, 0]))
+
+
 @dataclass(frozen=True)
 class Head:
     """Which outputs hold what. It is told from the reference's, and then reads both sides."""
@@ -42,6 +61,7 @@ class Head:
     scores: str = ""
     labels: str = ""
     classes: int | None = None  # a YOLO's, where more columns follow them
+    counts: str = ""  # Paddle's, of each picture's rows
 
     @classmethod
     def of(cls, outputs: Outputs, kind: str, output: str, classes: int | None) -> "Head":
@@ -53,7 +73,12 @@ class Head:
             iter(sorted(boxes, key=lambda n: "box" not in n.lower()) or arrays), ""
         )
         shape: tuple[int, ...] = arrays[main].shape if main in arrays else ()
-        if main in boxes and not kind.startswith("yolo"):
+        for name in [main] if main in (output, *boxes) and main in arrays else arrays:
+            if listing := _listing_kind(arrays[name], kind):
+                flat = [n for n, x in arrays.items() if x.ndim == 1 and is_whole(x)]
+                counts = (n for n in flat if arrays[n].sum() == len(arrays[name]))
+                return cls(listing, name, counts=next(counts, ""))
+        if main in boxes and kind in ("", "detr", "boxes"):
             others = {name: x for name, x in arrays.items() if name != main}
             wide = [
                 n for n, x in others.items() if x.shape[:-1] == shape[:-1] and x.ndim == len(shape)
@@ -66,7 +91,7 @@ class Head:
                 scores = others[wide[0]]
                 are_logits = scores.min(initial=0) < 0 or scores.max(initial=0) > 1
                 return cls(kind or ("detr" if are_logits else "boxes"), main, wide[0])
-        elif len(shape) in (2, 3) and kind != "detr":
+        elif len(shape) in (2, 3) and kind not in ("detr", *_LISTINGS.values()):
             rows, columns = shape[-2:]
             if columns == 6 and kind in ("", "boxes") and (kind or is_whole(arrays[main][..., 5])):
                 return cls("boxes", main)
@@ -81,6 +106,9 @@ class Head:
 
     def read(self, outputs: Outputs) -> Iterator[Boxes]:
         """For each picture of the batch."""
+        if self.kind in _LISTINGS.values():
+            yield from self._listed(outputs)
+            return
         has_batch = outputs[self.main].ndim == 3
         named = [outputs[name] for name in (self.main, self.scores, self.labels) if name]
         for main, *rest in zip(*(x if has_batch else [x] for x in named)):
@@ -97,3 +125,14 @@ class Head:
                 yield Boxes.best_of(main, rest[0])
             else:
                 yield Boxes(main, rest[0], rest[1] if rest[1:] else np.zeros(len(main)))
+
+    def _listed(self, outputs: Outputs) -> list[Boxes]:
+        rows = outputs[self.main].astype(np.float32)
+        if self.kind == "yolov7":
+            boxes, pictures = Boxes(rows[:, 1:5], rows[:, 6], rows[:, 5]), rows[:, 0]
+        else:
+            ends = np.cumsum(outputs[self.counts] if self.counts else [])
+            boxes = Boxes(rows[:, 2:], rows[:, 1], rows[:, 0])
+            pictures = np.searchsorted(ends, np.arange(len(rows)), side="right")
+        last = np.nan_to_num(pictures).clip(0, _LARGEST_BATCH).max(initial=0)
+        return [boxes[pictures == number] for number in range(int(last) + 1)]

@@ -34,9 +34,15 @@ class Labels:
 
     def of(self, number: int, name: str) -> np.ndarray:
         if self._by_name is None and number >= len(self._in_order):
-            raise GeError(f"there are more inputs than the {len(self._in_order)} labels")
+            raise GeError(
+                f"there are more inputs than the {len(self._in_order)} labels",
+                advice="Give one label for each input.",
+            )
         if self._by_name is not None and _key(name) not in self._by_name:
-            raise GeError(f"there is no label for the input {name!r}")
+            raise GeError(
+                f"there is no label for the input {name!r}",
+                advice="Add a line for it to the labels, or leave that input out.",
+            )
         label = np.ravel(self._by_name[_key(name)] if self._by_name else self._in_order[number])
         if label.dtype.kind not in "iub":
             raise GeError(f"a label is the number of a class, not {label.tolist()[:1]}")
@@ -44,7 +50,10 @@ class Labels:
 
     def check_count(self, inputs: int) -> None:
         if len(self._in_order) > inputs:
-            raise GeError(f"there are {len(self._in_order)} labels, for {inputs} inputs")
+            raise GeError(
+                f"there are {len(self._in_order)} labels, for {inputs} inputs",
+                advice="Give one label for each input.",
+            )
 
 
 def _read(lines: Lines) -> list[int] | dict[str, int]:

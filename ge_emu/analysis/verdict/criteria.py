@@ -46,7 +46,10 @@ class Criteria:
                 if not isinstance(limit, Real) or not (
                     float(limit) <= 1 if is_least else float(limit) >= 0
                 ):
-                    raise GeError(f"no result can meet the threshold {name}={limit!r}")
+                    raise GeError(
+                        f"no result can meet the threshold {name}={limit!r}",
+                        advice="An agreement is at most 1, and an error at least 0.",
+                    )
                 (bars if name in figures else limits.setdefault(output, {}))[name] = float(limit)
         for name in bars.keys() - resolved.figures(Totals()).keys() if resolved else ():
             raise GeError(f"the threshold {name} needs labels")

@@ -104,7 +104,10 @@ def _read(path: Path, spec: TensorSpec) -> np.ndarray:
     array = read_arrays(path)
     if isinstance(array, dict) or array.dtype != spec.dtype:
         found = "a .npz file" if isinstance(array, dict) else array.dtype
-        raise GeError(f"{path} is {found}, but input {spec.name!r} is {spec.dtype}")
+        raise GeError(
+            f"{path} is {found}, but input {spec.name!r} is {spec.dtype}",
+            advice="Save it in the input's dtype.",
+        )
     return array
 
 

@@ -39,7 +39,8 @@ def _data(model: FloatModel, stated: Mapping[str, str]) -> dict[str, np.ndarray]
             if min(shape, default=1) < 1 or not length or length % size:
                 raise GeError(
                     f"{path} has {counted(length, 'byte')}, which are no whole batches of "
-                    f"{inputs[name]} {list(shape)}"
+                    f"{inputs[name]} {list(shape)}",
+                    advice="Check input_shape, and the dtype that the file was saved in.",
                 )
             data[name] = np.memmap(file, inputs[name], "r").reshape(-1, *shape)
     return data
@@ -58,12 +59,20 @@ def compressed(
         return source
     for name, values in _EXCLUDED.items():
         if options.get(name) in values:
-            raise GeError(f"calibration cannot go with --{name}={options[name]}", code="E10047")
+            raise GeError(
+                f"calibration cannot go with --{name}={options[name]}",
+                code="E10047",
+                advice="Leave that flag out, or calibrate with `ge-emu quantize` first.",
+            )
     find_chip(stated["infer_soc"])
     config = quant_config(stated.get("config_file"))
     layers = (config.common, *config.by_type.values(), *config.by_name.values())
     if any(isinstance(layer.method, HfmgConfig) for layer in layers):
-        raise GeError(f"{config.origin}: atc calibrates by IFMR alone", code="E10001")
+        raise GeError(
+            f"{config.origin}: atc calibrates by IFMR alone",
+            code="E10001",
+            advice="Leave hfmg_quantize out, or use `ge-emu quantize`.",
+        )
     model = FloatModel(source, config, None)
     data = _data(model, stated)
     count = model.batch_count(min(map(len, data.values()))) if config.origin else 1

@@ -70,12 +70,18 @@ def parse(arguments: Sequence[str]) -> tuple[Flags, list[str]]:
                 raise GeError(
                     f"{previous} has no value: remove the space before {word}", code="E10004"
                 )
-            raise GeError(f"{word!r} belongs to no flag{punctuation_hint(word)}", code="E10001")
+            raise GeError(
+                f"{word!r} belongs to no flag{punctuation_hint(word)}",
+                code="E10001",
+                advice="Write each flag as --name=value, and quote a value that has spaces.",
+            )
         spelling, has_value, value = word.lstrip("-").partition("=")
         name, previous = _full_name(spelling.replace("-", "_")), word
         if not has_value:
             if not rest or rest[0].startswith("--"):
-                raise GeError(f"--{name} has no value", code="E10004")
+                raise GeError(
+                    f"--{name} has no value", code="E10004", advice="Write it as --name=value."
+                )
             value = rest.pop(0)
         if flags.get(name, value) != value:
             notes.append(f"--{name} is given twice, and {value!r} wins")
@@ -91,7 +97,9 @@ def parse(arguments: Sequence[str]) -> tuple[Flags, list[str]]:
 def _full_name(spelling: str) -> str:
     fitting = [spelling] if spelling in _ALL else [n for n in _ALL if n.startswith(spelling)]
     if len(fitting) > 1:
-        raise GeError(f"--{spelling} could be {listing(fitting)}", code="E10001")
+        raise GeError(
+            f"--{spelling} could be {listing(fitting)}", code="E10001", advice="Spell it out."
+        )
     if not fitting:
         error = unknown_name("flag", spelling, _ALL)
         raise GeError(f"{error}{punctuation_hint(spelling)}", code="E10001")
@@ -130,7 +138,9 @@ def compile_options(flags: Flags) -> tuple[dict[str, Any], list[str]]:
     if "input_shape_range" in flags:
         if others := [n for n in flags if n == "input_shape" or n.startswith("dynamic_")]:
             raise GeError(
-                f"--input_shape_range and --{others[0]} exclude each other", code="E10009"
+                f"--input_shape_range and --{others[0]} exclude each other",
+                code="E10009",
+                advice="Leave one of them out.",
             )
         options["input_shape"] = flags["input_shape_range"]
 

@@ -50,11 +50,19 @@ def run(flags: Flags, say: Printer, tell: Printer) -> Sequence[Finding]:
     """`say` prints results, and `tell` all else."""
     for name in _FILES:
         if name in flags and not Path(flags[name]).is_file():
-            raise GeError(f"--{name}: there is no file {flags[name]}", code="E10410")
+            raise GeError(
+                f"--{name}: there is no file {flags[name]}",
+                code="E10410",
+                advice="Check the path's spelling, and the folder that you are in.",
+            )
     if "plugin" in flags:
         plugins.load_file(flags["plugin"])
     if flags.get("framework", "5") != "5":
-        raise GeError("ge-emu reads ONNX alone, which is --framework=5", code="E10001")
+        raise GeError(
+            "ge-emu reads ONNX alone, which is --framework=5",
+            code="E10001",
+            advice="Convert the model to ONNX first.",
+        )
     mode = flags.get("mode", "0")
     if mode in ("5", "30"):
         raise GeError(f"--mode={mode} is not emulated; 0, 1, 3 and 6 are", code="E10001")
@@ -151,7 +159,11 @@ def _report(
 
 def _single_ops(flags: Flags, options: dict[str, Any], tell: Printer) -> list[Finding]:
     if others := [f"--{n}" for n in flags if n in MODELLED and n not in _WITH_SINGLEOP]:
-        raise GeError(f"--singleop cannot go with {listing(others)}", code="E10047")
+        raise GeError(
+            f"--singleop cannot go with {listing(others)}",
+            code="E10047",
+            advice="Leave one of them out.",
+        )
     check_folder(flags["output"])
     models = dict(compile_each(flags["singleop"], options))
     findings = [finding for model in models.values() for finding in model.findings]
