@@ -178,6 +178,7 @@ def test_pixels_may_be_off_by_one():
 def test_nothing_compared_is_no_pass(nodes):
     result = compare(nodes, F([1, 2]), weights={"zero": [0]})
     assert not result.passed and "nothing was compared" in result.verdict
+    assert "Give inputs" in result.verdict and "precision" not in result.verdict
 
 
 @pytest.mark.parametrize("mode", [None, "force_fp32"])

@@ -17,6 +17,7 @@ from ge_emu.base.json_results import json_result
 from ge_emu.compiler.verdict import Findings
 
 NOTHING_COMPARED = "nothing was compared"
+OTHER_INPUTS = "Give inputs for which the source model has a result."
 MADE_UP = "The input is made up, of random numbers: real data can give another verdict."
 # Under this, a layer adds no more than rounding always does, and is no culprit.
 ROUNDING_ERROR = 2e-3
@@ -92,7 +93,7 @@ class Comparison:
     def verdict(self) -> str:
         is_blocked = not self.findings.passed
         if not self.accurate:
-            sentences = [self._why_not_accurate(), self.shortfall]
+            sentences = [self._why_not_accurate(), self.shortfall * (not self.compared_nothing)]
             sentences += [f"Besides, {refusal(self.findings)}."] if is_blocked else []
         elif is_blocked:
             opening = f"The model fails on {self.soc}, though its outputs are good"
@@ -150,10 +151,16 @@ class Comparison:
             return str(self.int8)
         if harmful and harmful.remedy == SOURCE:
             return f"{harmful}: {SOURCE}"
-        return self.failure if self.failure and self.failure.startswith(NOTHING_COMPARED) else None
+        return self.failure if self.compared_nothing else None
+
+    @property
+    def compared_nothing(self) -> bool:
+        return (self.failure or "").startswith(NOTHING_COMPARED)
 
     def _why_not_accurate(self) -> str:
         opening = f"The model fails on {self.soc}"
+        if self.compared_nothing:
+            return f"{opening}, because {self.failure}. {OTHER_INPUTS}"
         if self.incurable:
             return f"{opening}, in any precision, because {self.incurable}."
         harmful = next((overflow for overflow in self.overflows if overflow.harmful), None)

@@ -89,6 +89,7 @@ class Request:
         return Page(**parts | more)  # type: ignore[arg-type]
 
     def _steps(self, comparison: "Comparison") -> list["Step"]:
+        from ge_emu.analysis.result import OTHER_INPUTS
         from ge_emu.page.page import Step
 
         if comparison.passed:
@@ -98,6 +99,8 @@ class Request:
             return [Step("Cut out the layer where the card differs, for a bug report.", line)]
         if comparison.not_finite:
             return [Step("Check the inputs and the model: even fp32 gives NaN or Inf.")]
+        if comparison.compared_nothing:
+            return [Step(OTHER_INPUTS)]
         if comparison.int8 and not comparison.accurate:
             line = self.line("quantize", self.reference or Path("FLOAT_MODEL.onnx"))
             return [
