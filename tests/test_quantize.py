@@ -284,6 +284,18 @@ def test_fix_converts_what_onnxruntimes_quantiser_writes(activations, tmp_path):
     assert_close(run(mended.model, feeds), want, 0.03)
 
 
+def test_a_qdq_model_that_a_last_bit_upsets_is_said_to_be_unstable():
+    """x / 0.7 is a tie, which rounds up or down by how it is computed."""
+    model = parse(
+        """(float[64] x) => (float[64] y) {
+            q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Sub(d, x) }""",
+        s=0.7,
+        z=np.int8(0),
+    )
+    mended = ge_emu.fix(model, {"x": (np.arange(64, dtype=np.float32) + 0.5) * np.float32(0.7)})
+    assert not mended.passed and "is unstable" in str(mended.to_dict())
+
+
 def test_qdq_nodes_at_the_models_edges():
     model = parse(
         """(uint8[64] x) => (uint8[64] y, int8[64] z) {

@@ -21,9 +21,11 @@ from ge_emu.compiler.model import TensorSpec
 from ge_emu.dialect.source import is_huawei_op
 from ge_emu.fixes.draft import Draft, Range
 from ge_emu.fixes.ranges import range_of, widest
+from ge_emu.graph import edits
 from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes.graph.rollback import is_quantized
+from ge_emu.quantization.layers import constant_of
 from ge_emu.runtime.feeds import Feeds, random_feeds
 from ge_emu.runtime.onnxruntime_backend import take_weights
 
@@ -50,7 +52,7 @@ def _checkers_complaint(draft: Draft) -> str | None:
 
 class Proof:
     def __init__(self, source: Draft, threads: int | None) -> None:
-        self._threads = threads
+        self._source, self._threads = source.copy(), threads
         self._load(source)
         self.source, self._judged = self._reference, judged_tensors(self._imported, set())
         self._is_quantized = is_quantized(self._imported)
@@ -101,9 +103,25 @@ class Proof:
         for (_, got), (_, want) in zip(cases, self._cases):
             for name in want:
                 if not (error := relative_distance(got[name], want[name])) <= _ROUNDING_TO_INT8:
-                    return f"in fp32, for {name!r}, the relative error is {error:.3g}"
+                    fault = f"in fp32, for {name!r}, the relative error is {error:.3g}"
+                    return fault + self._instability(name, error)
         self.source, self._cases, self._is_quantized = self._reference, cases, True
         return None
+
+    def _instability(self, output: str, error: float) -> str:
+        """Says so if the source is as far from itself, with each scale one bit larger."""
+        model = self._source.as_model()
+        for node in [node for node in model.graph if node.op_type == "QuantizeLinear"]:
+            if (scale := constant_of(node.inputs[1], model.opset_imports)) is not None:
+                nudged = np.nextafter(scale, 2 * scale)
+                node.replace_input_with(1, edits.add_constant(model.graph, nudged, "nudged"))
+        other = Draft(model, self._source.chip, self._source.options)
+        twin = Reference(*other.study(), (), (), self._threads)
+        own = max(relative_distance(twin.run(x)[output], want[output]) for x, want in self._cases)
+        return (
+            f". The source is unstable: the last bit of its scales moves it by {own:.3g}. "
+            "Start from the float model, with `ge-emu quantize`"
+        ) * (own > error / 4)
 
     def ranges(self, draft: Draft, samples: Iterable[Feeds]) -> dict[str, Range]:
         """Of the draft that was last proved."""
