@@ -104,6 +104,13 @@ def test_ruined_scores_beside_boxes_in_an_if(nodes):
     np.testing.assert_allclose(got, stock(model, {"x": x})["y"], rtol=2e-3)
 
 
+def test_ruined_scores_beside_boxes_in_a_sequence():
+    text = f"(float[3,1] x) => (seq(float[]) y) {{ {JOINED} y = SequenceConstruct(o, x) }}"
+    model, x = parse(text, k=1000.0, big=F([1, 2, 3, 4])), F([[600], [800], [990]])
+    assert not ge_emu.compare(model, {"x": x}).accurate
+    assert ge_emu.compare(model, {"x": x / 4}).accurate
+
+
 def test_rounding_may_take_another_branch_that_gives_the_same():
     nodes = "m = ReduceMax<keepdims=0>(x) yes = Greater(m, one) " + choice("y", "yes", TWICE, TWICE)
     assert compare(nodes, F([[0.5], [1.0001]]), weights={"one": 1.0}).passed

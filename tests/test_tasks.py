@@ -23,8 +23,15 @@ def judged(task, *pairs, **options):
     ]
     ranks = {name: ",".join("?" * x.ndim) for name, x in pairs[0][0].items()}
     inputs = ", ".join(f"float[{r}] {name}0, float[{r}] {name}1" for name, r in ranks.items())
-    outputs = ", ".join(f"float[] {name}" for name in ranks)
-    nodes = " ".join(f"{name} = Where(is_exact, {name}0, {name}1)" for name in ranks)
+    types = {
+        name: ("int32", 6) if x.dtype == np.int32 else ("float", 1)
+        for name, x in pairs[0][0].items()
+    }
+    outputs = ", ".join(f"{types[name][0]}[] {name}" for name in ranks)
+    nodes = " ".join(
+        f"{name}2 = Where(is_exact, {name}0, {name}1) {name} = Cast<to={types[name][1]}>({name}2)"
+        for name in ranks
+    )
     model = parse(
         f"(float big, {inputs}) => ({outputs}) {{ more = Add(big, one) is_exact = Greater(more, big) {nodes} }}",
         one=1.0,
@@ -106,24 +113,38 @@ def head(kind, rows):
 
 @pytest.mark.parametrize("kind", ["yolov8", "yolov5", "detr", "rows", "apart", "yolov7", "paddle"])
 def test_detect(kind):
-    result = judged("detect", (head(kind, [TWIN, KEPT, LOST]), head(kind, [GAINED, MOVED, TWIN])))
+    named = {"task_options": {"head": kind}} if kind == "yolov7" else {}
+    sides = head(kind, [TWIN, KEPT, LOST]), head(kind, [GAINED, MOVED, TWIN])
+    result = judged("detect", sides, **named)
     assert not result.passed
     assert result.task == pytest.approx(
         {"box_agreement": 1 / 3, "matched": 1, "lost": 1, "gained": 1, "mean_iou": 0.96}
         | {"mean_shift": 4, "max_shift": 4, "mean_score_change": 0},
         abs=2e-3,
     )
-    assert judged("detect", (head(kind, [KEPT, LOST]), head(kind, [LOST, MOVED]))).passed
+    assert judged("detect", (head(kind, [KEPT, LOST]), head(kind, [LOST, MOVED])), **named).passed
 
 
 def test_a_listed_box_is_matched_in_its_own_picture_alone():
     first, second = ({"y": F([[n, 0, 0, 9, 9, 3, 0.9]])} for n in (0, 1))
-    assert judged("detect", (second, second)).passed
-    assert judged("detect", (first, second)).task["gained"] == 1
+    named = {"task_options": {"head": "yolov7"}}
+    assert judged("detect", (second, second), **named).passed
+    assert judged("detect", (first, second), **named).task["gained"] == 1
     rows = F([[3, 0.9, 0, 0, 9, 9]])
     first, second = ({"y": rows, "n": np.int32(n)} for n in ([1, 0], [0, 1]))
     assert judged("detect", (second, second)).passed
     assert judged("detect", (second, first)).task["lost"] == 1
+
+
+@pytest.mark.parametrize("other", [[[0, 0.5, 0.1, 0.2, 0.3, 0.4]], np.eye(7)[:1]])
+def test_an_output_that_looks_like_a_list_of_boxes_does_not_displace_the_head(other):
+    want, got = (head("yolov8", rows) | {"z": F(other)} for rows in ([KEPT], []))
+    assert judged("detect", (want, got)).task["lost"] == 1
+
+
+def test_paddles_head_on_a_picture_with_no_box():
+    none, one = ({"n": np.int32([n]), "y": F([[3, 0.9, 0, 0, 9, 9]])[:n]} for n in (0, 1))
+    assert judged("detect", (none, none), (one, one)).task["matched"] == 1
 
 
 def test_a_box_at_the_threshold_is_not_lost_and_no_box_is_no_pass():

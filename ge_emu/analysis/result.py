@@ -123,6 +123,8 @@ class Comparison:
         if harmful := next((overflow for overflow in self.overflows if overflow.harmful), None):
             return f"{opening}, but {harmful}, which moves the outputs: {harmful.remedy}."
         worst, inputs = max(row.error for row in self.outputs), counted(self.samples, "input")
+        if math.isinf(worst):  # a task can pass outputs whose shapes differ
+            return f"{opening}, over {inputs}."
         return f"{opening}: over {inputs}, its outputs' relative error is at most {worst:.2g}."
 
     @property

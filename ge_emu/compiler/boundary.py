@@ -111,7 +111,7 @@ def _output_types(given: str | None, out_nodes: Sequence[str]) -> dict[str, DTyp
             raise GeError(
                 f"output_type names {output!r}, which is not in out_nodes",
                 code="E10001",
-                advice="Add it there.",
+                advice="Name it there too, spelt the same way.",
             )
         types.append((output or _EVERY_OUTPUT, dtype))
     return each_once("output_type", types)

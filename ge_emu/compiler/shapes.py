@@ -100,7 +100,7 @@ def _range(name: str, low: Any, high: Any) -> Range:
         raise GeError(
             f"input_shape: {low}~{high} of {name!r} is no range of sizes",
             code="E10002",
-            advice="Write the smaller size first.",
+            advice="Write two sizes of 0 or more, the smaller first.",
         )
     return int(low), None if is_endless else int(high)
 

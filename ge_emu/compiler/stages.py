@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import onnx_ir as ir
 
-from ge_emu.base.errors import GeError, GeValueError, GeWarning
+from ge_emu.base.errors import GeError, GeValueError, GeWarning, with_advice
 from ge_emu.base.findings import (
     DEPARTURE,
     ERROR,
@@ -161,7 +161,9 @@ class Job:
     def _fault(self, error: GeError, is_invalid: bool = True) -> Finding:
         node = error.node if error.node in self._types else None
         source = "the ONNX specification" * (is_invalid and error.code is None)
-        return Finding(node, ERROR, str(error), "invalid", source, code=error.code)
+        return Finding(
+            node, ERROR, with_advice(error).removesuffix("."), "invalid", source, code=error.code
+        )
 
     def compile(self) -> CompiledModel:
         outcome = self.run()

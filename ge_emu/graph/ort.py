@@ -20,8 +20,8 @@ _ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(m for m in vars(_pybind_state).values() if isinstance(m, type) and issubclass(m, Exception)),
 )
-# An Emitter names a node after its source node, with a number after a #.
-_FAILED_NODE = re.compile(r".*Name:'(.*)#\d+' Status Message: (.*)")
+# An Emitter names a node after its source node, with a number after a #. A source model has none.
+_FAILED_NODE = re.compile(r".*Name:'(.*?)(?:#\d+)?' Status Message: (.*)")
 
 
 class NoKernel(GeError):

@@ -238,7 +238,8 @@ class FeedFiles:
         def feed(name: str, path: Path, array: np.ndarray | None) -> None:
             if name in feeds:
                 raise GeError(
-                    f"{path} gives the input {name!r} a second time", advice="Give each input once."
+                    f"{path} gives the input {name!r} a second time",
+                    advice="For several runs, give a folder of such files.",
                 )
             spec = self._specs.get(name)
             if path.suffix.lower() in PICTURE_SUFFIXES:

@@ -10,7 +10,7 @@ from ge_emu.analysis.tasks.base import Outputs, are_probabilities, is_whole
 from ge_emu.base.errors import GeError
 
 HEADS = ("yolov8", "yolov5", "yolov7", "paddle", "detr", "boxes")
-_LISTINGS = {6: "paddle", 7: "yolov7"}  # by their columns
+_LISTINGS = {"paddle": 6, "yolov7": 7}  # the columns of those that list a whole batch's boxes
 _LARGEST_BATCH = 4096  # a ruined output may name any picture
 
 
@@ -38,18 +38,18 @@ def _corners(centred: np.ndarray) -> np.ndarray:
 NO_BOXES = Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0))
 
 
-def _listing_kind(rows: np.ndarray, kind: str) -> str:
-    """Of the heads that end in their own NMS, and list the boxes of a whole batch."""
-    named = _LISTINGS.get(rows.shape[-1], "") if rows.ndim == 2 else ""
-    if kind or not named:
-        return kind * (kind == named)
-    ends_in_class = is_whole(rows[:, 5])
-    if named == "yolov7":
-        fits = ends_in_class and are_probabilities(rows[:, 6])
-    else:
-        is_plain = ends_in_class and are_probabilities(rows[:, 4])
-        fits = are_probabilities(rows[:, 1]) and not is_plain
-    return named * (fits and is_whole(rows[:, 0]))
+def _counts(arrays: Outputs, rows: str) -> str:
+    """The output that says how many of the rows each picture has, if there is one."""
+    flat = (name for name, x in arrays.items() if x.ndim == 1 and x.dtype.kind in "iu")
+    return next((name for name in flat if arrays[name].sum() == len(arrays[rows])), "")
+
+
+def _is_paddles(arrays: Outputs, rows: str) -> bool:
+    """A few boxes' numbers fit many layouts, so the counts must say so too."""
+    x = arrays[rows]
+    # A corner at 0, 0 would look like a class and a score.
+    fits = is_whole(x[:, 0]) and are_probabilities(x[:, 1]) and (x[:, 1].any() or not len(x))
+    return len(arrays) == 2 and bool(_counts(arrays, rows)) and fits
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,10 @@ class Head:
             iter(sorted(boxes, key=lambda n: "box" not in n.lower()) or arrays), ""
         )
         shape: tuple[int, ...] = arrays[main].shape if main in arrays else ()
-        for name in [main] if main in (output, *boxes) and main in arrays else arrays:
-            if listing := _listing_kind(arrays[name], kind):
-                flat = [n for n, x in arrays.items() if x.ndim == 1 and is_whole(x)]
-                counts = (n for n in flat if arrays[n].sum() == len(arrays[name]))
-                return cls(listing, name, counts=next(counts, ""))
+        for name, x in arrays.items():
+            fits = x.shape[1:] == (_LISTINGS.get(kind or "paddle"),) and output in ("", name)
+            if fits and (kind or _is_paddles(arrays, name)):
+                return cls(kind or "paddle", name, counts=_counts(arrays, name))
         if main in boxes and kind in ("", "detr", "boxes"):
             others = {name: x for name, x in arrays.items() if name != main}
             wide = [
@@ -91,7 +90,7 @@ class Head:
                 scores = others[wide[0]]
                 are_logits = scores.min(initial=0) < 0 or scores.max(initial=0) > 1
                 return cls(kind or ("detr" if are_logits else "boxes"), main, wide[0])
-        elif len(shape) in (2, 3) and kind not in ("detr", *_LISTINGS.values()):
+        elif len(shape) in (2, 3) and kind not in ("detr", *_LISTINGS):
             rows, columns = shape[-2:]
             if columns == 6 and kind in ("", "boxes") and (kind or is_whole(arrays[main][..., 5])):
                 return cls("boxes", main)
@@ -100,13 +99,13 @@ class Head:
                 return cls(kind, main, classes=classes)
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in arrays.items())
         raise GeError(
-            f"cannot read boxes from the outputs {shapes}: name the `head` and the `output`, "
-            "or give a function as the task"
+            f"cannot read boxes from the outputs {shapes}: name the `output`, and the `head` "
+            f"({', '.join(HEADS)}), or give a function as the task"
         )
 
     def read(self, outputs: Outputs) -> Iterator[Boxes]:
         """For each picture of the batch."""
-        if self.kind in _LISTINGS.values():
+        if self.kind in _LISTINGS:
             yield from self._listed(outputs)
             return
         has_batch = outputs[self.main].ndim == 3

@@ -13,7 +13,7 @@ import numpy as np
 from ge_emu.analysis.compare import Survey
 from ge_emu.analysis.examiner import Exam
 from ge_emu.analysis.layers.rows import WIDEN, RangeEvent
-from ge_emu.analysis.result import MADE_UP, Comparison, margin_sentence
+from ge_emu.analysis.result import MADE_UP, OTHER_INPUTS, Comparison, margin_sentence
 from ge_emu.analysis.spool import rereadable
 from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.tuning.chunks import Chunks
@@ -239,10 +239,12 @@ class Tuner:
             sentences = [
                 f"The best set so far, of {counted(len(names), 'node')}, fails on {last.soc}."
             ]
+        elif last.compared_nothing:
+            sentences = [f"It cannot be tuned, because {last.failure}.", OTHER_INPUTS]
         else:
             cause, obstacles = self._obstacles(last)
             sentences = [f"No set of nodes makes the model pass on {last.soc}: {cause}"]
-        if not last.accurate:
+        if not (last.accurate or last.compared_nothing):
             sentences.append(last.shortfall)
         if self._stopped:
             how = "ran out of time" if self._stopped == "time" else "was interrupted"

@@ -15,6 +15,10 @@ ROUNDED = "rounded"  # integers that are made from floats, such as pixels
 _MOST_PARTS = 64
 _PICKING = ("Transpose", "GatherV2", "GatherElements", "GatherNd", "StridedSliceV2", "PadV3")
 _ON_INTEGERS = ("Add", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "ClipByValue")
+# By how many of their first inputs hold the data.
+_ON_SEQUENCES = {"SequenceConstruct": None, "SequenceInsert": 2} | dict.fromkeys(
+    ("SequenceAt", "SplitToSequence", "ConcatFromSequence"), 1
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ def _made_of(value: ir.Value) -> tuple[list[ir.Value], bool]:
     node = value.producer()
     if node is not None and graphs.is_if(node):
         return [branch.outputs[value.index() or 0] for branch in graphs.subgraphs(node)], False
+    if node is not None and not node.domain and node.op_type in _ON_SEQUENCES:
+        joined = graphs.present_inputs(node)[: _ON_SEQUENCES[node.op_type]]
+        return joined, node.op_type == "ConcatFromSequence"
     if node is None or not graphs.is_ge(node):
         return [], False
     inputs = graphs.present_inputs(node)

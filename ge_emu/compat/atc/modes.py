@@ -61,7 +61,7 @@ def run(flags: Flags, say: Printer, tell: Printer) -> Sequence[Finding]:
         raise GeError(
             "ge-emu reads ONNX alone, which is --framework=5",
             code="E10001",
-            advice="Convert the model to ONNX first.",
+            advice="Give that flag, with the model as an ONNX file.",
         )
     mode = flags.get("mode", "0")
     if mode in ("5", "30"):
