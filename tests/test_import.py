@@ -334,7 +334,9 @@ def test_batch_norm_with_statistics_for_each_element():
 
 def test_a_constant_with_no_value():
     model = parse("(float[2] x) => (float[2] y) { c = Constant() y = Add(x, c) }")
-    assert [f.message for f in ge_emu.check(model)] == ["node 'c' (Constant): it has no value"]
+    (finding,) = ge_emu.check(model)
+    assert finding.message.startswith("node 'c' (Constant): it has no value. ")
+    assert "change that node" in finding.message
 
 
 def test_a_scan_of_opset_8_with_no_state():
