@@ -41,10 +41,10 @@ endfunction()
 
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mbmi)
   option(AVX512 "Turn it off only for a build that stays on a CPU with no AVX-512" ON)
   if(AVX512)
-    add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
+    add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mbmi
       -mprefer-vector-width=512)
     add_extension(avx512vnni avx512 -mavx512vnni)
   endif()

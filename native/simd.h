@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -73,6 +72,8 @@ GE_INLINE Vec positive_part(Vec x) { return at_least(Vec{}, x); }
 GE_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
 GE_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
 
+GE_INLINE Ints either_is_nan(Vec a, Vec b) { return (a != a) | (b != b); }
+
 GE_INLINE bool all_of(Ints mask) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return _mm256_movemask_ps(from_bits(mask)) == 0xff;
@@ -99,13 +100,26 @@ GE_INLINE Vec load(const float* source) {
   return x;
 }
 
+// For a value with several readers, each of which the compiler might give a load of its own.
+GE_INLINE Vec load_once(const float* source) {
+  Vec x = load(source);
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 GE_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
+
+#if defined(__AVX512F__)
+GE_INLINE __mmask16 first_lanes(Index count) { return (1u << std::max<Index>(count, 0)) - 1; }
+#endif
 
 // The first `count` lanes, or all if there are fewer. No other memory is touched.
 GE_INLINE Vec load_some(const float* source, Index count, float filler = 0.0f) {
   if (count >= kLanes) return load(source);
 #if defined(__AVX512F__)
-  return _mm512_mask_loadu_ps(splat(filler), (1u << std::max<Index>(count, 0)) - 1, source);
+  return _mm512_mask_loadu_ps(splat(filler), first_lanes(count), source);
 #elif defined(__AVX2__)
   const Ints wanted = lane_numbers() < static_cast<int>(count);
   return wanted ? _mm256_maskload_ps(source, reinterpret_cast<__m256i>(wanted)) : splat(filler);
@@ -119,7 +133,7 @@ GE_INLINE Vec load_some(const float* source, Index count, float filler = 0.0f) {
 GE_INLINE void store_some(float* target, Index count, Vec x) {
   if (count >= kLanes) return store(target, x);
 #if defined(__AVX512F__)
-  _mm512_mask_storeu_ps(target, (1u << std::max<Index>(count, 0)) - 1, x);
+  _mm512_mask_storeu_ps(target, first_lanes(count), x);
 #else
   for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
 #endif
@@ -133,40 +147,16 @@ GE_INLINE void for_each_vec(Index size, Body body) {
   if (start < size) body(start, size - start);
 }
 
-// For each mask of eight lanes, the numbers of those that are set.
-inline constexpr auto kSetLanes = [] {
-  std::array<std::array<std::int8_t, 8>, 256> table{};
-  for (int mask = 0; mask < 256; ++mask)
-    for (int lane = 0, count = 0; lane < 8; ++lane)
-      if (mask >> lane & 1) table[mask][count++] = lane;
-  return table;
-}();
-
-// Stores the lanes of x that are not zero, and their labels, and counts them. A lane's label is kC0
-// more than the one before. Both targets need room for a whole vector.
-GE_INLINE Index keep_nonzero(Vec x, int first_label, float* values, std::int32_t* kept_labels) {
-  [[maybe_unused]] const Ints labels = lane_numbers() * int(kC0) + first_label;
+// A bit for each lane.
+GE_INLINE std::uint64_t nonzero_lanes(Vec x) {
 #if defined(__AVX512F__)
-  const __mmask16 kept = _mm512_cmpneq_ps_mask(x, Vec{});
-  store(values, _mm512_maskz_compress_ps(kept, x));
-  _mm512_storeu_si512(kept_labels,
-                      _mm512_maskz_compress_epi32(kept, reinterpret_cast<__m512i>(labels)));
-  return __builtin_popcount(kept);
+  return _mm512_cmpneq_ps_mask(x, Vec{});
 #elif defined(__AVX2__)
-  const int kept = _mm256_movemask_ps(from_bits(x != 0.0f));
-  const Ints order = reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(&kSetLanes[kept])));
-  store(values, __builtin_shuffle(x, order));
-  const Ints own_labels = order * int(kC0) + first_label;
-  std::memcpy(kept_labels, &own_labels, sizeof own_labels);
-  return __builtin_popcount(kept);
+  return _mm256_movemask_ps(from_bits(x != 0.0f));
 #else
-  Index count = 0;
-  const Ints kept = x != 0.0f;
-  GE_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
-    values[count] = x[lane], kept_labels[count] = labels[lane];
-    count -= kept[lane];
-  }
-  return count;
+  std::uint64_t lanes = 0;
+  GE_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) lanes |= (x[lane] != 0.0f) << lane;
+  return lanes;
 #endif
 }
 
@@ -278,16 +268,26 @@ GE_INLINE void store(Half* target, Vec x) {
 
 GE_INLINE Vec load_some(const Half* source, Index count, float filler = 0.0f) {
   if (count >= kLanes) return load(source);
+#if defined(__AVX512F__)
+  const __mmask16 wanted = first_lanes(count);
+  return _mm512_mask_cvtph_ps(splat(filler), wanted, _mm256_maskz_loadu_epi16(wanted, source));
+#else
   Half some[kLanes] = {};
   for (Index lane = 0; lane < count; ++lane) some[lane] = source[lane];
   return lane_numbers() < static_cast<int>(count) ? load(some) : splat(filler);
+#endif
 }
 
 GE_INLINE void store_some(Half* target, Index count, Vec x) {
   if (count >= kLanes) return store(target, x);
+#if defined(__AVX512F__)
+  _mm256_mask_storeu_epi16(target, first_lanes(count),
+                           _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#else
   Half all[kLanes];
   store(all, x);
   for (Index lane = 0; lane < count; ++lane) target[lane] = all[lane];
+#endif
 }
 
 GE_INLINE Vec round_to_bfloat(Vec x) {

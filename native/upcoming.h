@@ -7,8 +7,8 @@ namespace ge {
 
 // Cache lines `step` bytes apart. Fetching may run past their end.
 struct Lines {
-  std::uintptr_t first = 0;
-  Index step = kLineBytes, count = 0;
+  std::uintptr_t first;
+  Index step, count;
 
   Lines() = default;
   Lines(const void* first, Index step, Index count)

@@ -20,9 +20,9 @@ GE_INLINE void copy_values(const From* source, Index count, To* target) {
 template <class Float, class Narrow>
 class Stored {
  public:
-  Stored() = default;
-  Stored(Float* data) : floats_(data) {}
-  Stored(Narrow* data) : halves_(data), is_half_(true) {}
+  Stored() = default;  // sets nothing, so that an array of them costs nothing
+  Stored(Float* data) : floats_(data), halves_(nullptr), is_half_(false) {}
+  Stored(Narrow* data) : floats_(nullptr), halves_(data), is_half_(true) {}
 
   bool is_half() const { return is_half_; }
   Index element_bytes() const { return is_half_ ? sizeof(Half) : sizeof(float); }
@@ -41,9 +41,9 @@ class Stored {
   }
 
  private:
-  Float* floats_ = nullptr;
-  Narrow* halves_ = nullptr;
-  bool is_half_ = false;
+  Float* floats_;
+  Narrow* halves_;
+  bool is_half_;
 };
 
 using Values = Stored<const float, const Half>;

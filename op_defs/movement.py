@@ -27,6 +27,7 @@ from ge_emu.dialect import (
     holds,
     imports,
 )
+from ge_emu.graph.layouts import C0
 
 
 class Movement(Op, abstract=True):
@@ -103,7 +104,25 @@ class StridedSliceV2(Movement):
         return x[tuple(index)]
 
     def lower(self, g: Emitter, x: Tensor, *bounds: Tensor | None) -> Any:
+        if x.layout and (blocks := self.channel_blocks(x, *bounds)):
+            return g.Slice(x, [blocks.start], [blocks.stop], [1])
         return g.Slice(x, *(bound and g.flat(bound) for bound in bounds))
+
+    @staticmethod
+    def channel_blocks(x: Tensor, *bounds: Any) -> range:
+        """Those that it takes, if it takes whole blocks of a feature map and nothing else."""
+        begin, end, axes, strides = bounds
+        is_fixed = all(bound.is_constant for bound in bounds if bound)
+        if not (is_fixed and axes and x.rank == 4 and dims.is_static(x.shape[1])):
+            return range(0)
+        if [axis % 4 for axis in axes.ints] != [1] or (strides and strides.ints != [1]):
+            return range(0)
+        taken = range(x.shape[1])[begin.ints[0] : end.ints[0]]
+        is_whole = taken.start % C0 == taken.stop % C0 == 0
+        return range(taken.start // C0, taken.stop // C0) if is_whole else range(0)
+
+    def keeps_blocks(self, x: Tensor, *bounds: Tensor | None) -> bool:
+        return bool(self.channel_blocks(x, *bounds))
 
     def blocked_inputs(self, x: Tensor, begin: Any, end: Any, axes: Any, step: Any) -> list[Tensor]:
         is_in_plane = x.rank == 4 and axes and all(axis % 4 > 1 for axis in axes.ints)

@@ -43,7 +43,7 @@ from ge_emu.passes.graph.layer_norm import LayerNormONNXFusionPass
 from ge_emu.passes.graph.matmul_bias import MatMulBiasAddFusionPass
 from ge_emu.passes.graph.matmul_transpose import BatchMatMulFusionPass
 from ge_emu.passes.graph.pad_conv import PadConv2dFusionPass
-from ge_emu.passes.host import attention, fusion, storage
+from ge_emu.passes.host import attention, fusion, split, storage
 from ge_emu.passes.kernels import ub_fusion
 
 GRAPH_PASSES: list[type[Pass]] = [
@@ -105,6 +105,7 @@ UB_PASSES: list[type[Pass]] = [
     ub_fusion.AutomaticUbFusion,
 ]
 HOST_PASSES: list[type[Pass]] = [
+    split.HostSplitPass,
     HostFormatPropagation,
     *_TRANSDATA_PASSES,
     attention.HostNanGuardPass,

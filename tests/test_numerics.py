@@ -231,6 +231,69 @@ def test_channels_that_fill_no_block_are_joined_without_leaving_it(widths, instr
     assert kernels.count("HostTransData") == 2
 
 
+@pytest.mark.parametrize(
+    ("widths", "conversions"), [((16, 16), 2), ((32, 16, 48), 2), ((24, 24), 5)]
+)
+def test_whole_blocks_are_split_without_leaving_them(widths, conversions):
+    parts = ", ".join(f"p{i}" for i in range(len(widths)))
+    model = parse(
+        f"""(float[N,16,5,7] x) => (float[N,?,5,7] y) {{
+            a = Conv(x, w)  {parts} = Split<axis=-3>(a, widths)
+            b = Conv(p0, first)  c = Conv(p{len(widths) - 1}, last)  y = Sub(b, c) }}""",
+        w=np.rint(normal(sum(widths), 16, 1, 1)),
+        widths=np.array(widths),
+        first=np.rint(normal(20, widths[0], 1, 1)),
+        last=np.rint(normal(20, widths[-1], 1, 1, seed=1)),
+    )
+    feeds, compiled = {"x": np.rint(normal(2, 16, 5, 7))}, ge_emu.compile(model)
+    assert_same_bits(ge_emu.Session(compiled).run(feeds), stock(model, feeds))
+    kernels = [node.op_type for node in compiled.to_onnx("executable").graph.node]
+    assert sum(name.startswith("HostTransData") for name in kernels) == conversions
+
+
+@pytest.mark.parametrize(
+    ("begin", "end", "step"), [(16, 48, 1), (-32, 99, 1), (16, 40, 1), (0, 64, 2), (48, 16, -1)]
+)
+def test_a_slice_of_a_convolutions_channels(begin, end, step):
+    net = Net(17)
+    y = net.Conv(net.input(np.rint(normal(2, 16, 3, 5))), np.rint(normal(64, 16, 1, 1)))
+    model = net.model(net.Relu(net.Slice(y, *(np.array([n]) for n in (begin, end, 1, step)))))
+    assert_same_bits(run(model, net.feeds), stock(model, net.feeds))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 1, 1], [1, 0, 0, 0], [0, 2, 2, 1]])
+def test_depthwise_sums_are_exact_at_every_edge(stride, pads, instruction_set):
+    text = f"y = Conv<group=20, strides=[{stride}, {stride}], pads={pads}>(x, w, b)"
+    weights = {"w": np.rint(4 * normal(20, 1, 3, 3)), "b": np.rint(normal(20))}
+    model = parse(f"(float[2,20,H,W] x) => (float[2,20,?,?] y) {{ {text} }}", **weights)
+    sessions = [ge_emu.Session(ge_emu.compile(model, soc=soc)) for soc in ("ideal", "Ascend310P3")]
+    for size in [(3, 7), (7, 8), (14, 14), (5, 15), (4, 16), (31, 150)]:
+        feeds = {"x": np.rint(4 * normal(2, 20, *size))}
+        for session in sessions:
+            assert_same_bits(session.run(feeds), stock(model, feeds))
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, -65504])
+def test_softmax_finds_a_special_value_wherever_it_lies(special, instruction_set):
+    x = half(8 * normal(150, 150))
+    np.fill_diagonal(x, special)
+    model = parse("(float[150,150] x) => (float[150,150] y) { y = Softmax(x) }")
+    with np.errstate(invalid="ignore", over="ignore"):
+        powers = np.exp(np.float16(x - x.max(1, keepdims=True)).astype(np.float64))
+    expected = powers / powers.sum(1, keepdims=True)
+    got = run(model, {"x": x}, soc="Ascend910B3")["y"]
+    np.testing.assert_allclose(got, expected, rtol=0.501 * 2**-10, atol=0.501 * 2**-24)
+
+
+def test_sigmoid_of_every_fp16_value_is_within_half_a_place(instruction_set):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        expected = 1 / (1 + np.exp(-x.astype(np.float64)))
+    got = on(x, "y = Sigmoid(x)", soc="Ascend910B3")
+    np.testing.assert_allclose(got, expected, rtol=0.501 * 2**-10, atol=0.501 * 2**-24)
+
+
 @pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B3"])
 @pytest.mark.parametrize("bounds", [(), (0, 6), (-0.1, 0.1), (2, 1), (0, np.nan), (np.inf, np.inf)])
 def test_a_clamp_inside_a_convolution_gives_the_bits_that_it_gives_alone(soc, bounds):

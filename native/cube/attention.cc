@@ -9,7 +9,7 @@ namespace ge {
 namespace {
 
 constexpr Index kFirstOperand = 3;
-constexpr Index kTaskScores = 32 * 1024, kScoresInL1 = 2048;
+constexpr Index kTaskScores = 32 * 1024, kScoresInL1 = 3072;
 
 // A whole right-hand side, as the panels that the product reads.
 class Panels final : public Weights {

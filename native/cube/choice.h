@@ -20,9 +20,10 @@ class AlgorithmChoice {
     const bool winograd = suits_winograd(c), sparse = suits_sparse(c);
     if (!(winograd || sparse) || !has_tame_weights(c)) return Method::kDirect;
     // Where the times cross. On a small map Winograd waits for its larger filter to arrive.
-    constexpr float kAgainstDirect = kLanes == 8 ? 0.57f : 0.48f;
+    constexpr float kAgainstDirect = kLanes == 16 ? 0.7f : kLanes == 8 ? 0.57f : 0.48f;
+    constexpr float kOnSmallMaps = kLanes == 16 ? 0.45f : 0.3f;
     const float densest =
-        !winograd ? kAgainstDirect : c.window.output().area() <= 256 ? 0.3f : 0.12f;
+        !winograd ? kAgainstDirect : c.window.output().area() <= 256 ? kOnSmallMaps : 0.12f;
     if (sparse && density(c, sample) < densest) return Method::kSparse;
     return winograd ? Method::kWinograd : Method::kDirect;
   }

@@ -1,5 +1,5 @@
 // Depthwise convolution: each lane of a block is a channel of its own.
-#include "cube/convolution.h"
+#include "cube/depthwise_3x3.h"
 
 namespace ge {
 namespace {
@@ -26,15 +26,21 @@ class Depthwise final : public Algorithm {
                           {inner.rows, {all.columns.begin, inner.columns.begin}},
                           {inner.rows, {inner.columns.end, all.columns.end}},
                           {{inner.rows.end, all.rows.end}, all.columns}};
+    const bool in_strips = suits_strips(c_, all);
     for (Index block = work.blocks.begin; block < work.blocks.end; ++block) {
+      float* const own = sums + (block - work.blocks.begin) * all.area() * kC0;
       c_.weights.panel(block, 1, 0, c_.window.taps(), filter);
+      if (in_strips) {
+        compute_strips(c_, work, block, filter, own);
+        continue;
+      }
       const auto sweep = [&](const Rect& part, const float* input, const Rect& held) {
         const Rect read = c_.window.reads(part);
         const Index row_size = held.columns.size() * kC0;
         input += held.offset(read.rows.begin, read.columns.begin);
         for (Index y = 0; y < part.rows.size(); ++y)
           row({input + y * c_.window.rows.stride * row_size, row_size, filter,
-               c_.bias + block * kC0, sums + all.offset(part.rows.begin + y, part.columns.begin)},
+               c_.bias + block * kC0, own + all.offset(part.rows.begin + y, part.columns.begin)},
               part.columns.size(), *work.upcoming);
       };
       if (inner.area() > 0)
@@ -46,7 +52,6 @@ class Depthwise final : public Algorithm {
         c_.x.copy_padded(work.sample, block, read, kC0, input);
         sweep(part, input, read);
       }
-      sums += all.area() * kC0;
     }
   }
 

@@ -32,13 +32,15 @@ struct InputLayout {
   // Where each output's window starts.
   Rows rows(const Convolution& c, const float* data, const Rect& outputs,
             std::vector<Index>& offsets) const {
-    offsets.clear();
+    offsets.resize(outputs.area());
     const Rect read = c.window.reads(outputs);
     const Index corner = held.offset(read.rows.begin, read.columns.begin) / kC0;
     const Index row_step = c.window.rows.stride * held.columns.size();
+    const Index step = c.window.columns.stride * lanes, width = outputs.columns.size();
+    Index* next = offsets.data();
     for (Index y = 0; y < outputs.rows.size(); ++y)
-      for (Index x = 0; x < outputs.columns.size(); ++x)
-        offsets.push_back((corner + y * row_step + x * c.window.columns.stride) * lanes);
+      for (Index x = 0, offset = (corner + y * row_step) * lanes; x < width; ++x, offset += step)
+        *next++ = offset;
     return {data, offsets.data(), outputs.area()};
   }
 };

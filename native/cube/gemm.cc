@@ -11,37 +11,39 @@ struct Tile {
   const Index* offsets;
   const Depth::Chunk* chunk;
   const float* panel;
-  const float* initial;  // null: go on from what `output` holds
+  const float* initial;  // as [blocks][kNarrowTileRows][kC0]. Null: go on from what `output` holds
   float* output;
   Index block_stride;
-  Lines wanted;
 };
 
 template <int RowCount, int Blocks>
-GE_INLINE void multiply(const Tile& tile) {
+GE_INLINE void multiply(const Tile& tile, Lines wanted) {
   constexpr int kVecs = Blocks * kBlockVecs;
-  const auto place = [&](int row, int vec) {
-    return tile.output + vec / kBlockVecs * tile.block_stride + row * kC0 +
-           vec % kBlockVecs * kLanes;
+  // Pointers that the compiler cannot see through, or it keeps each sum's place on the stack.
+  const auto each_sum = [](auto* block, Index block_stride, auto body) {
+    GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
+      asm("" : "+r"(block));
+      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
+        GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
+          body(r, b * kBlockVecs + v, block + r * kC0 + v * kLanes);
+      block += block_stride;
+    }
   };
   Vec sums[RowCount][kVecs];
-  if (tile.initial) {
-    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
-      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) sums[r][v] = load(tile.initial + v * kLanes);
-  } else {
-    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
-      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) sums[r][v] = load(place(r, v));
-  }
+  each_sum(tile.initial ? tile.initial : tile.output,
+           tile.initial ? kNarrowTileRows * kC0 : tile.block_stride,
+           [&](int r, int v, const float* place) { sums[r][v] = load(place); });
   const float* rows[RowCount];
   GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
   const float* panel = tile.panel;
-  Lines wanted = tile.wanted;
-  for (const Depth::Run& run : tile.chunk->runs) {
-    Index term = run.offset;
-    const Index end = term + run.length;
-    // The next tile's rows usually follow this one's.
-    GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
-      __builtin_prefetch(rows[r] + term + RowCount * kC0);
+  const Depth::Run *run = tile.chunk->runs.data(), *const last_run = &tile.chunk->runs.back();
+  do {
+    Index term = run->offset;
+    const Index end = term + run->length;
+    // The next tile's rows usually follow this one's. A wide panel leaves no room for them.
+    if (kPanelBlocks == 1)
+      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
+        __builtin_prefetch(rows[r] + term + RowCount * kC0);
     do {
       Vec weights[kVecs];
       GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
@@ -51,22 +53,23 @@ GE_INLINE void multiply(const Tile& tile) {
       }
       wanted.fetch_next();
       panel += kVecs * kLanes;
+      asm("" : "+r"(panel), "+r"(wanted.first));  // or each run would work out where they end
     } while (++term < end);
-  }
-  GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
-    GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) store(place(r, v), sums[r][v]);
+  } while (run++ != last_run);
+  each_sum(tile.output, tile.block_stride,
+           [&](int r, int v, float* place) { store(place, sums[r][v]); });
 }
 
 // Tiles of one height, from number `first` up to `last`. With few terms, a call for each would show.
 template <int RowCount, int Blocks>
-void multiply_all(Tile tile, Index first, Index last, const Panel& panel, Upcoming* upcoming) {
+void multiply_all(Tile& tile, Index first, Index last, const Panel& panel, Upcoming* upcoming) {
   for (Index number = first; number < last; ++number) {
-    tile.wanted = {panel.next, panel.step, tile.chunk->depth};
+    Lines wanted{panel.next, panel.step, tile.chunk->depth};
     if (number < panel.streams)
-      tile.wanted.first += number * panel.stream_stride;
-    else if (!upcoming || !(tile.wanted = upcoming->take(tile.chunk->depth)).count)
-      tile.wanted = {panel.data, 0, 0};
-    multiply<RowCount, Blocks>(tile);
+      wanted.first += number * panel.stream_stride;
+    else if (!upcoming || !(wanted = upcoming->take(tile.chunk->depth)).count)
+      wanted = {panel.data, 0, 0};
+    multiply<RowCount, Blocks>(tile, wanted);
     tile.offsets += RowCount, tile.output += RowCount * kC0;
   }
 }
@@ -201,7 +204,8 @@ bool PackedWeights::all_below(float magnitude) const {
 
 void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index first_block,
           Index blocks, const float* bias, float* output, Upcoming* upcoming) {
-  alignas(64) static constexpr float kZeros[kPanelBlocks * kC0] = {};
+  alignas(64) static constexpr float kZeros[kPanelBlocks * kNarrowTileRows * kC0] = {};
+  alignas(64) float biases[kPanelBlocks * kNarrowTileRows * kC0];
   alignas(64) float scratch[kChunkDepth * kPanelBlocks * kC0];
   Index whole_rows = 0;
   while (rows.count <= kFewRows && whole_rows < rows.count &&
@@ -214,17 +218,22 @@ void gemm(const Rows& rows, const Depth& depth, const Weights& weights, Index fi
     // Tiles of nearly equal height: a last tile of one row would leave the multipliers idle.
     const Index tiles = ceil_div(rows.count, tile_rows(width));
     const Index short_height = rows.count / tiles, tall_tiles = rows.count % tiles;
-    const float* initial = bias ? bias + block * kC0 : kZeros;
+    const float* initial = bias ? biases : kZeros;
+    float* const sums = output + done * rows.count * kC0;
+    for (Index b = 0; bias && b < width; ++b)
+      GE_UNROLLED_FOR (Index i = 0; i < kNarrowTileRows * kC0; i += kLanes)
+        store(biases + b * kNarrowTileRows * kC0 + i, load(bias + (block + b) * kC0 + i % kC0));
+    if (depth.chunks()[0].depth == 0) {
+      for (Index i = 0; i < width * rows.count; ++i)
+        std::copy_n(initial + i / rows.count * kNarrowTileRows * kC0, kC0, sums + i * kC0);
+      continue;
+    }
     for (const Depth::Chunk& chunk : depth.chunks()) {
       const Panel panel = weights.panel(block, width, chunk.start, chunk.depth, scratch);
-      const auto multiply_tiles = [&](Index height, Index row, Index first, Index last) {
-        kMultiply[(width - 1) * kNarrowTileRows + height - 1](
-            {rows.base, rows.offsets + row, &chunk, panel.data, initial,
-             output + (done * rows.count + row) * kC0, rows.count * kC0, {}},
-            first, last, panel, upcoming);
-      };
-      if (tall_tiles) multiply_tiles(short_height + 1, 0, 0, tall_tiles);
-      multiply_tiles(short_height, tall_tiles * (short_height + 1), tall_tiles, tiles);
+      Tile tile{rows.base, rows.offsets, &chunk, panel.data, initial, sums, rows.count * kC0};
+      const auto* const by_height = &kMultiply[(width - 1) * kNarrowTileRows];
+      if (tall_tiles) by_height[short_height](tile, 0, tall_tiles, panel, upcoming);
+      by_height[short_height - 1](tile, tall_tiles, tiles, panel, upcoming);
       initial = nullptr;
     }
   }

@@ -1,7 +1,5 @@
 // Convolution that skips the zeros of its input, which are most of what a Relu gives.
 // The other terms are summed in the direct kernel's order.
-#include <unistd.h>
-
 #include <array>
 
 #include "cube/convolution.h"
@@ -9,69 +7,87 @@
 namespace ge {
 namespace {
 
-constexpr Index kBlocks = 8 / kBlockVecs, kMostDepth = kLanes == 8 ? 96 : 64;
-
+// Neighbouring pixels are mostly zero in the same channels, so where there are registers for it,
+// two share each load of a weight. They skip the channels in which both are zero.
+constexpr int kGroup = kLanes == 16 ? 2 : 1;
 // Every multiplication loads its weights, so a panel must stay in the L1 cache.
-Index chunk_depth() {
-  constexpr Index kPanelBytes = kMostDepth * kBlocks * kLineBytes;
-  static const bool fits = std::max<Index>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32768) > kPanelBytes;
-  return fits ? kMostDepth : kMostDepth / 2;
-}
+constexpr Index kBlocks = 8 / kBlockVecs, kDepth = 64;
 
-// The non-zero values of a rectangle of one sample, listed by chunk of channels, then by pixel.
+// A rectangle of one sample, by chunk of kDepth channels, then by pixel.
 struct Terms {
   SharedInput shared;
   Buffer values;
-  std::vector<std::int32_t> places;  // in the chunk, times kC0
-  std::vector<std::int32_t> starts;
-  std::vector<Index> corners;  // the first pixel of each output's window
+  std::vector<std::uint64_t> masks;  // a bit for each value that is not zero
+  std::vector<Index> corners;        // the first pixel of each output's window
   Rect held;
 };
 
 struct Pass {
-  const Terms& terms;
-  const std::int32_t* starts;
+  const float* values;
+  const std::uint64_t* masks;
+  const std::vector<Index>& corners;
   Panel panel;
-  const float* initial;  // null: go on from what `sums` holds
   float* sums;
   Upcoming* upcoming;
 };
 
-template <int Blocks>
-void accumulate(const Pass pass) {
+template <int Rows, int Blocks>
+GE_INLINE void accumulate(const Pass& pass, Index row) {
   constexpr int kVecs = Blocks * kBlockVecs;
-  const Index rows = pass.terms.corners.size();
-  const float* const values = pass.terms.values.data();
-  const std::int32_t* const places = pass.terms.places.data();
-  const Index lines = chunk_depth() * pass.panel.step / kLineBytes;
-  for (Index row = 0; row < rows; ++row) {
-    const auto place = [&](int vec) {
-      return pass.sums + (vec / kBlockVecs * rows + row) * kC0 + vec % kBlockVecs * kLanes;
-    };
-    if (row < lines) {
-      Lines weights{pass.panel.next, pass.panel.stream_stride, Blocks};
-      weights.first += row * kLineBytes;
-      GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) weights.fetch_next();
-    } else {
-      pass.upcoming->fetch<8>();
+  const auto each_sum = [&](auto body) {
+    float* block = pass.sums + row * kC0;
+    GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
+      asm("" : "+r"(block));  // or each sum's place is kept on the stack
+      GE_UNROLLED_FOR (int r = 0; r < Rows; ++r)
+        GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
+          body(r, b * kBlockVecs + v, block + r * kC0 + v * kLanes);
+      block += pass.corners.size() * kC0;
     }
-    Vec sums[kVecs];
-    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v)
-      sums[v] = load(pass.initial ? pass.initial + v * kLanes : place(v));
-    const std::int32_t* const list = pass.starts + pass.terms.corners[row];
-    for (Index term = list[0], end = list[1]; term < end; ++term) {
-      const Vec x = splat(values[term]);
-      const float* weights = pass.panel.data + Index{places[term]} * Blocks;
-      asm("" : "+r"(weights));  // one base register: indexed loads are slower
-      GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) sums[v] += x * load(weights + v * kLanes);
-    }
-    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) store(place(v), sums[v]);
+  };
+  const float* values[Rows];
+  std::uint64_t mask = 0;
+  GE_UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+    values[r] = pass.values + pass.corners[row + r] * kDepth;
+    asm("" : "+r"(values[r]));
+    mask |= pass.masks[pass.corners[row + r]];
   }
+  if (!mask) return;
+  Vec sums[Rows][kVecs];
+  each_sum([&](int r, int v, float* place) { sums[r][v] = load(place); });
+  do {
+    const std::size_t term = __builtin_ctzll(mask);
+    const float* weights = pass.panel.data + term * Blocks * kC0;
+    asm("" : "+r"(weights));  // one base register: indexed loads are slower
+    Vec x[Rows];
+    GE_UNROLLED_FOR (int r = 0; r < Rows; ++r) x[r] = splat(values[r][term]);
+    GE_UNROLLED_FOR (int v = 0; v < kVecs; ++v) {
+      const Vec weight = Rows > 1 ? load_once(weights + v * kLanes) : load(weights + v * kLanes);
+      GE_UNROLLED_FOR (int r = 0; r < Rows; ++r) sums[r][v] += x[r] * weight;
+    }
+  } while (mask &= mask - 1);
+  each_sum([&](int r, int v, float* place) { store(place, sums[r][v]); });
+}
+
+template <int Blocks>
+void accumulate_all(const Pass pass) {
+  const Index rows = pass.corners.size(), lines = kDepth * pass.panel.step / kLineBytes;
+  const auto fetch = [&](Index row) {
+    if (row >= lines) return pass.upcoming->fetch<8>();
+    Lines weights{pass.panel.next, pass.panel.stream_stride, Blocks};
+    weights.first += row * kLineBytes;
+    GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) weights.fetch_next();
+  };
+  Index row = 0;
+  for (; row + kGroup <= rows; row += kGroup) {
+    GE_UNROLLED_FOR (int r = 0; r < kGroup; ++r) fetch(row + r);
+    accumulate<kGroup, Blocks>(pass, row);
+  }
+  if (kGroup > 1 && row < rows) accumulate<1, Blocks>(pass, row);
 }
 
 template <std::size_t... I>
 constexpr auto accumulators(std::index_sequence<I...>) {
-  return std::array{&accumulate<I + 1>...};
+  return std::array{&accumulate_all<I + 1>...};
 }
 
 constexpr auto kAccumulate = accumulators(std::make_index_sequence<kBlocks>{});
@@ -95,18 +111,25 @@ class Sparse final : public Algorithm {
     static thread_local Terms terms;
     if (terms.shared.is_stale(call_, work.region))
       c_.x.plane(work.sample, 0).with([&](auto* image) { list(work, image, terms); });
-    alignas(64) float scratch[kMostDepth * kBlocks * kC0];
+    alignas(64) float scratch[kDepth * kBlocks * kC0];
     const Index blocks = work.blocks.size(), width = terms.held.columns.size();
-    const float* initial = c_.bias + work.blocks.begin * kC0;
+    const Index size = work.rect.area() * kC0;
+    // Never -0: skipping a zero would keep it, and adding one would not.
+    for (Index channel = 0; channel < blocks * kC0; channel += kLanes) {
+      const Vec bias = load(c_.bias + work.blocks.begin * kC0 + channel) + 0.0f;
+      float* const first = sums + channel / kC0 * size + channel % kC0;
+      for (Index i = 0; i < size; i += kC0) store(first + i, bias);
+    }
     const WindowAxis &rows = c_.window.rows, &columns = c_.window.columns;
     for (Index tap = 0; tap < c_.window.taps(); ++tap) {
       const Index shift =
           tap / columns.kernel * rows.dilation * width + tap % columns.kernel * columns.dilation;
-      for (Index channel = 0; channel < c_.channels; channel += depth_, initial = nullptr) {
+      for (Index channel = 0; channel < c_.channels; channel += kDepth) {
         const Panel panel = c_.weights.panel(work.blocks.begin, blocks, tap * c_.channels + channel,
-                                             std::min(depth_, c_.channels - channel), scratch);
-        const std::int32_t* const starts = &terms.starts[channel / depth_ * terms.held.area()];
-        kAccumulate[blocks - 1]({terms, starts + shift, panel, initial, sums, work.upcoming});
+                                             std::min(kDepth, c_.channels - channel), scratch);
+        const Index first = channel / kDepth * terms.held.area() + shift;
+        kAccumulate[blocks - 1]({terms.values.data() + first * kDepth, &terms.masks[first],
+                                 terms.corners, panel, sums, work.upcoming});
       }
     }
   }
@@ -115,40 +138,45 @@ class Sparse final : public Algorithm {
   template <class Element>
   void list(const Work& work, const Element* image, Terms& terms) const {
     const Rect held = terms.held = c_.window.reads(work.rect);
-    const Index most = held.area() * c_.channels + kLanes;
-    float* const values = terms.values.reserve(most);
-    if (Index(terms.places.size()) < most) terms.places.resize(most);
-    terms.starts.resize(ceil_div(c_.channels, depth_) * held.area() + 1);
-    std::int32_t *const places = terms.places.data(), *start = terms.starts.data();
+    terms.masks.resize(ceil_div(c_.channels, kDepth) * held.area());
+    float* values = terms.values.reserve(terms.masks.size() * kDepth);
+    std::uint64_t* mask = terms.masks.data();
     const Index plane_size = c_.x.plane_size();
     const float zero = c_.x.offset;
-    Index count = 0;
-    for (Index channel = 0; channel < c_.channels; channel += depth_) {
-      const Index depth = std::min(depth_, c_.channels - channel);
+    // Copies, which no store can change, so that the loops need not read them again.
+    const WindowAxis rows = c_.window.rows, columns = c_.window.columns;
+    const bool is_hf32 = c_.x.is_hf32;
+    for (Index channel = 0; channel < c_.channels; channel += kDepth) {
+      const Index depth = std::min(kDepth, c_.channels - channel);
       const Element* const plane = image + channel / kC0 * plane_size;
       for (Index y = held.rows.begin; y < held.rows.end; ++y) {
-        const bool row_is_read = is_read(c_.window.rows, y);
-        for (Index x = held.columns.begin; x < held.columns.end; ++x) {
-          *start++ = count;
-          if (!row_is_read || !is_read(c_.window.columns, x)) continue;
-          const Element* const pixel = plane + (y * c_.x.width + x) * kC0;
-          for (Index i = 0; i < depth; i += kLanes)
-            count += keep_nonzero(load(pixel + i / kC0 * plane_size + i % kC0) - zero, int(i * kC0),
-                                  values + count, places + count);
+        const bool row_is_read = is_read(rows, y);
+        for (Index x = held.columns.begin; x < held.columns.end; ++x, values += kDepth) {
+          std::uint64_t found = 0;
+          if (row_is_read && is_read(columns, x)) {
+            const Element* const pixel = plane + (y * columns.input + x) * kC0;
+            GE_UNROLLED_FOR (Index i = 0; i < kDepth; i += kLanes) {
+              if (i >= depth) break;
+              const Vec some = load(pixel + i / kC0 * plane_size + i % kC0) - zero;
+              store(values + i, some);
+              found |= nonzero_lanes(some) << i;
+            }
+            if (is_hf32) copy_as_hf32(values, depth, values);
+          } else if (y < 0 || x < 0 || y >= rows.input || x >= columns.input) {  // padding
+            std::fill_n(values, kDepth, 0.0f);
+          }
+          *mask++ = found;
         }
       }
     }
-    *start = count;
-    if (c_.x.is_hf32) copy_as_hf32(values, count, values);
-    terms.corners.clear();
+    terms.corners.resize(work.rect.area());
+    Index* corner = terms.corners.data();
     for (Index y = 0; y < work.rect.rows.size(); ++y)
       for (Index x = 0; x < work.rect.columns.size(); ++x)
-        terms.corners.push_back(y * c_.window.rows.stride * held.columns.size() +
-                                x * c_.window.columns.stride);
+        *corner++ = y * rows.stride * held.columns.size() + x * columns.stride;
   }
 
   const Convolution& c_;
-  const Index depth_ = chunk_depth();
   const std::uint64_t call_ = SharedInput::new_call();
 };
 

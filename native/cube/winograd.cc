@@ -152,7 +152,8 @@ class Winograd final : public Algorithm {
   }
 
   static GE_INLINE Vec larger(Vec a, Vec b) {
-    return from_bits(bits(a) > bits(b) ? bits(a) : bits(b));
+    const Ints first = bits(a), second = bits(b);
+    return from_bits(first > second ? first : second);
   }
 
   static bool is_even(const Rect& tile, const float* peaks, Index width) {
@@ -203,7 +204,10 @@ WinogradFilters::WinogradFilters(const Convolution& c) {
 bool suits_winograd(const Convolution& c) {
   for (const WindowAxis& axis : {c.window.rows, c.window.columns})
     if (axis.kernel != 3 || axis.stride != 1 || axis.dilation != 1 || axis.output < 3) return false;
-  return c.groups == 1 && c.channels >= kC0 && c.filters >= kC0 && c.window.output().area() >= 100;
+  // On a smaller map, waiting for the larger filter takes longer than the direct products.
+  constexpr Index kLeastArea = kLanes == 16 ? 144 : 100;
+  return c.groups == 1 && c.channels >= kC0 && c.filters >= kC0 &&
+         c.window.output().area() >= kLeastArea;
 }
 
 std::unique_ptr<Algorithm> make_winograd(const Convolution& convolution,

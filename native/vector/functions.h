@@ -26,19 +26,30 @@ GE_INLINE Vec exp_in_range(Vec x) {
   return times_power_of_two(small_expm1(r) + 1.0f, n);
 }
 
+// 2^r for |r| <= 1/2, by a minimax fit.
+GE_INLINE Vec small_exp2(Vec r) {
+  return polynomial(r, 1.32647271e-03f, 9.67151265e-03f, 5.55073374e-02f, 2.40222421e-01f,
+                    6.93146978e-01f, 1.0f);
+}
+
+// For x from -87 to 87. Without fused multiply-add, it is as good only if x is an fp16 value.
+GE_INLINE Vec short_exp(Vec x) {
+  // log2(e) in two parts, the first short enough that such an x times it is exact.
+  const Vec n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;
+  return times_power_of_two(small_exp2(x * 6.80877640e-5f + (x * 1.44262695f - n)), n);
+}
+
 GE_INLINE Vec exp(Vec x) {
   // Lanes that come out as zero are computed at 0: subnormal products are very slow.
   const Ints vanishes = x < -104.0f;
   return vanishes ? Vec{} : exp_in_range(vanishes ? Vec{} : at_most(x, splat(89.0f)));
 }
 
-// x / (1 + 2^(x * (cubic * x^2 + linear))). The polynomial is a minimax fit of 2^r for |r| <= 1/2.
+// x / (1 + 2^(x * (cubic * x^2 + linear))).
 GE_INLINE Vec gelu(Vec x, Vec cubic, Vec linear) {
   const Vec power = at_most(at_least(x * (x * x * cubic + linear), splat(-100.0f)), splat(128.0f));
-  const Vec n = nearest_whole(power), r = power - n;
-  const Vec mantissa = polynomial(r, 1.32647271e-03f, 9.67151265e-03f, 5.55073374e-02f,
-                                  2.40222421e-01f, 6.93146978e-01f, 1.0f);
-  return x / (1.0f + times_power_of_two(mantissa, n));
+  const Vec n = nearest_whole(power);
+  return x / (1.0f + times_power_of_two(small_exp2(power - n), n));
 }
 
 GE_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1.0f; }
@@ -46,6 +57,12 @@ GE_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1
 GE_INLINE Vec sigmoid(Vec x) {
   const Vec e = exp(-abs(x));
   return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
+}
+
+// Below e^-60, where fp16 has only 0, it is no longer right.
+GE_INLINE Vec sigmoid_for_half(Vec x) {
+  const Vec within = at_most(at_least(x, splat(-60.0f)), splat(60.0f));
+  return 1.0f / (1.0f + short_exp(-within));
 }
 
 GE_INLINE Vec tanh(Vec x) {

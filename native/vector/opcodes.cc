@@ -129,6 +129,7 @@ const Opcode& find_opcode(const std::string& name) {
       {"exp", costly_opcode<exp>()},
       {"expm1", costly_opcode<expm1>()},
       {"sigmoid", costly_opcode<sigmoid>()},
+      {"sigmoid_for_half", costly_opcode<sigmoid_for_half>()},
       {"tanh", costly_opcode<tanh>()},
       {"softplus", costly_opcode<softplus>()},
       {"erf", costly_opcode<erf>()},
@@ -154,7 +155,7 @@ const Opcode& find_opcode(const std::string& name) {
       {"muladd", opcode<multiply_add, 3>()},
       {"quantize", opcode<quantize, 3>()},
       {"quantize_in_half", opcode<quantize_in_half, 3>()},
-      {"gelu", costly_opcode<gelu, 3>()},
+      {"gelu", {3, true, {loop<gelu, 3, false, float>, loop<gelu, 3, false, Half>}, {}}},
       {"clip", opcode<clip, 3>()},
       {"if_negative", opcode<if_negative, 3>()},
   };

@@ -33,7 +33,8 @@ void look_up(const Half* table, const Half* places, Index count, Half* results) 
 
 Program::Program(const std::string& text, bool uses_tables) {
   for (const std::string& line : split(text, '\n')) {
-    const auto words = split(line, ' ');
+    auto words = split(line, ' ');
+    if (words[0] == "sigmoid" && gives_halves(parse_rounding(words.at(1)))) words[0] += "_for_half";
     const Opcode& code = find_opcode(words[0]);
     require(words.size() == code.arity + 2, "an instruction has the wrong number of operands");
     Instruction instruction{words[0], words[1], code.plain, parse_rounding(words[1]), {}, {}, 0};
@@ -168,6 +169,7 @@ void Program::assign_slots() {
                              [&](std::size_t until) { return until <= line; });
     if (slot == busy_until.end()) slot = busy_until.emplace(slot);
     *slot = last_use[line];
+    loop_count_ += instructions_[line].loops.to_floats != nullptr;
     instructions_[line].slot = static_cast<int>(slot - busy_until.begin());
   }
   slot_count_ = static_cast<int>(busy_until.size());
@@ -203,8 +205,14 @@ void Program::run(const Operand* inputs, Index count, Target output) const {
   static thread_local Buffer buffer;
   float* const slots = buffer.reserve((slot_count_ + input_count_) * kTile);
   Floats given[kMaxInputs];
-  for (Index start = 0; start < count; start += kTile) {
-    const Index size = std::min(kTile, count - start);
+  // One loop that needs no slot has no use for tiles.
+  const Instruction& last = instructions_.back();
+  const bool is_one_loop =
+      loop_count_ == 1 && !last.table &&
+      (!output.is_half() || (last.loops.to_halves && gives_halves(last.rounding))) &&
+      std::none_of(inputs, inputs + input_count_, [](auto& x) { return x.values.is_half(); });
+  for (Index start = 0, size; start < count; start += size) {
+    size = is_one_loop ? count : std::min(kTile, count - start);
     for (int i = 0; i < input_count_; ++i) {
       const auto& [all, repeats] = inputs[i];
       const Values values = repeats ? all : all + start;

@@ -62,7 +62,7 @@ class Program {
   std::vector<Instruction> instructions_;
   std::vector<float> constants_;
   int input_count_ = 0;
-  int slot_count_ = 0;
+  int slot_count_ = 0, loop_count_ = 0;
 };
 
 }  // namespace ge

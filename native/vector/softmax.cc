@@ -9,6 +9,8 @@ namespace ge {
 namespace {
 
 constexpr Index kGroup = 8;  // rows, which do not wait for each other's sums
+// A lesser power is lost in the sum and is 0 in fp16 too, but could be subnormal, which is slow.
+constexpr float kLeast = -60.0f;
 
 // Nothing cancels, so a short row needs no doubles.
 GE_INLINE float sum_of_positives(const float* row, Index size) {
@@ -21,6 +23,12 @@ GE_INLINE float sum_of_positives(const float* row, Index size) {
 // A NaN if the row has one.
 GE_INLINE Vec peak_of(const float* row, Index size) {
   Vec peaks = splat(-kInfinity), nans{};
+  for (; size >= 4 * kLanes; size -= 4 * kLanes, row += 4 * kLanes) {
+    const Vec a = load(row), b = load(row + kLanes);
+    const Vec c = load(row + 2 * kLanes), d = load(row + 3 * kLanes);
+    peaks = at_least(peaks, at_least(at_least(a, b), at_least(c, d)));
+    nans = either_is_nan(a, b) | either_is_nan(c, d) ? splat(NAN) : nans;
+  }
   for_each_vec(size, [&](Index i, Index count) {
     const Vec some = load_some(row + i, count, -kInfinity);
     peaks = at_least(peaks, some), nans = some != some ? some : nans;
@@ -28,28 +36,41 @@ GE_INLINE Vec peak_of(const float* row, Index size) {
   return across_lanes(peaks + nans, [](Vec a, Vec b) { return maximum(a, b); });
 }
 
-// e^x for each fp16 x.
+// e^x for each fp16 x up to 0.
 const float* powers() {
   static const std::vector<float> table = [] {
     std::vector<float> values(kHalfPatterns);
     for (Index first = 0; first < kHalfPatterns; first += kLanes) {
       Half patterns[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) patterns[lane] = static_cast<Half>(first + lane);
-      store(&values[first], exp(load(patterns)));
+      store(&values[first], short_exp(at_most(at_least(load(patterns), splat(kLeast)), Vec{})));
     }
     return values;
   }();
   return table.data();
 }
 
-template <class Round>
-GE_INLINE void look_up_powers(Round round, const float* x, Vec peak, Index size, float* y) {
+// e to the power of each difference from a finite peak, rounded to fp16.
+GE_INLINE void powers_of_halves(const float* x, Vec peak, Index size, float* y) {
+  if (!kPrefersTables) {
+    const auto power = [&](Vec x) {
+      return short_exp(at_least(round_to_half(x - peak), splat(kLeast)));
+    };
+    for (; size >= 4 * kLanes; size -= 4 * kLanes, x += 4 * kLanes, y += 4 * kLanes) {
+      Vec some[4];
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) some[v] = power(load(x + v * kLanes));
+      GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(y + v * kLanes, some[v]);
+    }
+    return for_each_vec(size, [&](Index i, Index some) {
+      store_some(y + i, some, power(load_some(x + i, some)));
+    });
+  }
   const float* const table = powers();
   alignas(64) Half places[Program::kTile];
   for (Index start = 0; start < size; start += Program::kTile) {
     const Index count = std::min(Program::kTile, size - start);
     for_each_vec(count, [&](Index i, Index some) {
-      store(places + i, round(load_some(x + start + i, some) - peak, places));
+      store(places + i, load_some(x + start + i, some) - peak);
     });
     _Pragma("GCC unroll 8") for (Index i = 0; i < count; ++i) {
       std::uint32_t word;
@@ -60,6 +81,13 @@ GE_INLINE void look_up_powers(Round round, const float* x, Vec peak, Index size,
   }
 }
 
+template <class Function>
+GE_INLINE void map_row(const float* x, Index size, float* y, Function function) {
+  for_each_vec(size, [&](Index i, Index some) {
+    store_some(y + i, some, function(load_some(x + i, some)));
+  });
+}
+
 class HostSoftmax final : public Kernel {
  public:
   explicit HostSoftmax(const Attributes& attributes)
@@ -68,12 +96,15 @@ class HostSoftmax final : public Kernel {
   void run(Context& context) const override {
     const Tensor input = context.input(0);
     require(!input.shape.empty(), "softmax needs an axis");
-    const float* const x = input.floats();
+    const Values x = values_of(input);
     float* const y = context.output(input.shape);
     const Index size = input.shape.back();
     if (size == 0) return;
     for_each_band(context, input.size() / size, size, [&](Index first, Index last) {
-      softmax(rounding_, x + first * size, last - first, size, size, y + first * size);
+      float* const own = y + first * size;
+      if (x.is_half()) copy_values(x + first * size, (last - first) * size, own);
+      softmax(rounding_, x.is_half() ? own : x.floats() + first * size, last - first, size, size,
+              own);
     });
   }
 
@@ -84,36 +115,37 @@ class HostSoftmax final : public Kernel {
 }  // namespace
 
 void softmax(Rounding rounding, const float* x, Index rows, Index size, Index stride, float* y) {
-  with_rounding(rounding, [&](auto round) {
-    for (; rows > 0; rows -= kGroup) {
-      const Index count = std::min(rows, kGroup);
-      Vec peaks[kGroup];
-      float scales[kGroup];
-      for (Index row = 0; row < count; ++row) peaks[row] = peak_of(x + row * stride, size);
-      for (Index row = 0; row < count; ++row) {
-        const float* const from = x + row * stride;
-        if (kPrefersTables && gives_halves(rounding))
-          look_up_powers(round, from, peaks[row], size, y + row * stride);
-        else
-          for_each_vec(size, [&](Index i, Index some) {
-            store_some(y + row * stride + i, some, round(load_some(from + i, some) - peaks[row]));
-          });
+  const Index group = std::clamp<Index>(4 * Program::kTile / size, 1, kGroup);
+  for (; rows > 0; rows -= group, x += group * stride, y += group * stride) {
+    const Index count = std::min(rows, group);
+    Vec peaks[kGroup];
+    float scales[kGroup];
+    for (Index row = 0; row < count; ++row) peaks[row] = peak_of(x + row * stride, size);
+    const auto is_plain = [&](Index row) {
+      return gives_halves(rounding) && std::isfinite(peaks[row][0]);
+    };
+    for (Index row = 0; row < count; ++row) {
+      const float* const from = x + row * stride;
+      float* const to = y + row * stride;
+      if (is_plain(row)) {
+        powers_of_halves(from, peaks[row], size, to);
+        continue;
       }
+      with_rounding(rounding, [&](auto round) {
+        map_row(from, size, to, [&](Vec x) { return round(x - peaks[row]); });
+      });
       // In a loop of its own, a row's exponentials overlap better.
-      for (Index row = 0; row < count && !(kPrefersTables && gives_halves(rounding)); ++row)
-        for_each_vec(size, [&](Index i, Index some) {
-          store_some(y + row * stride + i, some, exp(load_some(y + row * stride + i, some)));
-        });
-      for (Index row = 0; row < count; ++row)
-        scales[row] = 1.0f / sum_of_positives(y + row * stride, size);
-      for (Index row = 0; row < count; ++row)
-        for_each_vec(size, [&](Index i, Index some) {
-          float* const place = y + row * stride + i;
-          store_some(place, some, round(load_some(place, some) * scales[row]));
-        });
-      x += count * stride, y += count * stride;
+      map_row(to, size, to, [](Vec x) { return exp(x); });
     }
-  });
+    for (Index row = 0; row < count; ++row)
+      scales[row] = 1.0f / sum_of_positives(y + row * stride, size);
+    for (Index row = 0; row < count; ++row) {
+      float* const own = y + row * stride;
+      with_rounding(is_plain(row) ? Rounding::kHalf : rounding, [&](auto round) {
+        map_row(own, size, own, [&, scale = scales[row]](Vec x) { return round(x * scale); });
+      });
+    }
+  }
 }
 
 }  // namespace ge

@@ -20,6 +20,7 @@ from ge_emu.op_defs.concat import ConcatD
 from ge_emu.op_defs.conv import Convolution
 from ge_emu.op_defs.convert import transdata_attributes
 from ge_emu.op_defs.matmul import MatrixProduct
+from ge_emu.op_defs.movement import StridedSliceV2
 from ge_emu.op_defs.quantization import Quantization
 from ge_emu.passes.base import Context, Pass
 
@@ -240,6 +241,8 @@ class HostFormatPropagation(Formats):
         # Unlike the chip, the host can join channels that do not fill whole blocks.
         if isinstance(node.op, ConcatD) and node.outputs[0].rank == 4:
             return [part for part in node.flat_inputs if part]
+        if isinstance(node.op, StridedSliceV2):
+            return node.inputs[:1]
         return super().converted_inputs(node)
 
 

@@ -13,6 +13,7 @@ STORES_HALVES, FITS_HALF = "ge_emu.stores_halves", "ge_emu.fits_half"
 _CONVOLUTIONS = ("HostConv", "HostIntegerConv")
 _READ_ALL = ("HostVector", "HostAttention", "HostConcat")
 _READ_FIRST = ("HostResizeNearest", "HostTransData", "HostLayerNorm")
+_WRITE_FLOATS = ("HostReduce", "HostSoftmax")
 _WRITERS = (*_CONVOLUTIONS, *_READ_ALL, *_READ_FIRST, "HostMatMul")
 # onnxruntime's own, which give the type that they are given.
 _MOVERS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Split", "Concat")
@@ -41,7 +42,7 @@ def _can_read(node: ir.Node, port: int, value: ir.Value) -> bool:
         return value in _moved(node) or (not node.domain and node.op_type in ("Shape", "Size"))
     if node.op_type in _CONVOLUTIONS:
         return value.shape is not None and len(value.shape) == 5
-    ports = 2 if node.op_type == "HostMatMul" else node.op_type in (*_READ_FIRST, "HostReduce")
+    ports = 2 if node.op_type == "HostMatMul" else node.op_type in (*_READ_FIRST, *_WRITE_FLOATS)
     return node.op_type in _READ_ALL or port < ports
 
 
