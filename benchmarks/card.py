@@ -5,6 +5,7 @@
 The model has one input, which is the .npz file of the same name.
 """
 
+import contextlib
 import mmap
 import sys
 import tempfile
@@ -23,31 +24,42 @@ SMALL = """<ir_version: 8, opset_import: ["": 17]>
     g (float[1,3,224,224] x) => (float[1,3,1,1] y) { y = GlobalAveragePool(x) }"""
 
 
-def frame_of(compiled, x):
-    """A frame as most programs write it: it allocates, copies in, runs, copies out and frees."""
-    with tempfile.TemporaryDirectory() as folder:
-        compiled.save(path := f"{folder}/model.om")
-        model, _ = acl.mdl.load_from_file(path)
-    (result,) = compiled.outputs
-    sizes = x.nbytes, result.nbytes
+class Program:
+    """A model on the card, and the steps of a frame as most programs write them."""
 
-    def frame():
+    def __init__(self, compiled, x):
+        with tempfile.TemporaryDirectory() as folder:
+            compiled.save(path := f"{folder}/model.om")
+            self.model, _ = acl.mdl.load_from_file(path)
+        (result,) = compiled.outputs
+        self.x, self.y = x, np.empty(result.shape, result.dtype)
+
+    @contextlib.contextmanager
+    def memory(self):
+        sizes = self.x.nbytes, self.y.nbytes
         blocks = [acl.rt.malloc(size, 0)[0] for size in sizes]
         buffers = list(map(acl.create_data_buffer, blocks, sizes))
         datasets = [acl.mdl.add_dataset_buffer(acl.mdl.create_dataset(), b)[0] for b in buffers]
-        data, y = x.tobytes(), np.empty(result.shape, result.dtype)
+        yield [acl.util.numpy_to_ptr(a) for a in (self.x, self.y)], blocks, datasets
         codes = [
-            acl.rt.memcpy(blocks[0], sizes[0], acl.util.bytes_to_ptr(data), sizes[0], 1),
-            acl.mdl.execute(model, *datasets),
-            acl.rt.memcpy(y.ctypes.data, sizes[1], blocks[1], sizes[1], 2),
             *map(acl.mdl.destroy_dataset, datasets),
             *map(acl.destroy_data_buffer, buffers),
             *map(acl.rt.free, blocks),
         ]
         assert not any(codes)
-        return y
 
-    return model, frame
+    def execute(self, hosts, blocks, datasets):
+        x, y = self.x, self.y
+        codes = [
+            acl.rt.memcpy(blocks[0], x.nbytes, hosts[0], x.nbytes, 1),
+            acl.mdl.execute(self.model, *datasets),
+            acl.rt.memcpy(hosts[1], y.nbytes, blocks[1], y.nbytes, 2),
+        ]
+        assert not any(codes)
+
+    def frame(self):
+        with self.memory() as memory:
+            self.execute(*memory)
 
 
 def resident_mib():
@@ -60,20 +72,24 @@ def main():
     path = Path(sys.argv[1])
     ((name, x),) = np.load(path.with_suffix(".npz")).items()
     compiled = ge_emu.compile(path, soc=acl.get_soc_name(), input_shape={name: x.shape})
-    (model, frame), session = frame_of(compiled, x), ge_emu.Session(compiled)
-    assert frame().tobytes() == next(iter(session.run({name: x}).values())).tobytes()
-    ours, plain = interleaved(frame, lambda: session.run({name: x}), rounds=201)
-    print(f"{path.stem}: a frame takes {ours / plain:.3f} times Session.run")
-    acl.mdl.unload(model)
+    program, session = Program(compiled, x), ge_emu.Session(compiled)
+    with program.memory() as memory:
+        runs = lambda: session.run({name: x}), lambda: program.execute(*memory), program.frame
+        plain, kept, whole = interleaved(*runs, rounds=201)
+    assert program.y.tobytes() == next(iter(session.run({name: x}).values())).tobytes()
+    print(f"{path.stem}: Session.run takes {1000 * plain:.1f} ms")
+    print(f"execute and both copies take {kept / plain:.3f} times that")
+    print(f"with allocating and freeing too, {whole / plain:.3f}")
+    acl.mdl.unload(program.model)
 
     x = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-    model, frame = frame_of(ge_emu.compile(onnx.parser.parse_model(SMALL), soc=compiled.soc), x)
+    program = Program(ge_emu.compile(onnx.parser.parse_model(SMALL), soc=compiled.soc), x)
     sizes = []
     for count in range(1, FRAMES + 1):
-        frame()
+        program.frame()
         sizes += [f"{resident_mib():.1f}"] * (count % 2000 == 0 or count == 100)
     print(f"MiB after 100 frames, and after each 2000 up to {FRAMES}:", *sizes)
-    acl.mdl.unload(model)
+    acl.mdl.unload(program.model)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ def write(folder):
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(WIDTH, "f"), "ones"))
     numbers = np.random.default_rng(0).standard_normal(2**22 - 3, np.float32) / 100
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "decoder.data").open("wb") as file:
         for name, shape in shapes.items():
             weight = model.graph.initializer.add(name=f"w{name}", dims=shape, data_type=1)

@@ -45,6 +45,9 @@ class Loan:
     def is_dead(self) -> bool:
         return self.holders <= _OURS
 
+    def __str__(self) -> str:
+        return f"the {self.size}-byte object given to {self.call}"
+
 
 _OURS = Loan(object(), 0, 0, Call("", "", 0), Origin(0, 0)).holders
 

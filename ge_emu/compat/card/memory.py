@@ -200,7 +200,7 @@ class Memory:
             if block.freed_by:
                 reason = f"{what} lies in {block}, which {block.freed_by} has freed"
                 raise Refusal(Code.RT_PARAM_INVALID, reason)
-            end, owner, span = block.end, str(block), Span(address, size, block)
+            end, span = block.end, Span(address, size, block)
         elif loan := self.loans.at(address):
             loan.was_used = True
             if loan.is_dead:
@@ -210,14 +210,13 @@ class Memory:
                     "no reference, so hold the object in a variable until this call has ended",
                 )
             end, span = loan.start + loan.size, Span(address, size, loan=loan)
-            owner = f"the {loan.size}-byte object given to {loan.call}"
         elif SLOTS.start_of(address) is None and pages.is_mapped(address, size):
             return Span(address, size)
         else:
             reason = f"{what}, {size} bytes at {address:#x}, is not this program's memory"
             raise Refusal(Code.RT_PARAM_INVALID, reason)
         if address + size > end:
-            reason = f"{what} reaches {address + size - end} bytes past the end of {owner}"
+            reason = f"{what} reaches {address + size - end} bytes past the end of {block or loan}"
             raise Refusal(Code.RT_PARAM_INVALID, reason)
         return span
 

@@ -79,8 +79,10 @@ class Execution:
 
     def _span(self, buffer: DataBuffer, size: int, what: str) -> Span:
         card = self._card
-        with _failing(Code.GE_FAILURE):
+        try:  # not `_failing`, whose generator is slow for a call that every buffer makes twice
             span = card.span(buffer.address, size, what)
+        except Refusal as error:
+            raise Refusal(Code.GE_FAILURE, error) from None
         if not (span.is_on_device or card.settings.is_board):
             reason = f"{what} is host memory, which a model cannot use under ACL_HOST"
         elif span.block and span.is_on_device and span.block.device != self._loaded.context.device:
@@ -138,8 +140,8 @@ class Execution:
         data = span.array if span else np.zeros(0, np.uint8)
         if data.size < needed:
             data = np.concatenate([data, np.resize(bytearray(PATTERN), needed - data.size)])
-        array = data != 0 if port.dtype == BOOL else np.require(data.view(port.dtype), None, "A")
-        return span, array.reshape(dims_of(spec))
+        array = data != 0 if port.dtype == BOOL else data.view(port.dtype)
+        return span, (array if array.flags.aligned else array.copy()).reshape(dims_of(spec))
 
     def run(self) -> None:
         card, loaded = self._card, self._loaded
