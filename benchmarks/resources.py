@@ -1,4 +1,4 @@
-"""Start-up time and memory. Each figure is from a process of its own.
+"""Start-up time and memory. Each measurement is in a process of its own.
 
     python benchmarks/resources.py MODEL.onnx... [--start-only]
 
@@ -83,7 +83,9 @@ def growth(path):
 
 if __name__ == "__main__":
     for path in (Path(word) for word in sys.argv[1:] if word != "--start-only"):
-        (ours, our_peak), (peer, peer_peak) = (apart(start_and_run, path, x) for x in (True, False))
+        # In turn, and the median: what fresh pages cost a virtual machine changes by the second.
+        rounds = [[apart(start_and_run, path, x) for x in (True, False)] for _ in range(9)]
+        (ours, our_peak), (peer, peer_peak) = np.median(rounds, axis=0)
         print(
             f"{path.stem}: ready in {ours:.2f} s, {ours / peer:.1f}x onnxruntime; "
             f"peak {our_peak:.0f} MiB, {our_peak / peer_peak:.2f}x onnxruntime"
