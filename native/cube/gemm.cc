@@ -19,20 +19,10 @@ struct Tile {
 template <int RowCount, int Blocks>
 GE_INLINE void multiply(const Tile& tile, Lines wanted) {
   constexpr int kVecs = Blocks * kBlockVecs;
-  // Pointers that the compiler cannot see through, or it keeps each sum's place on the stack.
-  const auto each_sum = [](auto* block, Index block_stride, auto body) {
-    GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
-      asm("" : "+r"(block));
-      GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
-        GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
-          body(r, b * kBlockVecs + v, block + r * kC0 + v * kLanes);
-      block += block_stride;
-    }
-  };
   Vec sums[RowCount][kVecs];
-  each_sum(tile.initial ? tile.initial : tile.output,
-           tile.initial ? kNarrowTileRows * kC0 : tile.block_stride,
-           [&](int r, int v, const float* place) { sums[r][v] = load(place); });
+  for_each_sum<RowCount, Blocks>(tile.initial ? tile.initial : tile.output,
+                                 tile.initial ? kNarrowTileRows * kC0 : tile.block_stride,
+                                 [&](int r, int v, const float* at) { sums[r][v] = load(at); });
   const float* rows[RowCount];
   GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r) rows[r] = tile.base + tile.offsets[r];
   const float* panel = tile.panel;
@@ -56,8 +46,8 @@ GE_INLINE void multiply(const Tile& tile, Lines wanted) {
       asm("" : "+r"(panel), "+r"(wanted.first));  // or each run would work out where they end
     } while (++term < end);
   } while (run++ != last_run);
-  each_sum(tile.output, tile.block_stride,
-           [&](int r, int v, float* place) { store(place, sums[r][v]); });
+  for_each_sum<RowCount, Blocks>(tile.output, tile.block_stride,
+                                 [&](int r, int v, float* at) { store(at, sums[r][v]); });
 }
 
 // Tiles of one height, from number `first` up to `last`. With few terms, a call for each would show.

@@ -11,6 +11,18 @@ constexpr Index kTaskBlocks = 4;    // output channel blocks in a task
 constexpr Index kChunkDepth = kPanelBlocks == 1 ? 384 : 128;
 constexpr Index kFewRows = 2;       // for these, unpacking a panel would take longer than using it
 
+// Calls body(row, vector, its place) for a tile of sums that is stored as [blocks][rows][kC0].
+template <int RowCount, int Blocks, class Float, class Body>
+GE_INLINE void for_each_sum(Float* block, Index block_stride, Body body) {
+  GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
+    asm("" : "+r"(block));  // or the compiler keeps each sum's place on the stack
+    GE_UNROLLED_FOR (int r = 0; r < RowCount; ++r)
+      GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
+        body(r, b * kBlockVecs + v, block + r * kC0 + v * kLanes);
+    block += block_stride;
+  }
+}
+
 // Where the terms of a row lie, relative to its start: runs of adjacent floats, cut into chunks.
 class Depth {
  public:

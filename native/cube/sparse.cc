@@ -35,14 +35,7 @@ template <int Rows, int Blocks>
 GE_INLINE void accumulate(const Pass& pass, Index row) {
   constexpr int kVecs = Blocks * kBlockVecs;
   const auto each_sum = [&](auto body) {
-    float* block = pass.sums + row * kC0;
-    GE_UNROLLED_FOR (int b = 0; b < Blocks; ++b) {
-      asm("" : "+r"(block));  // or each sum's place is kept on the stack
-      GE_UNROLLED_FOR (int r = 0; r < Rows; ++r)
-        GE_UNROLLED_FOR (int v = 0; v < kBlockVecs; ++v)
-          body(r, b * kBlockVecs + v, block + r * kC0 + v * kLanes);
-      block += pass.corners.size() * kC0;
-    }
+    for_each_sum<Rows, Blocks>(pass.sums + row * kC0, pass.corners.size() * kC0, body);
   };
   const float* values[Rows];
   std::uint64_t mask = 0;

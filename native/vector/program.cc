@@ -192,7 +192,7 @@ void Program::execute(const Instruction& instruction, const Floats* operands, In
       }
     } else if constexpr (!kIsHalf) {
       loops.to_floats(operands, instruction.rounding, count, target);
-    } else if (loops.to_halves && gives_halves(instruction.rounding)) {
+    } else if (instruction.writes_halves()) {
       loops.to_halves(operands, instruction.rounding, count, target);
     } else {
       loops.to_floats(operands, instruction.rounding, count, slot);
@@ -208,8 +208,7 @@ void Program::run(const Operand* inputs, Index count, Target output) const {
   // One loop that needs no slot has no use for tiles.
   const Instruction& last = instructions_.back();
   const bool is_one_loop =
-      loop_count_ == 1 && !last.table &&
-      (!output.is_half() || (last.loops.to_halves && gives_halves(last.rounding))) &&
+      loop_count_ == 1 && !last.table && (!output.is_half() || last.writes_halves()) &&
       std::none_of(inputs, inputs + input_count_, [](auto& x) { return x.values.is_half(); });
   for (Index start = 0, size; start < count; start += size) {
     size = is_one_loop ? count : std::min(kTile, count - start);

@@ -48,6 +48,8 @@ class Program {
     std::vector<Source> sources;
     Table table;  // if it has one, the rounded result is the place to look in it
     int slot;
+
+    bool writes_halves() const { return loops.to_halves && gives_halves(rounding); }
   };
 
   Source parse_source(const std::string& word);

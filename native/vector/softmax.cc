@@ -50,6 +50,13 @@ const float* powers() {
   return table.data();
 }
 
+template <class Function>
+GE_INLINE void map_row(const float* x, Index size, float* y, Function function) {
+  for_each_vec(size, [&](Index i, Index some) {
+    store_some(y + i, some, function(load_some(x + i, some)));
+  });
+}
+
 // e to the power of each difference from a finite peak, rounded to fp16.
 GE_INLINE void powers_of_halves(const float* x, Vec peak, Index size, float* y) {
   if (!kPrefersTables) {
@@ -61,9 +68,7 @@ GE_INLINE void powers_of_halves(const float* x, Vec peak, Index size, float* y) 
       GE_UNROLLED_FOR (int v = 0; v < 4; ++v) some[v] = power(load(x + v * kLanes));
       GE_UNROLLED_FOR (int v = 0; v < 4; ++v) store(y + v * kLanes, some[v]);
     }
-    return for_each_vec(size, [&](Index i, Index some) {
-      store_some(y + i, some, power(load_some(x + i, some)));
-    });
+    return map_row(x, size, y, power);
   }
   const float* const table = powers();
   alignas(64) Half places[Program::kTile];
@@ -79,13 +84,6 @@ GE_INLINE void powers_of_halves(const float* x, Vec peak, Index size, float* y) 
       std::memcpy(y + start + i, &word, sizeof word);
     }
   }
-}
-
-template <class Function>
-GE_INLINE void map_row(const float* x, Index size, float* y, Function function) {
-  for_each_vec(size, [&](Index i, Index some) {
-    store_some(y + i, some, function(load_some(x + i, some)));
-  });
 }
 
 class HostSoftmax final : public Kernel {

@@ -1,7 +1,5 @@
 """One run of a model, from the buffers of one dataset into those of another."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -26,12 +24,18 @@ from ge_emu.runtime.feeds import shape_text
 _SLACK = 64  # the bytes by which a card lets a buffer of a static model fall short
 
 
-@contextlib.contextmanager
-def _failing(code: Code) -> Iterator[None]:
-    try:
-        yield
-    except (Refusal, GeError) as error:
-        raise Refusal(code, error) from None
+class _Failing:
+    """Gives a refusal this code. A class, since a generator is slow for what each buffer needs."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, (Refusal, GeError)):
+            raise Refusal(self._code, error) from None
 
 
 class Execution:
@@ -45,7 +49,7 @@ class Execution:
         self._specs = loaded.specs
         if self._model.is_dynamic:
             self._specs = [self._described(inputs, *entry) for entry in enumerate(self._specs)]
-            with _failing(Code.INVALID_PARAM):
+            with _Failing(Code.INVALID_PARAM):
                 shapes = {spec.name: dims_of(spec) for spec in self._specs}
                 check_ranges(self._model.compiled.ranges, shapes)
 
@@ -61,7 +65,7 @@ class Execution:
                 + f", so add one for {GEAR_INPUT}, which holds the gear"
                 * bool(is_gearless),
             )
-        with _failing(Code.GE_FAILURE):
+        with _Failing(Code.GE_FAILURE):
             buffers = [self._card.find(DataBuffer, handle) for handle in dataset.buffers]
         # An empty output buffer is filled in, and the rest may be changed before the run.
         buffers = [replace(buffer) if buffer.address else buffer for buffer in buffers]
@@ -79,10 +83,8 @@ class Execution:
 
     def _span(self, buffer: DataBuffer, size: int, what: str) -> Span:
         card = self._card
-        try:  # not `_failing`, whose generator is slow for a call that every buffer makes twice
+        with _Failing(Code.GE_FAILURE):
             span = card.span(buffer.address, size, what)
-        except Refusal as error:
-            raise Refusal(Code.GE_FAILURE, error) from None
         if not (span.is_on_device or card.settings.is_board):
             reason = f"{what} is host memory, which a model cannot use under ACL_HOST"
         elif span.block and span.is_on_device and span.block.device != self._loaded.context.device:
@@ -158,7 +160,7 @@ class Execution:
                 check_input(card, loaded, compiled, index, span, self._inputs[index][1].size, feeds)
         loaded.runs += 1
         recorder = loaded.recorder
-        with loaded.running(card), card.unlocked(), _failing(Code.MODEL_EXECUTE):
+        with loaded.running(card), card.unlocked(), _Failing(Code.MODEL_EXECUTE):
             results = session.run(feeds)
             if recorder:
                 recorder.record(feeds)
