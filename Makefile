@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 # pip compiles nothing, since most of what it installs is never imported. Python must keep the rest.
 unexport PYTHONDONTWRITEBYTECODE
-COMPILED := $(shell find native ge_emu/ascend_files/schemas -type f) packaging/CMakeLists.txt
+COMPILED := packaging/CMakeLists.txt \
+	$(shell find native ge_emu/ascend_files/schemas ge_emu/compat/ascendcl/interface -type f)
 
 # The kernels for AVX-512 are a third of the build, so .venv has them only where they can run.
 AVX512 := $(shell grep -q avx512vl /proc/cpuinfo && echo ON || echo OFF)

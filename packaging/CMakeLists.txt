@@ -1,8 +1,9 @@
-# All that `pip install` builds: the native library, and the descriptors of the .proto files.
+# All that `pip install` builds: the native libraries, and the descriptors of the .proto files.
 cmake_minimum_required(VERSION 3.18)
-project(ge_emu_package LANGUAGES CXX)
+project(ge_emu_package LANGUAGES C CXX)
 
 add_subdirectory(../native native)
+add_subdirectory(../native/ascendcl ascendcl)
 
 # A descriptor set opens with every release of protobuf. Generated Python would need one as new as
 # the protoc that wrote it. scikit-build-core sets Python_EXECUTABLE, which has grpcio-tools.

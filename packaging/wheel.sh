@@ -26,6 +26,7 @@ rm -rf "$work/built"
 _PYTHON_HOST_PLATFORM=linux-$architecture "$tools/pip" wheel --quiet --no-deps . \
     --wheel-dir "$work/built" -C "build-dir=$work/cmake" \
     -C cmake.define.CMAKE_SYSTEM_NAME=Linux -C "cmake.define.CMAKE_SYSTEM_PROCESSOR=$architecture" \
+    -C "cmake.define.CMAKE_C_COMPILER=$work/compiler/bin/$architecture-conda-linux-gnu-gcc" \
     -C "cmake.define.CMAKE_CXX_COMPILER=$work/compiler/bin/$architecture-conda-linux-gnu-g++" \
     -C cmake.define.CMAKE_MODULE_LINKER_FLAGS=-static-libstdc++
 PATH=$tools:$PATH auditwheel repair --wheel-dir dist "$work"/built/*.whl

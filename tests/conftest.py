@@ -3,6 +3,7 @@
 import gc
 import os
 from collections import namedtuple
+from pathlib import Path
 
 # The suite runs a process for each core, so numpy must not start a thread for each as well.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -60,6 +61,14 @@ def backend(request):
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("GE_EMU_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The toolkits that the tests write stay out of the user's cache."""
+    users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(users_cache / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

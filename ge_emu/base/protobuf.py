@@ -6,27 +6,22 @@ The classes are made from it at run time, so mypy knows no fields, and a message
 
 import functools
 import re
-import sys
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
+from ge_emu.base.built_files import built_file
 from ge_emu.base.errors import GeError, punctuation_hint, unknown_name
 from ge_emu.base.files import Lines
 
 
 @functools.cache
 def _descriptors() -> descriptor_pool.DescriptorPool:
-    # An editable install has the built files in another folder than the source.
-    for folder in sys.modules["ge_emu"].__path__:
-        path = Path(folder, "lib", "schemas.binpb")
-        if path.exists():
-            pool = descriptor_pool.DescriptorPool()
-            for file in descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file:
-                pool.Add(file)
-            return pool
-    raise ImportError("ge-emu's .proto files are not compiled: install the package with pip")
+    pool = descriptor_pool.DescriptorPool()
+    data = built_file("schemas.binpb").read_bytes()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(data).file:
+        pool.Add(file)
+    return pool
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +20,7 @@ from ge_emu.card.reports import CallSite, CardReport
 BLOCK = "block"  # the noun of a block of memory
 _RECORD_BYTES = 2048
 _LONGEST_PATH = 300  # characters of a call site's file that a record keeps
-# This many from one line are a leak in a loop. Fewer handles cost nothing, and a process that was
-# killed had no chance to free anything.
+# This many handles from one line are a leak in a loop. Fewer cost nothing.
 _LEAK_COUNT = 100
 
 
@@ -49,19 +48,24 @@ class Allocation:
 
 
 class AllocationLog:
-    """One process's file of `CallSiteTotals`, each in a record of fixed length."""
+    """One process's file of `CallSiteTotals`, each in a record of fixed length.
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-        self._path = self._folder / f"{os.getpid()}-{secrets.token_hex(4)}.allocations"
+    A card with no folder has no file, and its processes do not see each other.
+    """
+
+    def __init__(self, folder: str, process: int) -> None:
+        self._path = None
         self._totals: dict[tuple[CallSite, str, int | None], CallSiteTotals] = {}
         self._device_bytes: Counter[int | None] = Counter()
         self._file = -1
         self._folder_lock = -1
+        if not folder:
+            return
+        self._path = Path(folder, f"{process}-{secrets.token_hex(4)}.allocations")
         with contextlib.suppress(OSError):  # a daemon may outlive the folder
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             # This process may outlive a killed `exec`, whose folder the next one would remove.
-            self._folder_lock = scratch.hold(self._folder)
+            self._folder_lock = scratch.hold(self._path.parent)
 
     def totals(
         self, call: CallSite, noun: str, device: int | None, must_be_freed: bool
@@ -97,13 +101,20 @@ class AllocationLog:
 
     def used_bytes(self, device: int) -> int:
         """The memory that all processes together hold on `device`."""
-        others = memory_by_process(self._folder, device, skipped_log=self._path)
-        return self._device_bytes[device] + others.total()
+        used = self._device_bytes[device]
+        if self._path:
+            used += memory_by_process(self._path.parent, device, skipped_log=self._path).total()
+        return used
 
     def mark_ended(self) -> None:
         """Note that the process ends in good order, and so had its chance to free everything."""
-        with contextlib.suppress(OSError):
-            self._path.with_suffix(".ended").touch()
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._path.with_suffix(".ended").touch()
+
+    def leaks(self) -> list[CardReport]:
+        """A report for each line of this process whose allocations have not been freed."""
+        return _leaks(self._totals.values())
 
     def close(self) -> None:
         for file in (self._file, self._folder_lock):
@@ -129,7 +140,7 @@ def _process_of(log: Path) -> int:
     return int(log.name.partition("-")[0])
 
 
-def _is_running(process: int) -> bool:
+def is_running(process: int) -> bool:
     try:
         status = Path(f"/proc/{process}/stat").read_bytes()
     except OSError:
@@ -142,7 +153,7 @@ def memory_by_process(folder: Path, device: int, skipped_log: Path | None = None
     """The bytes that each running process holds on `device`."""
     used: Counter[int] = Counter()
     for log in _logs_in(folder):
-        if log == skipped_log or not _is_running(_process_of(log)):
+        if log == skipped_log or not is_running(_process_of(log)):
             continue
         for totals in _read_totals(log):
             if totals.device == device and totals.device_bytes:
@@ -151,14 +162,20 @@ def memory_by_process(folder: Path, device: int, skipped_log: Path | None = None
 
 
 def leaks_in(folder: Path) -> list[CardReport]:
-    """A report for each line, of any process, whose allocations were never freed."""
+    """A report for each line whose allocations were never freed.
+
+    A process that crashed or was killed has none, since it had no chance to free anything.
+    """
+    logs = sorted(_logs_in(folder), key=_process_of)
+    ended = [log for log in logs if log.with_suffix(".ended").exists()]
+    return _leaks(totals for log in ended for totals in _read_totals(log))
+
+
+def _leaks(all_totals: Iterable[CallSiteTotals]) -> list[CardReport]:
     reports = []
-    for log in sorted(_logs_in(folder), key=_process_of):
-        has_ended = log.with_suffix(".ended").exists()
-        for totals in _read_totals(log):
-            is_leak = totals.count >= _LEAK_COUNT or (has_ended and totals.size)
-            if totals.must_be_freed and is_leak:
-                mistake = Mistake.LEAKED_BLOCKS if totals.noun == BLOCK else Mistake.LEAKED_HANDLES
-                fields = {"count": totals.count, "size": totals.size}
-                reports.append(CardReport(totals.call, mistake, totals.noun, fields))
+    for totals in all_totals:
+        if totals.must_be_freed and (totals.size or totals.count >= _LEAK_COUNT):
+            mistake = Mistake.LEAKED_BLOCKS if totals.noun == BLOCK else Mistake.LEAKED_HANDLES
+            fields = {"count": totals.count, "size": totals.size}
+            reports.append(CardReport(totals.call, mistake, totals.noun, fields))
     return reports

@@ -2,7 +2,10 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from ge_emu.card.content import HostBuffer
+from ge_emu.card.pages import Slots
 from ge_emu.card.reports import CallNames
 
 
@@ -14,12 +17,17 @@ class Application(Protocol):
     """
 
     call_names: CallNames
+    process: int  # its id
+    slots: Slots  # the address space of its blocks
 
     def current_thread(self) -> int:
         """The thread whose call the card is serving."""
 
     def is_alive(self, thread: int) -> bool:
         """Whether that thread is running."""
+
+    def expect_thread(self, thread: int) -> None:
+        """Note that the application has just named a thread, which may not have called yet."""
 
     def has_other_threads(self) -> bool:
         """Whether any thread but the current one is running."""
@@ -32,3 +40,9 @@ class Application(Protocol):
 
     def is_mapped(self, address: int, size: int) -> bool:
         """Whether these bytes are the application's memory."""
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        """Bytes that `is_mapped`, outside any block. They may be a copy, so do not write them."""
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        """Write bytes that `is_mapped`, outside any block."""

@@ -131,6 +131,9 @@ class Card:
             for model in self.models.values():
                 model.output_reads.check(self.reporter)
             self.memory.log.mark_ended()
+            if not self.settings.folder:  # there is no `exec` to list them
+                for leak in self.memory.log.leaks():
+                    self.reporter.add(leak)
 
     def close(self, call: CallSite) -> None:
         """End the card, and give the host its memory back, in a process that goes on."""

@@ -14,7 +14,6 @@ from ge_emu.card.application import Application
 from ge_emu.card.content import Content, HostBuffer
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
-from ge_emu.card.pages import SLOTS
 from ge_emu.card.reports import CallSite, Reporter
 from ge_emu.card.settings import CardSettings
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 32  # a device rounds each size up to this, and then adds as much again
 _MOST_OVERRUN = 2**26  # of an object. Further on, a process is unlikely to have memory
+_SAMPLED_BYTES = 257  # a prime, so that they do not all lie in one column of a picture
 
 
 class MemoryKind(enum.Enum):
@@ -46,9 +46,12 @@ class MemoryBlock:
     kind: MemoryKind
     device: int
     allocation: Allocation
+    slab: pages.Slab
     freed_by: CallSite | None = None  # a free, or the reset of its device
     pending: dict["Stream", deque["QueuedUse"]] = field(default_factory=dict)
     content: Content | None = None
+    # In a shared slab, the size of the content and a sample of its bytes, to see if it has gone.
+    content_sample: tuple[int, bytes] | None = None
     written: range = range(0)  # addresses that are known not to hold the pattern
     views: int = 0  # how many arrays of the application share its bytes
     viewed_by: CallSite | None = None  # the call that made the last view
@@ -60,6 +63,19 @@ class MemoryBlock:
     @property
     def allocated_by(self) -> CallSite:
         return self.allocation.totals.call
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether the application can read and write it without calling the card."""
+        return self.views > 0 or self.slab.is_shared
+
+    def view(self, address: int, size: int) -> np.ndarray:
+        """Some of its bytes, as an array that shares them."""
+        return self.slab.view(address, size)
+
+    def sample(self, address: int, size: int) -> tuple[int, bytes]:
+        """The size of some of its bytes, and a few from all over them."""
+        return size, self.view(address, size)[:: size // _SAMPLED_BYTES + 1].tobytes()
 
     def __str__(self) -> str:
         return f"the {self.size}-byte block from {self.allocated_by}"
@@ -77,11 +93,24 @@ class Span:
     size: int
     block: MemoryBlock | None = None
     host_buffer: HostBuffer | None = None
+    application: Application | None = None  # whose own memory they are, if they lie in no block
 
     @property
     def array(self) -> np.ndarray:
-        """A view of the bytes."""
-        return pages.view(self.address, self.size)
+        """The bytes. Only in a block is this sure to be a view, and not a copy."""
+        if self.block:
+            return self.block.view(self.address, self.size)
+        assert self.application is not None
+        return self.application.read(self.address, self.size)
+
+    def write(self, data: np.ndarray, offset: int = 0) -> None:
+        """Write flat bytes, for which there must be room from `offset` on."""
+        assert offset + data.size <= self.size
+        if self.block:
+            self.block.view(self.address + offset, data.size)[:] = data
+        else:
+            assert self.application is not None
+            self.application.write(self.address + offset, data)
 
     @property
     def is_on_device(self) -> bool:
@@ -95,7 +124,12 @@ class Span:
             content = self.block.content
         elif self.host_buffer:
             content = self.host_buffer.content
-        return content if content and content.address == self.address else None
+        if content is None or content.address != self.address:
+            return None
+        sample = self.block.content_sample if self.block else None
+        if self.block and sample and sample != self.block.sample(self.address, sample[0]):
+            return None
+        return content
 
     @property
     def room(self) -> int | None:
@@ -108,7 +142,8 @@ class Span:
 
     def forget_from(self, offset: int) -> None:
         """Make the bytes from `offset` on count as unwritten."""
-        pages.fill_with_pattern(self.address + offset, self.size - offset)
+        pattern = pages.pattern_bytes(self.size - offset, self.address + offset)
+        self.write(np.frombuffer(pattern, np.uint8), offset)
         if self.block:
             self.block.written = range(0)
 
@@ -116,6 +151,8 @@ class Span:
         """Record what has just been written. None stands for bytes of no known meaning."""
         if self.block:
             self.block.content = content
+            if content and self.block.slab.is_shared:
+                self.block.content_sample = self.block.sample(self.address, self.size)
 
     def unwritten(self) -> np.ndarray | None:
         """A mask of the bytes that nothing has written, or None if there are none."""
@@ -142,9 +179,10 @@ class Memory:
         self._settings = settings
         self._application = application
         self._reporter = reporter
-        self.log = AllocationLog(settings.folder)
+        self._slots = application.slots
+        self.log = AllocationLog(settings.folder, application.process)
         self._live: dict[MemoryBlock, None] = {}  # an ordered set
-        # Blocks that were freed under a view, and whether this host can see a touch of each.
+        # Blocks that were freed while exposed, and whether this host can see a touch of each.
         self._watched: dict[MemoryBlock, bool] = {}
 
     def free_bytes(self, device: int) -> int:
@@ -186,18 +224,21 @@ class Memory:
             raise AclError(Code.OUT_OF_MEMORY, Mistake.HOST_OUT_OF_MEMORY, size=size)
         allocation = self.reserve(call, BLOCK, None if is_off_device else device, size)
         try:
-            address = SLOTS.take(size)
+            address, slab = self._slots.take(size, is_off_device or self._settings.is_board)
         except MemoryError:
             self.release(allocation)
             raise AclError(Code.OUT_OF_MEMORY, Mistake.HOST_CANNOT_MAP, size=size) from None
-        block = MemoryBlock(address, size, kind, device, allocation)
+        if _BLOCKS.get(address) in self._watched:
+            self._stop_watching(_BLOCKS[address])
+        slab.show_pattern(address, size)
+        block = MemoryBlock(address, size, kind, device, allocation, slab)
         _BLOCKS[address] = block
         self._live[block] = None
         return block
 
     def block_at(self, address: int) -> MemoryBlock | None:
         """The block whose slot holds `address`. It may be freed, or end before the address."""
-        return _BLOCKS.get(SLOTS.start_of(address) or 0)
+        return _BLOCKS.get(self._slots.start_of(address) or 0)
 
     def block_to_free(self, kind: MemoryKind, address: int) -> MemoryBlock:
         """The live block of this kind that starts at `address`."""
@@ -220,15 +261,17 @@ class Memory:
         return block
 
     def free(self, block: MemoryBlock, call: CallSite) -> None:
-        """Free a block. If views of it remain, its slot is watched until they have gone."""
+        """Free a block. One that is exposed is watched until its views go, or its slot is taken."""
         del self._live[block]
         self.release(block.allocation)
         block.freed_by = call
         block.content = None
-        if block.views:
-            self._watched[block] = SLOTS.watch(block.address, block.size)
+        if block.is_exposed:
+            self._watched[block] = block.slab.watch(block.address, block.size)
         else:
-            SLOTS.give_back(block.address, block.size)
+            block.slab.drop(block.address, block.size)
+        if not block.views:
+            self._slots.give_back(block.address)
 
     def reset_device(self, device: int, call: CallSite) -> None:
         """Take back a device's blocks. They can no longer be used, and are leaks until freed."""
@@ -250,9 +293,9 @@ class Memory:
                 mistake = Mistake.ADDRESS_OF_DEAD_OBJECT
                 self._reporter.report(call, mistake, subject, taken_by=buffer.call)
             _check_end(subject, address + size - (buffer.start + buffer.size), buffer)
-            return Span(address, size, host_buffer=buffer)
-        if SLOTS.start_of(address) is None and self._application.is_mapped(address, size):
-            return Span(address, size)
+            return Span(address, size, host_buffer=buffer, application=self._application)
+        if self._slots.start_of(address) is None and self._application.is_mapped(address, size):
+            return Span(address, size, application=self._application)
         raise AclError(
             Code.RT_PARAM_INVALID, Mistake.WILD_ADDRESS, subject, size=size, address=address
         )
@@ -262,6 +305,8 @@ class Memory:
 
         A card cannot know where an object of the application ends, and it pads each block.
         """
+        if self.block_at(address) is None and self._application.host_buffer_at(address) is None:
+            return self.span(call, address, size, subject)
         start = self.span(call, address, 0, subject)
         room = start.room
         if room is None or size <= room:
@@ -286,21 +331,30 @@ class Memory:
         """Note that a view has gone. The last view of a freed block frees its slot."""
         block.views -= 1
         if not block.views and block in self._watched:
-            self._check_view(block)
-            del self._watched[block]
-            SLOTS.unwatch(block.address, block.size)
+            self._stop_watching(block)
+            self._slots.give_back(block.address)
+
+    def _stop_watching(self, block: MemoryBlock) -> None:
+        self._check_untouched(block)
+        del self._watched[block]
+        block.slab.unwatch(block.address, block.size)
 
     def check_views(self) -> None:
-        """Report each view that was used after its block was freed. An unused one is no mistake."""
+        """Report each block that the CPU used after its free. An unused view is no mistake."""
         for block in list(self._watched):
-            self._check_view(block)
+            self._check_untouched(block)
 
-    def _check_view(self, block: MemoryBlock) -> None:
-        if self._watched[block] and SLOTS.was_touched(block.address, block.size):
-            assert block.viewed_by is not None
-            self._reporter.report(
-                block.viewed_by, Mistake.VIEW_AFTER_FREE, block.freed_by, freed_by=block.freed_by
-            )
+    def _check_untouched(self, block: MemoryBlock) -> None:
+        if not (self._watched[block] and block.slab.was_touched(block.address, block.size)):
+            return
+        freed_by = block.freed_by
+        assert freed_by is not None
+        if block.viewed_by:
+            mistake = Mistake.VIEW_AFTER_FREE
+            self._reporter.report(block.viewed_by, mistake, freed_by, freed_by=freed_by)
+        else:
+            mistake = Mistake.CPU_USES_FREED_BLOCK
+            self._reporter.report(freed_by, mistake, block.allocated_by, block=block)
 
     def close(self, call: CallSite) -> None:
         """Give the host its pages back. The log's file goes on showing what was never freed."""

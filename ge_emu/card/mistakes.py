@@ -29,6 +29,9 @@ class Mistake(enum.Enum):
     NULL_HANDLE_IN_CLEAN_UP = "a handle is null"
     STALE_HANDLE = "what is given as the {subject} was destroyed, or never created"
     HANDLE_OF_OTHER_TYPE = "what is given as the {subject} is a {found}"
+    NOT_MODELLED = "ge-emu's virtual card does not model this call"
+    HOST_FAILURE = "{error}"
+    INTERNAL_ERROR = "internal error: this is a fault in ge-emu, and not in your program"
     LEAKED_BLOCKS = "{count:count block}, {size:count byte} in all, {count:was} never freed"
     LEAKED_HANDLES = "{count:count {subject}} {count:was} never freed"
 
@@ -69,12 +72,20 @@ class Mistake(enum.Enum):
     # Addresses and copies
     NULL_ADDRESS = "the address of {subject} is null"
     WILD_ADDRESS = "{subject}, {size} bytes at {address:#x}, is not this program's memory"
+    READ_ONLY_ADDRESS = "the program cannot write the {size} bytes at {address:#x}"
+    WILD_STRING = "{subject}, at {address:#x}, is no string in this program's memory"
+    BAD_ARRAY_LENGTH = "{subject} cannot have {count} elements"
     USE_AFTER_FREE = "{name} lies in {block}, which {freed_by} has freed"
     PAST_THE_END = "{name} reaches {excess} bytes past the end of {memory}"
     CPU_TOUCHES_DEVICE_MEMORY = (
         "{subject} is device memory, which the CPU cannot touch under ACL_HOST, so copy it to the "
         "host first"
     )
+    CPU_FAULTS_ON_DEVICE_MEMORY = (
+        "the CPU touched {subject}, which is device memory: under ACL_HOST that is a segmentation "
+        "fault, so copy it with {calls[memcpy]}"
+    )
+    CPU_USES_FREED_BLOCK = "the CPU read or wrote {block} after this call had freed it"
     UNWRITTEN_BLOCK = "nothing has written {block}, and a card does not zero its memory"
     NO_SUCH_COPY_KIND = "there is no copy kind {kind}"
     COUNT_ABOVE_LIMIT = "the count of {count} bytes is above the destination's limit of {limit}"

@@ -1,8 +1,6 @@
 """The address space that blocks lie in.
 
-It is never unmapped, so a stale address is known as ours and cannot crash the process. It is a
-private mapping of one file that holds the pattern, so a block costs no memory until it is
-written, and shows the pattern again once its pages are dropped.
+It is never unmapped, so a stale address is known as ours and cannot crash the process.
 """
 
 import bisect
@@ -11,6 +9,8 @@ import functools
 import mmap
 import os
 from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,15 +56,19 @@ def view(address: int, size: int) -> np.ndarray:
     return np.asarray(MappedPages(address, size))
 
 
-def fill_with_pattern(address: int, size: int) -> None:
-    """Make these bytes look as if nothing had written them."""
-    view(address, size)[:] = np.frombuffer(pattern_bytes(size, address), np.uint8)
-
-
 def pattern_bytes(size: int, address: int = 0) -> bytes:
     """What so many unwritten bytes at this address hold."""
     phase = address % len(PATTERN)
     return ((PATTERN[phase:] + PATTERN[:phase]) * (size // len(PATTERN) + 1))[:size]
+
+
+def fill_with_pattern(data: np.ndarray) -> None:
+    """Make the bytes of a view look as if nothing had written them."""
+    head = min(-data.ctypes.data % len(PATTERN), data.size)
+    end = data.size - (data.size - head) % len(PATTERN)
+    data[head:end].view(np.uint64)[:] = _WORD
+    for edge in (data[:head], data[end:]):
+        edge[:] = np.frombuffer(pattern_bytes(edge.size, edge.ctypes.data), np.uint8)
 
 
 def is_mapped(address: int, size: int) -> bool:
@@ -117,66 +121,115 @@ def _map_pattern(address: int, size: int) -> None:
         _map(address + offset, min(size, _SLAB_BYTES), _pattern_file())
 
 
-def _slot_size(size: int) -> int:
+def slot_size(size: int) -> int:
+    """The address space that a block of this size takes."""
     return max(mmap.PAGESIZE, 1 << (size + _GUARD_BYTES - 1).bit_length())
+
+
+class Slab:
+    """Address space for slots. Each method takes a block, by its address in the application.
+
+    It is a private mapping of one file that holds the pattern, so a block costs no memory until it
+    is written, and shows the pattern again once its pages are dropped.
+    """
+
+    is_shared = False  # whether the application can touch it without the card knowing
+
+    def __init__(self, length: int, start: int | None = None) -> None:
+        """`start` is its address in the application, if that is another process."""
+        self.length = length
+        own_start = self._map()
+        self.start = own_start if start is None else start
+        self._shift = own_start - self.start
+
+    def _map(self) -> int:
+        start = _map(None, self.length)
+        _map_pattern(start, self.length)
+        return start
+
+    def view(self, address: int, size: int) -> np.ndarray:
+        return view(address + self._shift, size)
+
+    def show_pattern(self, address: int, size: int) -> None:
+        """Make a new block hold the pattern, as every free slot here does already."""
+
+    def drop(self, address: int, size: int) -> None:
+        """Give the host a slot's pages back."""
+        _libc.madvise(address + self._shift, slot_size(size), mmap.MADV_DONTNEED)
+
+    def watch(self, address: int, size: int) -> bool:
+        """Swap a slot's pages for untouched ones. Returns whether this kernel shows a touch."""
+        _map(address + self._shift, slot_size(size))
+        _libc.madvise(address + self._shift, slot_size(size), mmap.MADV_NOHUGEPAGE)
+        return not self.was_touched(address, size)
+
+    def was_touched(self, address: int, size: int) -> bool:
+        """Whether anything has read or written the slot since `watch`."""
+        present = np.zeros(slot_size(size) // mmap.PAGESIZE, np.uint8)
+        _libc.mincore(address + self._shift, slot_size(size), present.ctypes.data)
+        return bool((present & 1).any())
+
+    def unwatch(self, address: int, size: int) -> None:
+        _map_pattern(address + self._shift, slot_size(size))
+
+
+class _SlotKind(NamedTuple):
+    size: int
+    is_for_cpu: bool
+
+
+# Makes a slab of this length, and is told whether the application's CPU may touch it.
+SlabMaker = Callable[[int, bool], Slab]
 
 
 class Slots:
     """Hands out a slot of address space for each block.
 
-    A slot's size is a power of two, and a slab holds slots of one size. Every method but
-    `start_of` takes the size of the block, and not of its slot.
+    A slot's size is a power of two, and a slab holds slots of one size.
     """
 
-    def __init__(self) -> None:
-        self._slabs: list[tuple[int, int]] = []  # start, and the size of its slots
-        self._unused: dict[int, list[int]] = defaultdict(list)  # addresses, by slot size
-        self._freed: dict[int, deque[int]] = defaultdict(deque)
+    def __init__(self, new_slab: SlabMaker) -> None:
+        self._new_slab = new_slab
+        self._starts: list[int] = []  # of the slabs, sorted
+        self._slabs: dict[int, tuple[Slab, _SlotKind]] = {}  # by start
+        self._unused: dict[_SlotKind, list[int]] = defaultdict(list)  # addresses
+        self._freed: dict[_SlotKind, deque[int]] = defaultdict(deque)
 
-    def take(self, size: int) -> int:
-        """The address of a free slot, which holds the pattern."""
-        slot = _slot_size(size)
+    def take(self, size: int, is_for_cpu: bool) -> tuple[int, Slab]:
+        """The address of a free slot for a block of this size, and its slab."""
+        kind = _SlotKind(slot_size(size), is_for_cpu)
         # A freed slot rests for a while, so that its stale addresses are seen for what they are.
-        if len(self._freed[slot]) > min(_RESTING_SLOTS, _RESTING_BYTES // slot):
-            return self._freed[slot].popleft()
-        if not self._unused[slot]:
-            length = max(slot, _SLAB_BYTES)
-            start = _map(None, length)
-            _map_pattern(start, length)
-            bisect.insort(self._slabs, (start, slot))
-            self._unused[slot] = list(range(start, start + length, slot))[::-1]
-        return self._unused[slot].pop()
+        if len(self._freed[kind]) > min(_RESTING_SLOTS, _RESTING_BYTES // kind.size):
+            address = self._freed[kind].popleft()
+        else:
+            if not self._unused[kind]:
+                self._add_slab(kind)
+            address = self._unused[kind].pop()
+        return address, self._last_slab_at(address)[0]
 
-    def give_back(self, address: int, size: int) -> None:
-        """Free a slot and drop its pages, so that it shows the pattern again."""
-        _libc.madvise(address, _slot_size(size), mmap.MADV_DONTNEED)
-        self._freed[_slot_size(size)].append(address)
+    def _add_slab(self, kind: _SlotKind) -> None:
+        slab = self._new_slab(max(kind.size, _SLAB_BYTES), kind.is_for_cpu)
+        bisect.insort(self._starts, slab.start)
+        self._slabs[slab.start] = slab, kind
+        self._unused[kind] = list(range(slab.start, slab.start + slab.length, kind.size))[::-1]
+
+    def _last_slab_at(self, address: int) -> tuple[Slab, _SlotKind]:
+        """The last slab that starts at or before `address`."""
+        return self._slabs[self._starts[bisect.bisect(self._starts, address) - 1]]
+
+    def give_back(self, address: int) -> None:
+        """Free a slot, whose pages have been dropped."""
+        _, kind = self._last_slab_at(address)
+        self._freed[kind].append(address)
 
     def start_of(self, address: int) -> int | None:
         """The start of the slot that holds `address`, or None if no slab does."""
-        index = bisect.bisect(self._slabs, (address + 1, 0))
-        if index:
-            start, slot = self._slabs[index - 1]
-            if address < start + max(slot, _SLAB_BYTES):
-                return address - (address - start) % slot
-        return None
-
-    def watch(self, address: int, size: int) -> bool:
-        """Swap a slot's pages for untouched ones. Returns whether this kernel shows a touch."""
-        _map(address, _slot_size(size))
-        _libc.madvise(address, _slot_size(size), mmap.MADV_NOHUGEPAGE)
-        return not self.was_touched(address, size)
-
-    def was_touched(self, address: int, size: int) -> bool:
-        """Whether anything has read or written the slot since `watch`."""
-        present = np.zeros(_slot_size(size) // mmap.PAGESIZE, np.uint8)
-        _libc.mincore(address, _slot_size(size), present.ctypes.data)
-        return bool((present & 1).any())
-
-    def unwatch(self, address: int, size: int) -> None:
-        """Stop watching a slot, and free it."""
-        _map_pattern(address, _slot_size(size))
-        self.give_back(address, size)
+        if not self._starts or address < self._starts[0]:
+            return None
+        slab, kind = self._last_slab_at(address)
+        offset = address - slab.start
+        return address - offset % kind.size if offset < slab.length else None
 
 
-SLOTS = Slots()
+# For an application in this very process. All its cards share them.
+OWN_SLOTS = Slots(lambda length, is_for_cpu: Slab(length))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ge_emu.base.errors import counted
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
+from ge_emu.card.source_places import SourcePlace, look_up
 
 # How the application's language spells each call that a sentence mentions, by its key in the
 # templates of `Mistake`.
@@ -20,14 +21,25 @@ _REPORTS_FILE = "reports"
 
 
 class CallSite(NamedTuple):
-    """A call of the card, and the line of the application that made it."""
+    """A call of the card, and the line of the application that made it.
+
+    For compiled code, `file` is a program or a library, and `line` an address in it. The source's
+    line is looked up only for a report.
+    """
 
     name: str
     file: str
     line: int
+    is_compiled: bool = False
+
+    @property
+    def source(self) -> SourcePlace:
+        if self.is_compiled:
+            return look_up(self.file, self.line)
+        return SourcePlace(self.file, self.line)
 
     def __str__(self) -> str:
-        return f"{self.name} at {Path(self.file).name}:{self.line}"
+        return f"{self.name} {self.source.phrase}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,8 @@ class CardReport:
 
     def sentence(self, call_names: CallNames) -> str:
         """The line that the user sees. It is one line, whatever names from a model it holds."""
-        text = f"{self.call.file}:{self.call.line}: {self.call.name}: {self.reason(call_names)}"
+        parts = str(self.call.source), self.call.name, self.reason(call_names)
+        text = ": ".join(filter(None, parts))
         if self.code:
             text += f" ({self.code:d})"
         printable = "".join(letter if letter.isprintable() else " " for letter in text)
@@ -93,7 +106,7 @@ class Reporter:
 
     def __init__(self, folders: Sequence[str], call_names: CallNames) -> None:
         self._folders = folders
-        self._call_names = call_names
+        self.call_names = call_names
         self._reported: set[Hashable] = set()
 
     def report(
@@ -106,7 +119,10 @@ class Reporter:
         if report.key in self._reported:
             return
         self._reported.add(report.key)
-        sentence = report.sentence(self._call_names)
+        sentence = report.sentence(self.call_names)
+        if sentence in self._reported:  # a compiler may make several calls of one line
+            return
+        self._reported.add(sentence)
         append_sentence(self._folders, sentence)
         with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
             sys.stderr.write(f"{sentence}\n")
@@ -122,7 +138,7 @@ def create_reports_file(folder: Path) -> None:
 
 def append_sentence(folders: Sequence[str], sentence: str) -> None:
     """Append a report to the file of each card whose folder still exists."""
-    for folder in folders:
+    for folder in filter(None, folders):
         with contextlib.suppress(OSError), Path(folder, _REPORTS_FILE).open("ab") as file:
             file.write(f"{sentence}\n".encode())
 

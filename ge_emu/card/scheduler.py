@@ -242,6 +242,7 @@ class Scheduler:
             self._finish(task)
 
     def subscribe(self, stream: Stream, thread: int) -> None:
+        self._application.expect_thread(thread)
         stream.subscriber = thread
         self.subscribed[stream] = None
 
@@ -282,6 +283,8 @@ class Scheduler:
         deadline = None if seconds is None else time.monotonic() + seconds
         due = self._due[thread]
         while not due:
+            if not self._application.is_alive(thread):  # it was cancelled as it waited
+                raise AclError(Code.REPORT_TIMEOUT, Mistake.NO_CALLBACK_DUE, is_quiet=True)
             streams = [stream for stream in list(self.subscribed) if stream.subscriber == thread]
             if not streams:
                 # The application's loop would spin without this pause.
@@ -331,9 +334,9 @@ def _clashing_uses(use: Use, skipped_stream: Stream | None = None) -> Iterator[Q
 
 
 def _note_checksum(use: Use) -> None:
-    """Record the bytes that a task will read, if a view could change them unseen meanwhile."""
+    """Record the bytes that a task will read, if the CPU could change them unseen meanwhile."""
     block = use.resource
-    if isinstance(block, MemoryBlock) and block.views and not use.writes and not block.pending:
+    if isinstance(block, MemoryBlock) and block.is_exposed and not use.writes and not block.pending:
         use.checksum = use.current_checksum()
 
 
@@ -350,5 +353,5 @@ def _erase_old_results(task: StreamTask) -> None:
             other for other in task.uses if other.resource is block and use.clashes(other)
         ]
         if overlapping == [use]:
-            pages.fill_with_pattern(use.start, use.end - use.start)
+            pages.fill_with_pattern(block.view(use.start, use.end - use.start))
             block.written = range(0)

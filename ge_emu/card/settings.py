@@ -24,7 +24,8 @@ class CardSettings:
     is_board: bool  # ACL_DEVICE, where all memory is one; else a PCIe card, ACL_HOST
     devices: int
     memory_bytes: int  # of each device
-    folder: str = ""  # holds its processes' allocation logs, and its reports
+    # Holds its processes' allocation logs, and its reports. A toolkit's set_env.sh gives none.
+    folder: str = ""
     outer: tuple[str, ...] = ()  # the folders of each `exec` around it, which get its reports too
 
     @classmethod

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from ge_emu.card import pages
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.handles import Handle
-from ge_emu.card.memory import Span
+from ge_emu.card.memory import MemoryBlock, Span
 from ge_emu.card.reports import CallSite
 
 
@@ -58,14 +57,15 @@ class Use:
     start: int = 0
     end: int = 1
     overwrites: bool = False  # it writes every one of its bytes
-    checksum: int | None = None  # of its bytes when it was queued, if a view could change them
+    checksum: int | None = None  # of its bytes when it was queued, if the CPU could change them
 
     def clashes(self, other: "Use") -> bool:
         """Whether the order of two uses of one resource matters."""
         return (self.writes or other.writes) and self.start < other.end and other.start < self.end
 
     def current_checksum(self) -> int:
-        return zlib.crc32(pages.view(self.start, self.end - self.start).data)
+        assert isinstance(self.resource, MemoryBlock)
+        return zlib.crc32(self.resource.view(self.start, self.end - self.start).data)
 
 
 def uses_of(span: Span, subject: str, *, writes: bool, overwrites: bool = False) -> list[Use]:

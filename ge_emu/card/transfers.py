@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ge_emu.card.card import Card
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.memory import MemoryKind, Span
@@ -189,12 +191,12 @@ def _copy_bytes(card: Card, target: Span, source: Span) -> None:
     if source.is_on_device and not target.is_on_device:
         card.check_reading(source)
     content = source.content
-    target.array[:size] = source.array[:size]
+    target.write(source.array[:size])
     if size < target.size:
         target.forget_from(size)
     target.set_content(content.after_copy(target.address, size) if content else None)
 
 
 def _fill_bytes(span: Span, value: int) -> None:
-    span.array[:] = value % 256
+    span.write(np.broadcast_to(np.uint8(value % 256), span.size))
     span.set_content(None)

@@ -84,6 +84,7 @@ _SECTIONS: dict[str, list[_Entry | typer.Typer]] = {
     ],
     "Run it as the card would": [
         _Entry(execute.execute, "exec", context_settings=execute.SETTINGS),
+        _Entry(execute.toolkit),
         _Entry(atc.atc, kind=TyperCommand, context_settings=atc.SETTINGS),
         _Entry(bench.bench, kind=ArgparseCommand),
         _Entry(amct_onnx.amct_onnx, kind=ArgparseCommand),

@@ -1,6 +1,8 @@
-"""The command `exec`."""
+"""The commands `exec` and `toolkit`."""
 
+import shlex
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,7 +10,7 @@ from typer import Argument, Option
 
 import ge_emu
 from ge_emu.base.errors import counted
-from ge_emu.cli.common import FAILED, say_on_stderr
+from ge_emu.cli.common import FAILED, say, say_on_stderr
 
 SETTINGS = {"allow_interspersed_args": False}
 # The exit codes that a shell gives.
@@ -16,24 +18,28 @@ _CANNOT_RUN = 126
 _NOT_FOUND = 127
 
 
+Soc = Annotated[str | None, Option(metavar="CHIP", help="The card's chip.  [default: Ascend310P3]")]
+RunMode = Annotated[
+    str | None,
+    Option(metavar="host|device", help="A card or a board.  [default: device for a 310B]"),
+]
+Devices = Annotated[int, Option(help="How many devices there are.")]
+Megabytes = Annotated[
+    int | None, Option(metavar="MB", help="Of each device.  [default: the chip's]")
+]
+
+
 def execute(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
-    soc: Annotated[
-        str | None, Option(metavar="CHIP", help="The card's chip.  [default: Ascend310P3]")
-    ] = None,
-    run_mode: Annotated[
-        str | None,
-        Option(metavar="host|device", help="A card or a board.  [default: device for a 310B]"),
-    ] = None,
-    devices: Annotated[int, Option(help="How many devices there are.")] = 1,
-    memory: Annotated[
-        int | None, Option(metavar="MB", help="Of each device.  [default: the chip's]")
-    ] = None,
+    soc: Soc = None,
+    run_mode: RunMode = None,
+    devices: Devices = 1,
+    memory: Megabytes = None,
     strict: Annotated[
         bool, Option("--strict", help="Exit with 1 if a mistake was reported.")
     ] = False,
 ) -> None:
-    """Run a program on a virtual card, with acl, ais_bench, atc, amct_onnx and npu-smi."""
+    """Build or run a program on a virtual card: C++, pyACL, ais_bench, atc and npu-smi."""
     from ge_emu.compat.supervision import die_of, supervise
 
     with ge_emu.VirtualCard(soc, run_mode=run_mode, devices=devices, memory=memory) as card:
@@ -52,3 +58,20 @@ def execute(
         say_on_stderr(f"error: --strict, and the card made {counted(len(card.reports), 'report')}")
         code = FAILED
     raise typer.Exit(code)
+
+
+def toolkit(
+    prefix: Annotated[Path, Argument(help="A folder, such as /usr/local/Ascend in a container.")],
+    soc: Soc = None,
+    run_mode: RunMode = None,
+    devices: Devices = 1,
+    memory: Megabytes = None,
+) -> None:
+    """Write the virtual card's headers, libraries, tools and set_env.sh under a prefix."""
+    from ge_emu.card.settings import CardSettings
+    from ge_emu.compat.toolkit import write_toolkit
+
+    settings = CardSettings.of(soc, run_mode, devices, memory)
+    script = write_toolkit(prefix, settings)
+    say(f"wrote the toolkit of a virtual {settings.soc}, which is not Huawei's product")
+    say(f"use it with: . {shlex.quote(str(script))}")

@@ -31,6 +31,7 @@ PYACL_NAMES: CallNames = {
     "finalize": "acl.finalize",
     "set_device": "acl.rt.set_device",
     "set_context": "acl.rt.set_context",
+    "memcpy": "acl.rt.memcpy",
     "malloc": "acl.rt.malloc",
     "free": "acl.rt.free",
     "malloc_host": "acl.rt.malloc_host",
@@ -66,8 +67,10 @@ class PythonApplication:
     """The running interpreter, as the card's `Application`."""
 
     call_names = PYACL_NAMES
+    slots = pages.OWN_SLOTS
 
     def __init__(self) -> None:
+        self.process = os.getpid()
         self.host_buffers = HostBuffers()
 
     def current_thread(self) -> int:
@@ -75,6 +78,9 @@ class PythonApplication:
 
     def is_alive(self, thread: int) -> bool:
         return thread in sys._current_frames()  # noqa: SLF001
+
+    def expect_thread(self, thread: int) -> None:
+        """Do nothing, since Python knows all its threads."""
 
     def has_other_threads(self) -> bool:
         return len(sys._current_frames()) > 1  # noqa: SLF001
@@ -87,6 +93,12 @@ class PythonApplication:
 
     def is_mapped(self, address: int, size: int) -> bool:
         return pages.is_mapped(address, size)
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        return pages.view(address, size)
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        pages.view(address, data.size)[:] = data
 
 
 class WorkerThread(threading.Thread):

@@ -1,14 +1,18 @@
 """Runs the program of `ge-emu exec` as if nothing stood between it and its caller."""
 
+import contextlib
 import ctypes
 import os
 import resource
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NoReturn
+
+from ge_emu.card.allocation_log import is_running
+from ge_emu.compat.toolkit import SERVER_MODULE
 
 _PASSED_ON = {
     signal.SIGHUP,
@@ -20,10 +24,51 @@ _PASSED_ON = {
     signal.SIGALRM,
 }
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_WAIT_FOR_SERVERS = 10  # seconds
 
 
 def _end_with_the_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _adopt_orphans(is_on: bool) -> None:
+    """Make the cards' servers our children, since in a container nothing else may reap them."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, is_on)
+
+
+def _children() -> set[int]:
+    children = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            _, parent, *_ = stat.read_bytes().rpartition(b") ")[2].split() or (b"", b"")
+            if parent == b"%d" % os.getpid():
+                children.add(int(stat.parent.name))
+    return children
+
+
+def _reap_orphans(own_children: Collection[int]) -> None:
+    """Reap the children that have ended, up to the first that another part of us waits for."""
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid in own_children:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+def _is_about_to_end(child: int) -> bool:
+    """Whether a child is ending, or is the server of a program that has ended."""
+    words = os.fsdecode(Path(f"/proc/{child}/cmdline").read_bytes()).split("\0")[:-1]
+    return not words or (SERVER_MODULE in words[-2:-1] and not is_running(int(words[-1])))
+
+
+def _wait_for_servers(own_children: Collection[int]) -> None:
+    """Wait until no server is left, but for those of programs that go on in the background."""
+    deadline = time.monotonic() + _LONGEST_WAIT_FOR_SERVERS
+    orphans = _children().difference(own_children)
+    while time.monotonic() < deadline and (ending := list(filter(_is_about_to_end, orphans))):
+        orphans -= {child for child in ending if os.waitpid(child, os.WNOHANG)[0]}
+        time.sleep(0.002)
 
 
 class _GroupSignalDetector:
@@ -34,6 +79,10 @@ class _GroupSignalDetector:
 
     def __init__(self) -> None:
         self._process = self._start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @staticmethod
     def _start() -> subprocess.Popen[bytes]:
@@ -63,6 +112,7 @@ class _GroupSignalDetector:
 
 def supervise(command: Sequence[str]) -> int:
     """Run a program and pass signals on. Returns its exit code, or minus its fatal signal."""
+    earlier_children = _children()
     detector = _GroupSignalDetector()
     child: subprocess.Popen[bytes] | None = None
     early_signals: list[int] = []
@@ -76,19 +126,23 @@ def supervise(command: Sequence[str]) -> int:
     # A signal that is ignored, as under nohup, stays so for the program.
     numbers = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
     old_handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    _adopt_orphans(True)
     try:
         child = subprocess.Popen(command, close_fds=False, preexec_fn=_end_with_the_parent)
         for number in early_signals:
             pass_on(number)
         while child.poll() is None:
+            _reap_orphans({*earlier_children, child.pid, detector.pid})
             info = signal.sigtimedwait({*numbers, signal.SIGCHLD}, 0.1)
             if info and info.si_signo in numbers:
                 # A signal to the group, such as Ctrl-C, has reached the program already.
                 has_it = detector.take(info.si_signo) and os.getpgid(child.pid) == os.getpgrp()
                 if not has_it:
                     pass_on(info.si_signo)
+        _wait_for_servers({*earlier_children, detector.pid})
         return child.returncode
     finally:
+        _adopt_orphans(False)
         detector.close()
         for number, handler in old_handlers.items():
             signal.signal(number, handler)

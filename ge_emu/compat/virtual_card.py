@@ -5,8 +5,6 @@ import ctypes
 import gc
 import importlib
 import os
-import shlex
-import site
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -17,16 +15,11 @@ from ge_emu.base.errors import GeError, counted
 from ge_emu.base.outputs import write_errors
 from ge_emu.base.scratch import scratch_folder
 from ge_emu.card import allocation_log, reports
-from ge_emu.card.settings import VARIABLE, CardSettings
+from ge_emu.card.settings import CardSettings
+from ge_emu.compat import toolkit
 from ge_emu.compat.python_card import PYACL_NAMES, close_card, existing_card
 
-_SHIMS = str(Path(__file__).with_name("shims"))
 _MODULES = ("acl", "aclruntime", "ais_bench")
-_PROGRAMS = {
-    "amct_onnx": "ge_emu amct_onnx",
-    "atc": "ge_emu atc",
-    "npu-smi": "ge_emu.compat.npu_smi",
-}
 
 installed: list["VirtualCard"] = []  # the last is in force
 
@@ -34,7 +27,7 @@ installed: list["VirtualCard"] = []  # the last is in force
 class VirtualCard:
     """A card that this process and its children use, from `install` until `close`.
 
-    It owns a temporary folder, four environment variables and the modules `acl`, `aclruntime` and
+    It owns a temporary folder, the toolkit's variables and the modules `acl`, `aclruntime` and
     `ais_bench`, and puts them all back at the end.
 
     `run_mode` is "host" or "device", and `memory` is each device's, in MB. Both follow the chip by
@@ -63,7 +56,7 @@ class VirtualCard:
         if installed:
             return installed[-1]
         settings = CardSettings.inherited()
-        if settings is None:
+        if settings is None or not settings.folder:
             return None
         card = cls()
         card.settings = settings
@@ -87,38 +80,32 @@ class VirtualCard:
             card.reporter.forget_reported()
 
     def install(self) -> Self:
-        """Make `acl`, `aclruntime` and `ais_bench` importable, and put the tools on PATH."""
+        """Make `acl`, `aclruntime` and `ais_bench` importable, and set the toolkit's variables."""
         if self in installed:
             return self
-        folder = self._make_folder()
+        folder, root = self._make_folders()
         self.settings = replace(self.settings, folder=str(folder), outer=_outer_folders())
-        python_version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        values = {
-            VARIABLE: self.settings.to_json(),
-            "GE_EMU_SITE": os.pathsep.join([python_version, *_our_sites()]),
-            "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-            "PYTHONPATH": os.pathsep.join(filter(None, [_SHIMS, os.environ.get("PYTHONPATH")])),
-        }
+        variables = toolkit.variables(root, root.with_name("thirdpart"), self.settings)
+        values = variables.applied_to({"PATH": os.defpath, **os.environ})
         self._outer_environment = {name: os.environ.get(name) for name in values}
         os.environ.update(values)
         self._outer_modules = _take_modules()
-        sys.path.insert(0, _SHIMS)
+        sys.path.insert(0, toolkit.SHIMS)
         importlib.invalidate_caches()
         installed.append(self)
         atexit.register(self._end_with_the_process)
         return self
 
-    def _make_folder(self) -> Path:
-        """Make the folder that the card's processes share."""
+    def _make_folders(self) -> tuple[Path, Path]:
+        """Make the folder that the card's processes share. Returns it, and the toolkit's root."""
         with write_errors("the temporary folder"):
             self._scratch = scratch_folder("ge-emu-card-*")
             try:
                 reports.create_reports_file(self._scratch.path)
-                _write_programs(self._scratch.path / "bin")
+                return self._scratch.path, toolkit.cached_toolkit(self._scratch.path)
             except BaseException:
                 self._scratch.remove()
                 raise
-        return self._scratch.path
 
     def _end_with_the_process(self) -> None:
         if os.getpid() == self._process:
@@ -148,8 +135,8 @@ class VirtualCard:
         self._scratch.remove()
         _take_modules()
         sys.modules.update(self._outer_modules)
-        if _SHIMS in sys.path:
-            sys.path.remove(_SHIMS)
+        if toolkit.SHIMS in sys.path:
+            sys.path.remove(toolkit.SHIMS)
         for name, value in self._outer_environment.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -193,24 +180,7 @@ def _outer_folders() -> tuple[str, ...]:
     return (inherited.folder, *inherited.outer) if inherited else ()
 
 
-def _our_sites() -> list[str]:
-    """The folders from which another environment's Python can import ge-emu and all it needs."""
-    folders = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
-    return [folder for folder in dict.fromkeys(folders) if folder in sys.path]
-
-
 def _take_modules() -> dict[str, ModuleType]:
     """Remove Ascend's modules from `sys.modules`, and return them."""
     names = [name for name in list(sys.modules) if name.partition(".")[0] in _MODULES]
     return {name: sys.modules.pop(name) for name in names}
-
-
-def _write_programs(folder: Path) -> None:
-    folder.mkdir()
-    for name, module in _PROGRAMS.items():
-        # -P, since a recipe's folder may well hold one named onnx.
-        line = f'exec {shlex.quote(sys.executable)} -P -m {module} "$@"'
-        (folder / name).write_text(f"#!/bin/sh\n{line}\n")
-        (folder / name).chmod(0o700)
-        if not os.access(folder / name, os.X_OK):
-            raise GeError(f"no program can run from {folder.parents[1]}: set TMPDIR to another")

@@ -2,18 +2,14 @@
 
 import ctypes
 import functools
-import sys
-from pathlib import Path
+
+from ge_emu.base.built_files import built_file
 
 
 @functools.cache
 def library_path() -> str:
     """The file to pass to onnxruntime's `register_custom_ops_library`."""
-    # An editable install has the built files in another folder than the source.
-    for folder in sys.modules["ge_emu"].__path__:
-        if (path := Path(folder, "lib", "libge_emu.so")).exists():
-            return str(path)
-    raise ImportError("ge-emu's native library is not built: install the package with pip")
+    return str(built_file("libge_emu.so"))
 
 
 @functools.cache

@@ -11,12 +11,8 @@ from applications import Net, acl, build, get, ok, start
 from helpers import DATA, parse
 
 import ge_emu
-from ge_emu.card import synchronisation, transfers
-from ge_emu.card.card import Card
-from ge_emu.card.errors import AclError
 from ge_emu.card.memory import MemoryKind
 from ge_emu.card.mistakes import Mistake
-from ge_emu.card.reports import CallSite
 from ge_emu.compat import pyacl
 from ge_emu.compat.ais_bench import InferSession
 from ge_emu.compat.python_card import PYACL_NAMES
@@ -132,45 +128,3 @@ def test_every_call_is_defined_under_its_own_name():
     names = [name for names in pyacl.call_names().values() for name in names]
     assert len(names) >= 180
     assert [name for name in names if f"\ndef {name}(" not in source] == []
-
-
-class CApplication:
-    """What a binding for C would tell the card. Its threads are not Python's."""
-
-    call_names = {"set_device": "aclrtSetDevice", "free_host": "aclrtFreeHost"}
-
-    def current_thread(self):
-        return 1
-
-    def is_alive(self, thread):
-        return thread == 1
-
-    def is_ending(self):
-        return False
-
-
-def test_another_binding_gives_its_own_call_sites_names_and_threads():
-    with ge_emu.VirtualCard() as virtual:
-        card = Card(virtual.settings, CApplication())
-
-        def call(name, line, function, *arguments):
-            with card.entered(CallSite(name, "main.c", line)):
-                try:
-                    return function(card, *arguments)
-                except AclError as error:
-                    card.record_failure(error)
-
-        call("aclrtMallocHost", 1, transfers.allocate, MemoryKind.HOST, 8)
-        call("aclrtSetDevice", 2, Card.set_device, 0)
-        block = call("aclrtMallocHost", 3, transfers.allocate, MemoryKind.HOST, 8)
-        call("aclrtFree", 4, transfers.free, MemoryKind.DEVICE, block)
-        call("aclrtSubscribeReport", 5, synchronisation.subscribe, 2, 0)
-        call("aclrtLaunchCallback", 6, synchronisation.launch_callback, print, 1, 0)
-        call("aclrtSynchronizeStream", 7, synchronisation.synchronise_stream, 0)
-        card.close(CallSite("exit", "main.c", 8))
-    assert [line.removeprefix("ge-emu: main.c:") for line in virtual.reports] == [
-        "1: aclrtMallocHost: there is no context, so call aclrtSetDevice first (107002).",
-        "4: aclrtFree: the 8-byte block from aclrtMallocHost at main.c:3 must be freed by aclrtFreeHost (107000).",
-        "6: aclrtLaunchCallback: a card would wait for this callback for ever, since the thread that is subscribed is not running (507012).",
-        "3: aclrtMallocHost: 1 block, 8 bytes in all, was never freed.",
-    ]

@@ -1,5 +1,6 @@
 """Whole programs, in processes of their own."""
 
+import json
 import os
 import signal
 import subprocess
@@ -67,10 +68,11 @@ def test_the_example(execute):
 def test_exit_codes_and_nothing_is_left(execute):
     before = dict(os.environ)
     code, out, _ = execute(
-        "--devices", 2, "sh", "-c", 'command -v atc; echo "$@"; exit 7', "sh", "--json", "-h"
+        "--devices", 2, "sh", "-c", 'echo $GE_EMU_CARD; echo "$@"; exit 7', "sh", "--json", "-h"
     )
-    atc, words = out.splitlines()
-    assert (code, words, Path(atc).exists(), dict(os.environ)) == (7, "--json -h", False, before)
+    settings, words = out.splitlines()
+    card_folder = Path(json.loads(settings)["folder"])
+    assert (code, words, card_folder.exists(), dict(os.environ)) == (7, "--json -h", False, before)
     assert execute("--", "no-such-program")[::2] == (
         127,
         ["error: cannot run no-such-program: No such file or directory"],

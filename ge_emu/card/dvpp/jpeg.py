@@ -171,9 +171,10 @@ def encode_async(
         if len(data) > room:
             raise task_error(Mistake.NO_ROOM_FOR_JPEG, size=len(data), room=room)
         span = dvpp_span(card, address, len(data), DESTINATION)
-        span.array[:] = np.frombuffer(data, np.uint8)
+        span.write(np.frombuffer(data, np.uint8))
         span.set_content(None)
-        card.span(length_address, _LENGTH_BYTES, _LENGTH).array.view(np.uint32)[0] = len(data)
+        written = np.array([len(data)], np.uint32).view(np.uint8)
+        card.span(length_address, _LENGTH_BYTES, _LENGTH).write(written)
 
     uses = image.uses(card, SOURCE, writes=False)
     uses += uses_of(length, _LENGTH, writes=True)

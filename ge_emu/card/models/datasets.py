@@ -98,7 +98,7 @@ class ModelDataset(Handle):
         # Writing the same values again does not race with a queued run.
         if card.span(buffer.address, size, subject).array.tobytes() != values.tobytes():
             span = card.idle_span(buffer.address, size, subject, writes=True)
-            span.array[:] = values.view(np.uint8)
+            span.write(values.view(np.uint8))
 
     def destroy(self, card: Card) -> None:
         card.unregister(self, *self.descs.values())

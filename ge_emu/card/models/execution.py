@@ -248,7 +248,7 @@ class Execution:
             )
             buffer.address = block.address
         span = self._usable_span(entry, result.nbytes)
-        span.array[:] = result.reshape(-1).view(np.uint8)[: span.size]
+        span.write(result.reshape(-1).view(np.uint8)[: span.size])
         content = None
         if gear and span.size < port.size and result.shape[1:] != port.dims[1:]:
             content = GearResult(span.address, span.size, gear, self._model.output_reads)

@@ -12,7 +12,8 @@ from ge_emu.card.mistakes import Mistake
 from ge_emu.card.models.loaded_model import LoadedModel
 from ge_emu.card.models.offline_model import DIMS_GEARS, Gear, ModelPort, OfflineModel, dims_of
 
-ALL_INPUTS = -1  # the only index that the questions about gears take
+# The only index that the questions about gears take. It is -1, which C gives as a size_t.
+ALL_INPUTS = 2**64 - 1
 _LONGEST_NAME = 127  # bytes that aclmdlIODims has room for
 
 
@@ -110,7 +111,7 @@ class ModelDesc(Handle):
 
     def gears(self, option: str, index: int = ALL_INPUTS) -> list[Gear]:
         """The model's gears if `option` made them, or else none."""
-        if index != ALL_INPUTS:
+        if index % 2**64 != ALL_INPUTS:
             raise AclError(Code.INVALID_PARAM, Mistake.GEAR_INDEX_NOT_ALL, index=index)
         if self.offline is None or self.offline.gear_option != option:
             return []

@@ -47,9 +47,9 @@ def warn(mistake: Mistake, subject: str = "", /, **fields: object) -> None:
         with card.entered(report.call):
             card.reporter.add(report)
     else:
-        _, file, line = report.call
+        call = report.call
         message = report.reason(PYACL_NAMES)
-        warnings.warn_explicit(message, GeWarning, file, line, registry=_warning_registry)
+        warnings.warn_explicit(message, GeWarning, call.file, call.line, registry=_warning_registry)
 
 
 def object_to(error: GeError, input_name: str = "") -> None:

@@ -16,6 +16,6 @@ from ge_emu.compat.pyacl import (  # noqa: F401
     rt_streams,
     util,
 )
-from ge_emu.compat.pyacl.calls import MODULES, call_names
+from ge_emu.compat.pyacl.calls import CALLS, MODULES, call_names
 
-__all__ = ["MODULES", "call_names"]
+__all__ = ["CALLS", "MODULES", "call_names"]

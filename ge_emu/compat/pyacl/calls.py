@@ -17,12 +17,13 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, TypeGuard, TypeVar
 
 from ge_emu.base.errors import counted
+from ge_emu.card.card import Card
 from ge_emu.card.errors import AclError, Code, SegmentationFault
 from ge_emu.card.handles import Handle
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.reports import CardReport
 from ge_emu.compat.errors import CardError, NotModelled
-from ge_emu.compat.python_card import PYACL_NAMES, PythonCard, call_site, current_card
+from ge_emu.compat.python_card import PYACL_NAMES, call_site, current_card
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -30,13 +31,14 @@ Unsigned = Annotated[int, "64 bits"]
 
 _SUCCESS = 0
 MODULES: dict[str, types.ModuleType] = {}  # `acl` and its submodules, by name
+CALLS: dict[str, "PyaclCall"] = {}  # by their full names, for the C binding
 
 
 def _is_handle(annotation: object) -> TypeGuard[type[Handle]]:
     return isinstance(annotation, type) and issubclass(annotation, Handle)
 
 
-class _Call:
+class PyaclCall:
     """One call: it checks the arguments, runs `function` on the card, and shapes the result."""
 
     def __init__(
@@ -49,7 +51,7 @@ class _Call:
     ) -> None:
         self._name = name
         self._function = function
-        self._on_error = on_error
+        self.on_error = on_error
         self._has_code = has_code
         self._cleans_up = cleans_up
         _, *self.parameters = inspect.signature(function).parameters.values()
@@ -66,9 +68,7 @@ class _Call:
             raise CardError(f"{self._name}: there is no virtual card; use `ge-emu exec`")
         with card.entered(call_site(self._name)):
             try:
-                for index, kind in self._handles.items():
-                    values[index] = self._find(card, kind, values[index])
-                return self._success(self._function(card, *values))
+                return self._success(self.run(card, values))
             except AclError as error:
                 card.record_failure(error)
                 return self._failure(error.code)
@@ -76,6 +76,16 @@ class _Call:
                 report = CardReport(card.call, Mistake.CPU_TOUCHES_DEVICE_MEMORY, fault.subject)
                 reason = report.reason(PYACL_NAMES)
                 raise CardError(f"{self._name}: {reason}; a card would end the process") from None
+
+    @property
+    def needs_arguments(self) -> bool:
+        return self._required > 0
+
+    def run(self, card: Card, values: list[object]) -> object:
+        """Call the function on an entered card. Each handle in `values` becomes its object."""
+        for index, kind in self._handles.items():
+            values[index] = self._find(card, kind, values[index])
+        return self._function(card, *values)
 
     def _converted(self, arguments: Sequence[object]) -> list[object]:
         """The arguments in the function's types. A call that takes none ignores any it is given."""
@@ -99,7 +109,7 @@ class _Call:
         found = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         raise TypeError(f"{self._name}: argument {index + 1} must be {kind.__name__}, not {found}")
 
-    def _find(self, card: PythonCard, kind: type[Handle], handle: object) -> Handle:
+    def _find(self, card: Card, kind: type[Handle], handle: object) -> Handle:
         assert isinstance(handle, int)
         if self._cleans_up and not handle:
             raise AclError(Code.INVALID_PARAM, Mistake.NULL_HANDLE_IN_CLEAN_UP, is_quiet=True)
@@ -112,11 +122,11 @@ class _Call:
 
     def _failure(self, code: Code) -> object:
         if not self._has_code:
-            return self._on_error
-        return self._with_code(copy.deepcopy(self._on_error), int(code))
+            return self.on_error
+        return self._with_code(copy.deepcopy(self.on_error), int(code))
 
     def _with_code(self, result: object, code: int) -> object:
-        if self._on_error is None:
+        if self.on_error is None:
             return code
         if isinstance(result, tuple):
             return (*result, code)
@@ -148,7 +158,8 @@ class AclModule:
 
     def _add(self, function: F, on_error: object, *, has_code: bool, cleans_up: bool) -> F:
         full_name = f"{self._name}.{function.__name__}"
-        call = _Call(full_name, function, on_error, has_code, cleans_up)
+        call = PyaclCall(full_name, function, on_error, has_code, cleans_up)
+        CALLS[full_name] = call
         is_finalizing = sys.is_finalizing  # this module's globals may be gone by then
 
         def entry(*arguments: object) -> object:

@@ -5,7 +5,6 @@ import sys
 from ge_emu.card import float16, lifecycle
 from ge_emu.card.card import Card
 from ge_emu.compat.pyacl.calls import ACL
-from ge_emu.compat.python_card import PYACL_NAMES
 
 _SHOWN_LOG_LEVELS = {2: "WARNING", 3: "ERROR"}
 
@@ -33,7 +32,7 @@ def get_version(card: Card) -> tuple[int, int, int]:
 @ACL.getter(on_error=None)
 def get_recent_err_msg(card: Card) -> str | None:
     report = card.take_last_error()
-    return f"{report.call.name}: {report.reason(PYACL_NAMES)}" if report else None
+    return f"{report.call.name}: {report.reason(card.reporter.call_names)}" if report else None
 
 
 @ACL.getter(on_error=None)

@@ -1,0 +1,93 @@
+"""The server's end of one thread's socket. native/ascendcl/channel.h is the other end."""
+
+import enum
+import select
+import socket
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+PROTOCOL_VERSION = 1
+GREETING = struct.Struct("=QQ")  # the protocol's version, and the thread's id
+_REQUEST = struct.Struct("=Q160s64s")
+_ORDER = struct.Struct("=5Q")
+_ANSWER = struct.Struct("=Q")
+
+
+class OrderKind(enum.IntEnum):
+    """What the server tells a thread that is in a call. Most take an address, size and offset."""
+
+    REPLY = 0  # the call ends, with this result
+    CALL = 1  # call a function of the program, with up to three arguments
+    PROBE = 2  # answer whether these bytes are mapped
+    MEASURE = 3  # answer the bytes of this string, with its zero
+    READ = 4  # copy these bytes into the shared file
+    WRITE = 5  # copy these bytes out of the shared file
+    SHARE = 6  # map a part of the shared file, and answer where
+    RESERVE = 7  # reserve addresses that fault, and answer where
+
+
+class CallRequest(NamedTuple):
+    """One call, as the library sends it."""
+
+    name: str
+    caller: int  # the return address
+    arguments: bytes  # each lies at the start of its own 8 bytes
+
+    @property
+    def words(self) -> list[int]:
+        return memoryview(self.arguments).cast("Q").tolist()
+
+
+class ThreadGone(BaseException):
+    """The program's thread has ended. Like Ctrl-C, this leaves queued work for the next wait."""
+
+
+class ThreadChannel:
+    """Serves the calls of one thread of the program. Only one thread of the server may use it."""
+
+    def __init__(
+        self, connection: socket.socket, thread: int, serve: Callable[[CallRequest], int]
+    ) -> None:
+        self.thread = thread
+        self._socket = connection
+        self._serve = serve
+
+    def serve_calls(self) -> int:
+        """Serve calls until an answer comes, and return that. A callback may make calls too."""
+        while True:
+            try:
+                message = self._socket.recv(_REQUEST.size)
+            except OSError:
+                raise ThreadGone from None
+            if len(message) == _ANSWER.size:
+                return _ANSWER.unpack(message)[0]
+            if len(message) != _REQUEST.size:
+                raise ThreadGone
+            caller, arguments, name = _REQUEST.unpack(message)
+            request = CallRequest(name.rstrip(b"\0").decode(), caller, arguments)
+            self._send(OrderKind.REPLY, self._serve(request))
+
+    def order(self, kind: OrderKind, *words: int) -> int:
+        """Have the thread do something, and return its answer."""
+        self._send(kind, *words)
+        return self.serve_calls()
+
+    def _send(self, kind: OrderKind, a: int = 0, b: int = 0, c: int = 0, d: int = 0) -> None:
+        try:
+            self._socket.send(_ORDER.pack(kind, a, b, c, d))
+        except OSError:
+            raise ThreadGone from None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the thread still has its end. Any thread of the server may ask."""
+        descriptor = self._socket.fileno()
+        if descriptor < 0:
+            return False
+        poller = select.poll()
+        poller.register(descriptor, select.POLLRDHUP)
+        return not poller.poll(0)
+
+    def close(self) -> None:
+        self._socket.close()
