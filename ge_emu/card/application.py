@@ -6,7 +6,7 @@ import numpy as np
 
 from ge_emu.card.content import HostBuffer
 from ge_emu.card.pages import Slots
-from ge_emu.card.reports import CallNames
+from ge_emu.card.reports import CallNames, CallSite
 
 
 class Application(Protocol):
@@ -16,9 +16,11 @@ class Application(Protocol):
     a stream's callbacks.
     """
 
-    call_names: CallNames
     process: int  # its id
     slots: Slots  # the address space of its blocks
+
+    def names_for(self, call: CallSite) -> CallNames:
+        """The calls' names in the language that made this one."""
 
     def current_thread(self) -> int:
         """The thread whose call the card is serving."""

@@ -47,9 +47,9 @@ class Card:
     def __init__(self, settings: CardSettings, application: Application) -> None:
         self.settings = settings
         self.chip = settings.chip
-        self.lock = threading.Condition()
+        self.lock = self._new_lock()
         self.thread = _ThreadState()
-        self.reporter = Reporter((settings.folder, *settings.outer), application.call_names)
+        self.reporter = Reporter((settings.folder, *settings.outer), application.names_for)
         self.memory = Memory(settings, application, self.reporter)
         self.scheduler = Scheduler(self.lock, application, self.reporter)
         self.handles: dict[int, Handle] = {}
@@ -62,6 +62,9 @@ class Card:
         self._times_set: Counter[int] = Counter()  # by device
         self._static_model_ids = itertools.count(1)
         self._dynamic_model_ids = itertools.count(_FIRST_DYNAMIC_MODEL_ID)
+
+    def _new_lock(self) -> threading.Condition:
+        return threading.Condition()
 
     # Serving a call
 

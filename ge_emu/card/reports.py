@@ -3,7 +3,7 @@
 import contextlib
 import string
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -104,9 +104,9 @@ class Reporter:
     A sentence goes to stderr, and to the reports file in each of `folders`.
     """
 
-    def __init__(self, folders: Sequence[str], call_names: CallNames) -> None:
+    def __init__(self, folders: Sequence[str], names_for: Callable[[CallSite], CallNames]) -> None:
         self._folders = folders
-        self.call_names = call_names
+        self.names_for = names_for
         self._reported: set[Hashable] = set()
 
     def report(
@@ -119,7 +119,7 @@ class Reporter:
         if report.key in self._reported:
             return
         self._reported.add(report.key)
-        sentence = report.sentence(self.call_names)
+        sentence = report.sentence(self.names_for(report.call))
         if sentence in self._reported:  # a compiler may make several calls of one line
             return
         self._reported.add(sentence)

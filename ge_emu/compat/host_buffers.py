@@ -5,13 +5,10 @@ a card, and a later use of its address is then a report and not a crash.
 """
 
 import bisect
-import sys
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
-
-from ge_emu.card.content import HostBuffer, HostData
-from ge_emu.card.reports import CallSite
+from ge_emu.card.content import HostBuffer
 
 # Dead objects are swept out each time that this many more bytes have been registered. Each object
 # counts for a little more than its size, and each one that stays puts the next sweep off a little.
@@ -20,23 +17,24 @@ _OVERHEAD_BYTES = 2**14
 _DELAY_BYTES = 2**12
 
 
-@dataclass(eq=False)
-class PythonBuffer(HostBuffer):
-    """A `bytes` or an array that owns its memory, which this keeps alive."""
-
-    owner: bytes | np.ndarray
-    was_used: bool = False  # whether a call has been given its address
-
-    @property
-    def references(self) -> int:
-        return sys.getrefcount(self.owner)
+class BufferOwner(Protocol):
+    """Keeps one object of the application alive."""
 
     @property
     def is_dead(self) -> bool:
-        return self.references <= _OUR_REFERENCES
+        """Whether nothing else does."""
 
 
-_OUR_REFERENCES = PythonBuffer(0, 0, CallSite("", "", 0), HostData(0, 0), np.empty(0)).references
+@dataclass(eq=False)
+class PythonBuffer(HostBuffer):
+    """A `bytes`, or an array that owns its memory."""
+
+    owner: BufferOwner
+    was_used: bool = False  # whether a call has been given its address
+
+    @property
+    def is_dead(self) -> bool:
+        return self.owner.is_dead
 
 
 @dataclass
@@ -54,11 +52,6 @@ class _Quota:
         return has_room
 
 
-def _address_of(data: bytes | np.ndarray) -> int:
-    array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-    return array.ctypes.data
-
-
 class HostBuffers:
     """Keeps every such object that the application holds, and the newest of those that it drops."""
 
@@ -67,23 +60,7 @@ class HostBuffers:
         self._starts: list[int] = []  # sorted
         self._bytes_until_sweep = _BYTES_BETWEEN_SWEEPS
 
-    def take_address(self, data: bytes | np.ndarray, call: CallSite) -> int:
-        """Register the object that owns the memory of `data`, and return the address of `data`."""
-        address = _address_of(data)
-        owner = data
-        while isinstance(owner, np.ndarray) and owner.base is not None:
-            owner = owner.base
-        if not isinstance(owner, bytes | np.ndarray):
-            return address  # of other owners, such as torch's, we cannot tell when the memory goes
-        size = len(owner) if isinstance(owner, bytes) else owner.nbytes
-        if isinstance(data, np.ndarray):
-            content = HostData(address, data.nbytes, data.dtype, data.shape)
-        else:
-            content = HostData(address, size)
-        self._register(PythonBuffer(_address_of(owner), size, call, content, owner))
-        return address
-
-    def _register(self, buffer: PythonBuffer) -> None:
+    def register(self, buffer: PythonBuffer) -> None:
         earlier = self._buffers.pop(buffer.start, None)
         if earlier is None:
             bisect.insort(self._starts, buffer.start)
@@ -97,6 +74,10 @@ class HostBuffers:
         self._bytes_until_sweep -= buffer.size + _OVERHEAD_BYTES
         if self._bytes_until_sweep < 0:
             self._sweep()
+
+    def owner_at(self, start: int) -> BufferOwner | None:
+        buffer = self._buffers.get(start)
+        return buffer.owner if buffer else None
 
     def use(self, address: int) -> PythonBuffer | None:
         """The buffer that holds `address`, now marked as used; or None."""

@@ -1,4 +1,4 @@
-"""The card of a Python application that runs in this very process.
+"""The card of a Python application, which runs in this very process unless a server adopts it.
 
 It has all that the card must be told about Python: call sites, threads, objects' lifetimes, and
 the interpreter's shutdown.
@@ -6,24 +6,32 @@ the interpreter's shutdown.
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import multiprocessing.util
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 import ge_emu
 from ge_emu.card import pages
+from ge_emu.card.application import Application
 from ge_emu.card.card import Card
-from ge_emu.card.content import HostBuffer
+from ge_emu.card.content import HostBuffer, HostData
 from ge_emu.card.errors import AclError
 from ge_emu.card.memory import MemoryBlock, Span
 from ge_emu.card.reports import CallNames, CallSite, CardReport
 from ge_emu.card.settings import CardSettings
-from ge_emu.compat.host_buffers import HostBuffers
+from ge_emu.compat.host_buffers import BufferOwner, HostBuffers, PythonBuffer
+from ge_emu.compat.remote import in_program
+from ge_emu.compat.remote.in_program import KeptObject, WorkerThread
+
+T = TypeVar("T")
 
 _PACKAGE_FOLDER = ge_emu.__file__.removesuffix("__init__.py")
 
@@ -49,9 +57,14 @@ PYACL_NAMES: CallNames = {
     "dvpp_create_channel": "dvpp_create_channel",
 }
 
+# In a server, gives the file and the line of the program's call.
+_remote_caller: Callable[[], tuple[str, int]] | None = None
+
 
 def call_site(name: str) -> CallSite:
     """The call `name`, at the nearest frame of the stack that is not ge-emu's."""
+    if _remote_caller:
+        return CallSite(name, *_remote_caller())
     frame = sys._getframe(1)  # noqa: SLF001
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame = frame.f_back
@@ -63,15 +76,23 @@ def reason_of(error: AclError) -> str:
     return CardReport.of_error(call_site(""), error).reason(PYACL_NAMES)
 
 
-class PythonApplication:
+class PythonApplication(Application, Protocol):
+    """An application that can take the addresses of Python's objects."""
+
+    host_buffers: HostBuffers
+
+
+class OwnInterpreter:
     """The running interpreter, as the card's `Application`."""
 
-    call_names = PYACL_NAMES
     slots = pages.OWN_SLOTS
 
     def __init__(self) -> None:
         self.process = os.getpid()
         self.host_buffers = HostBuffers()
+
+    def names_for(self, call: CallSite) -> CallNames:
+        return PYACL_NAMES
 
     def current_thread(self) -> int:
         return threading.get_ident()
@@ -101,25 +122,19 @@ class PythonApplication:
         pages.view(address, data.size)[:] = data
 
 
-class WorkerThread(threading.Thread):
-    """A thread of `acl.util.start_thread`. It is a daemon, since pyACL's keep no process alive."""
+class _ViewToken:
+    """Lives as long as one view does, and keeps the object under that alive."""
 
-    failure: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            super().run()
-        except Exception as error:  # of the user's function: stop_thread raises it again
-            self.failure = error
-            raise
+    def __init__(self, span: Span) -> None:
+        self._host_buffer = span.host_buffer
 
 
 class PythonCard(Card):
     """A `Card`, with the addresses, views and threads that a Python application has taken."""
 
-    def __init__(self, settings: CardSettings) -> None:
-        self._application = PythonApplication()
-        super().__init__(settings, self._application)
+    def __init__(self, settings: CardSettings, application: PythonApplication) -> None:
+        super().__init__(settings, application)
+        self._host_buffers = application.host_buffers
         # By id. The id of a thread that has ended is given out again, even before stop_thread.
         self.workers: dict[int, list[WorkerThread]] = {}
         self._has_new_lock = False
@@ -131,17 +146,26 @@ class PythonCard(Card):
             threading.Condition.__init__(self.lock)
         return super().entered(call)
 
-    def take_address(self, data: bytes | np.ndarray) -> int:
-        """The address of an object's data. A use of it after the object has gone is reported."""
-        return self._application.host_buffers.take_address(data, self.call)
+    def in_program(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function of the module `in_program` in the application's process, unlocked."""
+        return self.unlocked(lambda: function(*arguments))
 
-    def view(self, span: Span) -> np.ndarray:
+    def note_address(self, content: HostData, start: int, size: int, kept: KeptObject) -> None:
+        """Note the object that holds `content`. A use of that after it has gone is reported."""
+        self._host_buffers.register(
+            PythonBuffer(start, size, self.call, content, self._owner(kept))
+        )
+
+    def _owner(self, kept: KeptObject) -> BufferOwner:
+        return kept
+
+    def view(self, span: Span, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """An array over `span`, for the application to keep. A use after a free is reported."""
-        mapped = pages.MappedPages(span.address, span.size, keeps=span.host_buffer)
+        token = _ViewToken(span)
         if span.block:
             self.memory.open_view(span.block, self.call)
-            weakref.finalize(mapped, self._close_view, span.block).atexit = False
-        return np.asarray(mapped)
+            weakref.finalize(token, self._close_view, span.block).atexit = False
+        return self.in_program(in_program.view, span.address, span.size, dtype.char, shape, token)
 
     def _close_view(self, block: MemoryBlock) -> None:
         with self.lock:
@@ -160,10 +184,17 @@ def current_card() -> PythonCard | None:
     if settings.folder not in _cards:
         with _creation_lock:
             if settings.folder not in _cards:
-                _cards[settings.folder] = PythonCard(settings)
+                _cards[settings.folder] = PythonCard(settings, OwnInterpreter())
                 if multiprocessing.parent_process():  # a forked worker ends without atexit
                     multiprocessing.util.Finalize(None, _end_worker, exitpriority=0)
     return _cards[settings.folder]
+
+
+def adopt_card(card: PythonCard, caller: Callable[[], tuple[str, int]]) -> None:
+    """Have this process's pyACL and aclruntime serve a program in another, on that one's card."""
+    global _remote_caller
+    _cards[card.settings.folder] = card
+    _remote_caller = caller
 
 
 def existing_card(settings: CardSettings) -> PythonCard | None:
@@ -177,10 +208,27 @@ def close_card(settings: CardSettings) -> None:
         card.close(call_site("the end of the card"))
 
 
-@atexit.register
+def run_destructors() -> None:
+    """Run the `__del__` of each object whose module imports `acl`.
+
+    Python's shutdown would run them only after the card's end, and what they free would be leaks.
+    """
+    for thing in gc.get_objects():
+        destructor = getattr(type(thing), "__del__", None)
+        if "acl" in getattr(destructor, "__globals__", ()):
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(thing))  # marks it as done
+
+
 def _end_cards() -> None:
     for card in list(_cards.values()):
         card.end()
+
+
+@atexit.register
+def _end_process() -> None:
+    if "" in _cards:  # a card with no folder lists its leaks itself, as it ends
+        run_destructors()
+    _end_cards()
 
 
 def _end_worker() -> None:

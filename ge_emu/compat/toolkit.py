@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import shlex
-import site
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +25,7 @@ _PROGRAMS = {
     "npu-smi": "ge_emu.compat.npu_smi",
 }
 _SERVER = "libexec/ge-emu-server"
+_BENCH = "libexec/ge-emu-bench"  # for `-m ais_bench` in a Python that lacks ge-emu
 SERVER_MODULE = "ge_emu.compat.server"
 _LIBRARY = "libascendcl.so"  # it has every function
 _OTHER_LIBRARIES = ("acl_dvpp", "acl_cblas", "acl_op_compiler", "runtime")
@@ -95,6 +95,7 @@ def _root_entries() -> Entries:
         entries[f"bin/{name}"] = _script(f'exec {python} {module} "$@"')
     own = " ".join(f'{name}="$GE_EMU_{name}"' for name in _SERVERS_OWN)
     entries[_SERVER] = _script("unset LD_PRELOAD", f'{own} {python} {SERVER_MODULE} "$@" &')
+    entries[_BENCH] = _script(f'{own} exec {python} ge_emu bench "$@"')
     for name in _LIBRARY_FOLDERS:
         entries |= _link(name, "lib64")
     for part in _PARTS:
@@ -139,10 +140,8 @@ class ToolkitVariables(NamedTuple):
 
 def variables(root: Path, own_libraries: Path, settings: CardSettings) -> ToolkitVariables:
     """The variables for this toolkit. ACLLite installs itself into `own_libraries` by default."""
-    python_version = f"{sys.version_info.major}.{sys.version_info.minor}"
     values = {
         VARIABLE: settings.to_json(),
-        "GE_EMU_SITE": os.pathsep.join([python_version, *_our_sites()]),
         "GE_EMU_SERVER": str(root / _SERVER),
         "NPU_HOST_LIB": str(root / "runtime/lib64/stub"),
     }
@@ -168,12 +167,6 @@ def variables(root: Path, own_libraries: Path, settings: CardSettings) -> Toolki
         "CMAKE_PREFIX_PATH": [str(root)],
     }
     return ToolkitVariables(values, defaults, search_paths)
-
-
-def _our_sites() -> list[str]:
-    """The folders from which another environment's Python can import ge-emu and all it needs."""
-    folders = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
-    return [folder for folder in dict.fromkeys(folders) if folder in sys.path]
 
 
 # The toolkit of `exec`

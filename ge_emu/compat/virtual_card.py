@@ -1,7 +1,6 @@
 """Gives this process, and those that it starts, a card."""
 
 import atexit
-import ctypes
 import gc
 import importlib
 import os
@@ -17,7 +16,7 @@ from ge_emu.base.scratch import scratch_folder
 from ge_emu.card import allocation_log, reports
 from ge_emu.card.settings import CardSettings
 from ge_emu.compat import toolkit
-from ge_emu.compat.python_card import PYACL_NAMES, close_card, existing_card
+from ge_emu.compat.python_card import PYACL_NAMES, close_card, existing_card, run_destructors
 
 _MODULES = ("acl", "aclruntime", "ais_bench")
 
@@ -159,17 +158,6 @@ class VirtualCard:
             self._end()
         else:
             self.close()
-
-
-def run_destructors() -> None:
-    """Run the `__del__` of each object whose module imports `acl`.
-
-    Python's shutdown would run them only after the card's end, and what they free would be leaks.
-    """
-    for thing in gc.get_objects():
-        destructor = getattr(type(thing), "__del__", None)
-        if "acl" in getattr(destructor, "__globals__", ()):
-            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(thing))  # marks it as done
 
 
 def _outer_folders() -> tuple[str, ...]:

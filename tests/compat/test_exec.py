@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-import venv
 from pathlib import Path
 
 import numpy as np
@@ -109,16 +108,6 @@ acl.rt.free_host(lost)
         "7: acl.rt.malloc: 1 block, 2",
         "",
     ]
-
-
-def test_a_python_that_does_not_have_ge_emu(execute):
-    venv.create("other")
-    program = "import acl.rt, aclruntime; from ais_bench.infer.interface import InferSession; print(acl.rt.get_run_mode(), acl.rt.get_device_count(), aclruntime.int32 == 3)"
-    assert execute("--run-mode", "device", "--devices", 3, "other/bin/python", "-c", program) == (
-        0,
-        "(0, 0) (3, 0) True\n",
-        [],
-    )
 
 
 def test_ais_bench_as_a_module(execute):

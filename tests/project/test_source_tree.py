@@ -83,7 +83,7 @@ def test_the_declared_packages_are_the_imported_ones():
     names = (re.match(r"[\w-]+", line)[0] for line in lines)
     imported = set()
     for node in (node for text in SOURCE.values() for node in ast.walk(ast.parse(text))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
     own = {"ge_emu", "ge_emu_shim", *sys.stdlib_module_names}
     own |= {"acl", "runner"}  # for the scripts of a kit, which run beside CANN and each other

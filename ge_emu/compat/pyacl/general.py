@@ -32,7 +32,9 @@ def get_version(card: Card) -> tuple[int, int, int]:
 @ACL.getter(on_error=None)
 def get_recent_err_msg(card: Card) -> str | None:
     report = card.take_last_error()
-    return f"{report.call.name}: {report.reason(card.reporter.call_names)}" if report else None
+    if report is None:
+        return None
+    return f"{report.call.name}: {report.reason(card.reporter.names_for(report.call))}"
 
 
 @ACL.getter(on_error=None)

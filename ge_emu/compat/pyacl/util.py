@@ -3,19 +3,19 @@
 import contextlib
 import math
 import operator
-import sys
-import threading
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
+from ge_emu.card.content import HostData
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.pages import pattern_bytes
 from ge_emu.compat.errors import CardError
 from ge_emu.compat.pyacl.calls import UTIL, Unsigned
-from ge_emu.compat.python_card import PythonCard, WorkerThread, reason_of
+from ge_emu.compat.python_card import PythonCard, reason_of
+from ge_emu.compat.remote import in_program
 
 _DTYPES = {np.dtype(letter).num: np.dtype(letter) for letter in "?bBhHiIlLqQfdFDe"}  # by number
 _MEMORY = "this memory"  # what a report calls it
@@ -31,12 +31,18 @@ def _warn_deprecated(card: PythonCard, successor: str) -> None:
     )
 
 
-def _as_array(card: PythonCard, array: object) -> np.ndarray:
-    """The argument of one of the deprecated calls that take an array."""
-    if not isinstance(array, np.ndarray):
-        raise ValueError(f"{card.call.name} takes an array, not {type(array).__name__}")
+def _take_address(
+    card: PythonCard, array: object, makes_contiguous: bool
+) -> tuple[int, np.ndarray]:
+    """The address and the array, for one of the deprecated calls that take an array."""
+    place = card.in_program(in_program.locate_array, card.call.name, array, makes_contiguous)
     _warn_deprecated(card, "bytes_to_ptr")
-    return array
+    if not place["is_contiguous"]:
+        card.report(Mistake.ADDRESS_OF_STRIDED_ARRAY)
+    content = HostData(*place["content"])
+    if "owner" in place:
+        card.note_address(content, *place["owner"])
+    return content.address, place["array"]
 
 
 @contextlib.contextmanager
@@ -51,23 +57,20 @@ def _raising(card: PythonCard) -> Iterator[None]:
 
 @UTIL.getter(on_error=0)
 def bytes_to_ptr(card: PythonCard, data: object) -> int:
-    if not isinstance(data, bytes):
-        raise ValueError(f"acl.util.bytes_to_ptr takes bytes, not {type(data).__name__}")
-    return card.take_address(data)
+    address, size, kept = card.in_program(in_program.locate_bytes, data)
+    card.note_address(HostData(address, size), address, size, kept)
+    return address
 
 
 @UTIL.getter(on_error=0)
 def numpy_to_ptr(card: PythonCard, data: object) -> int:
-    array = _as_array(card, data)
-    if not array.flags.c_contiguous:
-        card.report(Mistake.ADDRESS_OF_STRIDED_ARRAY)
-    return card.take_address(array)
+    address, _ = _take_address(card, data, makes_contiguous=False)
+    return address
 
 
 @UTIL.getter(on_error=None)
 def numpy_contiguous_to_ptr(card: PythonCard, data: object) -> tuple[int, np.ndarray]:
-    contiguous = np.asarray(_as_array(card, data), order="C")
-    return card.take_address(contiguous), contiguous
+    return _take_address(card, data, makes_contiguous=True)
 
 
 @UTIL.getter(on_error=b"")
@@ -91,28 +94,22 @@ def ptr_to_numpy(card: PythonCard, address: Unsigned, shape: tuple, type_number:
     dtype = _DTYPES[type_number]
     with _raising(card):
         span = card.host_span(address, math.prod(sizes) * dtype.itemsize, _MEMORY, is_read=False)
-    return card.view(span).view(dtype).reshape(sizes)
+    return card.view(span, dtype, sizes)
 
 
 @UTIL.call(on_error=0)
 def start_thread(card: PythonCard, function: object, argument: object) -> int:
     if not callable(function):
         raise TypeError("acl.util.start_thread: argument 1 must be callable")
-    worker = WorkerThread(target=function, args=[] if argument is None else [argument], daemon=True)
-    worker.start()
-    assert worker.ident is not None
-    card.workers.setdefault(worker.ident, []).append(worker)
-    return worker.ident
+    thread, worker = card.in_program(in_program.start_worker, function, argument)
+    card.workers.setdefault(thread, []).append(worker)
+    return thread
 
 
 @UTIL.call(cleans_up=True)
 def stop_thread(card: PythonCard, thread: Unsigned) -> None:
     """Wait for a thread to end, and raise if its function did."""
     workers = card.workers.get(thread)
-    if not workers or workers[0] is threading.current_thread():
+    if not workers or card.in_program(in_program.is_current, workers[0]):
         raise AclError(Code.INVALID_PARAM, Mistake.NO_SUCH_THREAD, is_quiet=not thread)
-    worker = workers.pop(0)
-    if not sys.is_finalizing():  # by then Python has stopped it, and it would never end
-        card.unlocked(worker.join)
-    if worker.failure:
-        raise RuntimeError(f"the thread's function raised {worker.failure!r}") from worker.failure
+    card.in_program(in_program.join_worker, workers.pop(0))

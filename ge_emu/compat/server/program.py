@@ -101,6 +101,10 @@ class RemoteProgram:
         """Call a function of the program. The card must be unlocked, since it may make calls."""
         self._current.channel.order(OrderKind.CALL, address, *arguments)
 
+    def reply_early(self, word: int) -> None:
+        """End the thread's request, and serve its next ones until one of them raises."""
+        self._current.channel.order(OrderKind.REPLY, word)
+
     def follow_working_folder(self) -> None:
         """Go where the program is now, so that a relative path means the same to both."""
         with contextlib.suppress(OSError):

@@ -46,6 +46,10 @@ def _report_fault(card: ServedCard, request: CallRequest) -> int:
 _OWN_REQUESTS: dict[str, Callable[[ServedCard, CallRequest], int]] = {
     "goodbye": _say_goodbye,
     "fault": _report_fault,
+    "python_mailbox": lambda card, request: card.program.python.resize(*request.words[:2]),
+    "python_call": lambda card, request: card.program.python.serve(request.words[0]),
+    "python_answer": lambda card, request: card.program.python.take_answer(),
+    "python_abandon": lambda card, request: card.program.python.abandon(request.words[0]),
 }
 
 

@@ -76,6 +76,10 @@ class SharedSlab(pages.Slab):
         self._file.pattern_bytes_left += self._pattern_sizes.pop(address, 0)
         self._memory.madvise(mmap.MADV_REMOVE, address - self.start, pages.slot_size(size))
 
+    def discard(self) -> None:
+        """Give the host all its pages back."""
+        self._memory.madvise(mmap.MADV_REMOVE)
+
     def watch(self, address: int, size: int) -> bool:
         self.drop(address, size)
         return self._file.shows_touches and not self.was_touched(address, size)

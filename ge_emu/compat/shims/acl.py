@@ -4,4 +4,9 @@ import sys
 
 import ge_emu_shim
 
-sys.modules.update(ge_emu_shim.load("ge_emu.compat.pyacl").MODULES)
+if ge_emu_shim.HAS_GE_EMU:
+    from ge_emu.compat.pyacl import MODULES
+
+    sys.modules.update(MODULES)
+else:
+    ge_emu_shim.remote("modules").mirror_module("acl", "acl")

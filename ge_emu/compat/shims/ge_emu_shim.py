@@ -1,27 +1,29 @@
-"""Lets a program's Python load ge-emu, even if that is installed in another environment."""
+"""Gives a program ge-emu's own modules if its Python has them, and else mirrors of them."""
 
 import importlib
 import importlib.util
-import os
-import site
 import sys
+from pathlib import Path
 from types import ModuleType
 
+HAS_GE_EMU = sys.version_info >= (3, 11) and importlib.util.find_spec("ge_emu") is not None
+_REMOTE = "ge_emu_remote"
 
-def load(module: str) -> ModuleType:
-    """Import a module of ge-emu, from ge-emu's own environment if this one lacks it."""
-    if importlib.util.find_spec("ge_emu") is None:
-        version, *folders = os.environ.get("GE_EMU_SITE", "").split(os.pathsep)
-        if version != "{}.{}".format(*sys.version_info):
-            raise ImportError(
-                f"ge-emu runs on Python {version}, and {sys.executable} is another version: "
-                "install ge-emu there too"
-            )
-        for folder in folders:  # after the program's own packages
-            site.addsitedir(folder)
-    return importlib.import_module(module)
+
+def remote(module: str) -> ModuleType:
+    """Import a module of `ge_emu.compat.remote`, without the packages around that."""
+    if sys.version_info < (3, 8):  # noqa: UP036
+        raise ImportError(f"ge-emu's card needs Python 3.8 or later, and {sys.executable} is older")
+    if _REMOTE not in sys.modules:
+        package = ModuleType(_REMOTE)
+        package.__path__ = [str(Path(__file__).parents[1] / "remote")]
+        sys.modules[_REMOTE] = package
+    return importlib.import_module(f"{_REMOTE}.{module}")
 
 
 def stand_in(name: str, module: str) -> None:
     """Make the shim `name`, which is being imported, be this module of ge-emu."""
-    sys.modules[name] = load(module)
+    if HAS_GE_EMU:
+        sys.modules[name] = importlib.import_module(module)
+    else:
+        remote("modules").mirror_module(name, module)

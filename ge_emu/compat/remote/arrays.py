@@ -1,0 +1,61 @@
+"""Takes numpy's values apart into plain ones, since its pickles do not cross its releases."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+_USER_DEFINED = 2  # as a dtype's `isbuiltin`
+
+
+def describe_dtype(dtype: np.dtype) -> tuple[Any, str]:
+    """A dtype's layout, and its name if another package defines it, as for bfloat16."""
+    name = dtype.name if dtype.isbuiltin == _USER_DEFINED else ""
+    return dtype.descr if dtype.names else dtype.str, name
+
+
+def build_dtype(layout: Any, name: str) -> np.dtype:
+    if name:
+        with contextlib.suppress(TypeError):  # this process lacks that package
+            return np.dtype(name)
+    return descr_to_dtype(layout)
+
+
+def take_apart(array: np.ndarray) -> tuple[tuple[Any, ...], Any]:
+    """An array's layout, and its items in the order of memory, as bytes unless they are objects."""
+    subclass = "" if type(array) is np.ndarray else type(array).__name__
+    array = np.asarray(array)
+    axes = list(range(array.ndim))
+    if not array.flags.c_contiguous:
+        axes.sort(key=lambda axis: -abs(array.strides[axis]))
+    dense = np.asarray(array.transpose(axes), order="C")
+    layout = describe_dtype(array.dtype), dense.shape, axes, array.flags.c_contiguous, subclass
+    items = dense.reshape(-1)
+    return layout, items.tolist() if array.dtype.hasobject else items.view(np.uint8).data
+
+
+def put_together(layout: tuple[Any, ...], items: Any) -> np.ndarray:
+    """A new array, which is contiguous only if the one that was taken apart was."""
+    dtype, shape, axes, is_contiguous, subclass = layout
+    array = np.empty(shape, build_dtype(*dtype))
+    flat = array.reshape(-1)
+    if array.dtype.hasobject:
+        for index, item in enumerate(items):
+            flat[index] = item
+    else:
+        flat.view(np.uint8).data[:] = items
+    if not is_contiguous:
+        array = array.transpose(np.argsort(axes))
+        if array.flags.c_contiguous:  # it had gaps
+            array = np.stack([array, array], -1)[..., 0]
+    return array.view(_subclass(subclass)) if subclass else array
+
+
+@functools.lru_cache(None)
+def _subclass(name: str) -> type:
+    """A stand-in for a subclass such as `memmap`, which some callees refuse."""
+    return type(name, (np.ndarray,), {})
