@@ -51,7 +51,9 @@ def put_together(layout: tuple[Any, ...], items: Any) -> np.ndarray:
     if not is_contiguous:
         array = array.transpose(np.argsort(axes))
         if array.flags.c_contiguous:  # it had gaps
-            array = np.stack([array, array], -1)[..., 0]
+            spaced = np.empty((*array.shape, 2), array.dtype)[..., 0]
+            spaced[...] = array
+            array = spaced
     return array.view(_subclass(subclass)) if subclass else array
 
 

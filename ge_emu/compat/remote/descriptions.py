@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import builtins
 import enum
-import functools
 import inspect
 import json
 from types import ClassMethodDescriptorType
+from weakref import WeakKeyDictionary
 
 _SPECIAL_METHODS = {
     *("__bool__", "__float__", "__fspath__", "__index__", "__int__", "__repr__", "__str__"),
@@ -15,6 +15,8 @@ _SPECIAL_METHODS = {
     *("__array__", "__buffer__", "__call__", "__eq__", "__hash__"),
     *("__enter__", "__exit__", "__iter__", "__next__"),
 }
+# A class holds its module's globals, whose objects would miss their `__del__` if we held it.
+_descriptions: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 def is_builtin_error(cls: type) -> bool:
@@ -22,10 +24,12 @@ def is_builtin_error(cls: type) -> bool:
 
 
 def describe_class(cls: type) -> str:
-    return _description(cls)
+    description = _descriptions.get(cls)
+    if description is None:
+        description = _descriptions.setdefault(cls, _description(cls))
+    return description
 
 
-@functools.lru_cache(256)
 def _description(cls: type) -> str:
     fields: dict[str, object] = {"module": cls.__module__, "name": cls.__qualname__}
     if issubclass(cls, enum.IntEnum):
