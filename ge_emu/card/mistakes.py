@@ -71,6 +71,7 @@ class Mistake(enum.Enum):
 
     # Addresses and copies
     NULL_ADDRESS = "the address of {subject} is null"
+    NULL_POINTER = "{subject} is null"
     WILD_ADDRESS = "{subject}, {size} bytes at {address:#x}, is not this program's memory"
     READ_ONLY_ADDRESS = "the program cannot write the {size} bytes at {address:#x}"
     WILD_STRING = "{subject}, at {address:#x}, is no string in this program's memory"

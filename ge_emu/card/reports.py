@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ge_emu.base.errors import counted
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
-from ge_emu.card.source_places import SourcePlace, look_up
+from ge_emu.card.source_places import SourcePlace
 
 # How the application's language spells each call that a sentence mentions, by its key in the
 # templates of `Mistake`.
@@ -35,6 +35,8 @@ class CallSite(NamedTuple):
     @property
     def source(self) -> SourcePlace:
         if self.is_compiled:
+            from ge_emu.card.debug_info import look_up  # only a report waits for its import
+
             return look_up(self.file, self.line)
         return SourcePlace(self.file, self.line)
 

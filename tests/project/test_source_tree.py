@@ -78,6 +78,7 @@ def test_the_declared_packages_are_the_imported_ones():
     modules = {
         "pillow": "PIL",
         "protobuf": "google",
+        "pyelftools": "elftools",
         "scikit-learn": "sklearn",
     }
     names = (re.match(r"[\w-]+", line)[0] for line in lines)

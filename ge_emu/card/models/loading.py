@@ -53,7 +53,12 @@ def parse_model(source: str | bytes) -> OfflineModel:
 
 def read_model(card: Card, source: ModelSource) -> OfflineModel:
     """Read an .om, while other threads go on using the card."""
-    data = source if isinstance(source, str) else card.span(*source, MODEL).array.tobytes()
+    if isinstance(source, str):
+        return card.unlocked(lambda: parse_model(source))
+    span = card.span(*source, MODEL)
+    if span.size > onnx.checker.MAXIMUM_PROTOBUF:  # a larger model has its weights in other files
+        raise AclError(Code.MODEL_DATA, Mistake.NO_MODEL_IN_MEMORY)
+    data = span.array.tobytes()
     return card.unlocked(lambda: parse_model(data))
 
 

@@ -70,7 +70,8 @@ def _gear_dims(
     gears = twin.run(card, [desc, index, count])
     assert isinstance(gears, list)
     array = f"{_DIMS} [{len(gears)}]"
-    card.host_span(target, ctypes.sizeof(values.c_type(array)), subject_of("dims"), is_read=False)
+    size = ctypes.sizeof(values.c_type(array))
+    pointers.checked_span(card, target, size, subject_of("dims"), is_read=False)
     pointers.write(card, target, array, gears)
 
 
@@ -79,7 +80,7 @@ def _launch_callback(
     card: ServedCard, twin: PyaclCall, function: ProgramFunction | None, *others: int
 ) -> None:
     if function is None:
-        raise AclError(Code.INVALID_PARAM, Mistake.NULL_ADDRESS, subject_of("function"))
+        raise AclError(Code.INVALID_PARAM, Mistake.NULL_POINTER, subject_of("function"))
     twin.run(card, [function, *others])
 
 

@@ -72,7 +72,7 @@ class BoundFunction:
         if not address:
             assert self._twin is not None
             if self._twin.needs_arguments:
-                raise AclError(Code.INVALID_PARAM, Mistake.NULL_ADDRESS, subject)
+                raise AclError(Code.INVALID_PARAM, Mistake.NULL_POINTER, subject)
             return ""
         card.program.follow_working_folder()  # it may be a path
         return card.program.read_string(address, subject)

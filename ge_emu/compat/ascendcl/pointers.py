@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ge_emu.card.errors import AclError, Code
+from ge_emu.card.memory import Span
 from ge_emu.card.mistakes import Mistake
 from ge_emu.compat.ascendcl import values
 from ge_emu.compat.ascendcl.table import CParameter
@@ -21,10 +22,19 @@ def subject_of(name: str) -> str:
     return f"the argument {name!r}"
 
 
+def checked_span(
+    card: ServedCard, address: int, size: int, subject: str, *, is_read: bool = True
+) -> Span:
+    """The bytes behind a pointer, which the CPU must be able to touch."""
+    if not address:
+        raise AclError(Code.INVALID_PARAM, Mistake.NULL_POINTER, subject)
+    return card.host_span(address, size, subject, is_read=is_read)
+
+
 def read(card: ServedCard, address: int, c_type: str, subject: str) -> Any:
     """The value at `address`."""
     size = ctypes.sizeof(values.c_type(c_type))
-    return values.from_bytes(c_type, card.host_span(address, size, subject).array.tobytes())
+    return values.from_bytes(c_type, checked_span(card, address, size, subject).array.tobytes())
 
 
 def read_array(card: ServedCard, address: int, c_type: str, count: int, subject: str) -> list[Any]:
@@ -34,7 +44,7 @@ def read_array(card: ServedCard, address: int, c_type: str, count: int, subject:
     if not count:
         return []
     size = ctypes.sizeof(values.c_type(c_type))
-    data = card.host_span(address, count * size, subject).array.reshape(count, size)
+    data = checked_span(card, address, count * size, subject).array.reshape(count, size)
     return [values.from_bytes(c_type, element.tobytes()) for element in data]
 
 
@@ -42,7 +52,7 @@ def check_target(card: ServedCard, address: int, parameter: CParameter) -> None:
     """Refuse a pointer that cannot take its result, before the call has any effect."""
     if address or not parameter.is_optional:
         size = ctypes.sizeof(values.c_type(values.pointee(parameter.type)))
-        card.host_span(address, size, subject_of(parameter.name), is_read=False)
+        checked_span(card, address, size, subject_of(parameter.name), is_read=False)
 
 
 def write(card: ServedCard, address: int, c_type: str, value: object) -> None:
@@ -62,7 +72,7 @@ class ProgramFunction:
         """The function at this address, or None for null."""
         if not address:
             return None
-        card.host_span(address, 1, subject, is_read=False)
+        checked_span(card, address, 1, subject, is_read=False)
         return cls(card.program, address)
 
     def __call__(self, *arguments: int | None) -> None:

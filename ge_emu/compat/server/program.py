@@ -21,7 +21,7 @@ from ge_emu.compat.server.shared_file import SharedFile, SharedSlab
 _STAGING_BYTES = 2**20  # small enough to stay in the cache between the two copies
 _LONGEST_STRING = 2**16
 _CONSTANTS_BYTES = 2**20
-_MEMORY = "this memory"  # what a report calls it
+_MEMORY = "what it reads"  # as a report calls it
 _CODE = Code.RT_PARAM_INVALID
 _ADDRESS_LIMIT = 2**64
 

@@ -35,7 +35,7 @@ def _report_fault(card: ServedCard, request: CallRequest) -> int:
     own_sites = (
         site
         for site in sites
-        if not (_SYSTEM_LIBRARY.match(Path(site.file).name) or site.source.is_in_system_header)
+        if not (_SYSTEM_LIBRARY.match(Path(site.file).name) or site.source.is_in_standard_library)
     )
     with card.entered(next(own_sites, CallSite("", "", 0))):
         block = card.memory.block_at(address)
