@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,6 +19,7 @@ from ge_emu.card.streams import DeviceContext, Stream, StreamTask, Use, uses_of
 
 if TYPE_CHECKING:
     from ge_emu.card.acl_json import AclJson
+    from ge_emu.card.models.faults import TaskFault
     from ge_emu.card.models.loaded_model import LoadedModel
 
 H = TypeVar("H", bound=Handle)
@@ -27,6 +28,7 @@ T = TypeVar("T")
 # Above every address, so that neither is taken for the other. No number is given out twice.
 _handle_numbers = itertools.count(2**60, 64)
 _FIRST_DYNAMIC_MODEL_ID = 2**31
+_KEPT_FAULTS = 64
 
 
 class _ThreadState(threading.local):
@@ -56,6 +58,8 @@ class Card:
         self.contexts: list[DeviceContext] = []
         self.models: dict[int, LoadedModel] = {}  # by id
         self.acl_json: AclJson | None = None
+        self.exception_callback: Callable[[int], object] | None = None
+        self.faults: deque[TaskFault] = deque(maxlen=_KEPT_FAULTS)  # that it has been told of
         self.is_initialised = False
         self.is_finalised = False
         self._default_contexts: dict[int, DeviceContext] = {}  # by device

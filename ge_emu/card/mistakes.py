@@ -43,6 +43,7 @@ class Mistake(enum.Enum):
     CONTEXT_NOT_DESTROYABLE = "it is a device's default context, or has been destroyed"
     OF_DESTROYED_CONTEXT = "the {subject} belongs to a context that has been destroyed"
     OF_OTHER_CONTEXT = "the {subject} belongs to a context that is not the current one"
+    NO_SUCH_CAPABILITY = "there is no device info {kind}"
     CLEAN_UP_AFTER_CONTEXT = "its context has gone"
 
     # Allocating and freeing
@@ -79,6 +80,10 @@ class Mistake(enum.Enum):
     NO_SUCH_COPY_KIND = "there is no copy kind {kind}"
     COUNT_ABOVE_LIMIT = "the count of {count} bytes is above the destination's limit of {limit}"
     WRONG_COPY_KIND = "a copy of kind {kind} on a stream cannot go from {source} to {target}"
+    BAD_RECTANGLE = (
+        "the copy has {copy.height} rows of {copy.width} bytes, which is empty or wider than a "
+        "pitch, {copy.target_pitch} or {copy.source_pitch}"
+    )
     HOST_COPY_ON_STREAM = "a card has no copy from host to host on a stream"
 
     # Streams, events and callbacks
@@ -144,6 +149,7 @@ class Mistake(enum.Enum):
     EMPTY_MODEL_DESC = "call {calls[get_desc]} first"
     NO_SUCH_PORT = "the model has no {subject} {index}"
     NO_SUCH_PORT_NAME = "no {subject} is named {name!r}; there are {names}"
+    BAD_SHAPE_RANGE = "an axis's range has two numbers"
     NO_SUCH_AXIS = "the tensor has no axis {axis}"
 
     # Running a model
@@ -164,6 +170,7 @@ class Mistake(enum.Enum):
     HOST_MEMORY_FOR_MODEL = "{subject} is host memory, which a model cannot use under ACL_HOST"
     MEMORY_OF_OTHER_DEVICE = "{subject} is on device {device}, and the model on another"
     MODEL_IN_TWO_THREADS = "another thread is running this model, so they need a lock, or one each"
+    NO_SUCH_FAULT = "no task with these ids has failed lately"
     RUN_FAILED = "{error}"
     UNWRITTEN_INPUT = (
         "nothing has written {count} bytes of input {subject!r}, and a card does not zero its "
@@ -207,6 +214,7 @@ class Mistake(enum.Enum):
     NO_SUCH_AIPP_FORMAT = "AIPP takes the formats 1 to 4, not {format}"
     NOT_THE_AIPP_INPUT = "input {index} is not one for the settings of dynamic AIPP"
     NO_DYNAMIC_AIPP = "input {index} has no dynamic AIPP"
+    NO_STATIC_AIPP = "input {index} has no static AIPP"
     WRONG_AIPP_BATCH = "AIPP is set for a batch of {batch}, not {expected}"
     AIPP_DOES_NOT_FIT = "{error}"
     AIPP_NOT_SET = "{error}, so call {calls[set_input_aipp]} with settings that fit"
@@ -274,6 +282,16 @@ class Mistake(enum.Enum):
     )
     NO_ROOM_FOR_JPEG = "the JPEG takes {size} bytes, and there is room for {room}"
 
+    # PNG
+    NOT_A_PNG = "the data is no PNG"
+    BROKEN_PNG = "the data is no whole PNG: {error}"
+    PNG_WITH_PALETTE = "the PNG has a palette, which DVPP cannot decode, so save it as RGB"
+    PNG_DEPTH = "the PNG has {bits} bits a sample, and ge-emu models only 8"
+    PNG_SIZE_OUT_OF_RANGE = (
+        "the PNG is {size[0]} x {size[1]}, and DVPP takes {least} to {most} a side"
+    )
+    PNG_TO_OTHER_FORMAT = "a PNG decodes to RGB or RGBA, and never to format {format}"
+
     # VPC
     NO_SUCH_INTERPOLATION = "{chip} has no interpolation {interpolation}"
     VPC_CANNOT_READ = "VPC cannot read format {format}"
@@ -296,6 +314,61 @@ class Mistake(enum.Enum):
     CONVERSION_CHANGES_SIZE = "the two pictures differ in size"
     BAD_IMAGE_COUNT = "a batch has 1 to {most} pictures, not {count}"
     BAD_REGION_COUNTS = "the counts of regions do not fit the pictures and the regions"
+
+    # Video channels
+    NO_PYAV = "video needs PyAV, so run `pip install 'ge-emu[video]'` ({error})"
+    NO_SUCH_VIDEO_SETTING = "there is no parameter type {setting}"
+    CHIP_LACKS_VIDEO_SETTING = "an {chip} has no setting {subject}"
+    BAD_VIDEO_SETTING = "the setting {subject} takes {allowed} on an {chip}, and not {value}"
+    VIDEO_WITHOUT_CALLBACK = "the channel desc has no callback"
+    VIDEO_CHANNEL_EXISTS = "the channel has been created already"
+    VIDEO_CHANNEL_NOT_CREATED = "the channel has not been created, or has been destroyed"
+    VIDEO_CHANNEL_OUTLIVES_DESC = "the desc's channel must be destroyed first"
+    VIDEO_ENDS_IN_CALLBACK = (
+        "a card would wait for ever, since this waits for the channel's callbacks, and is called "
+        "from inside one"
+    )
+    UNALIGNED_VIDEO_STRIDE = (
+        "{subject} is {image}, and its width stride must be a multiple of {step}"
+    )
+
+    # Decoding video
+    CHANNEL_ID_IN_USE = "another decoder on this device has the channel id {id}"
+    EMPTY_PACKET = "a packet can be empty only with eos"
+    SKIPPED_EOS = "a skipped frame cannot have eos"
+    PACKET_NOT_ANNEX_B = (
+        "the packet begins with no start code, so it is not of a raw Annex B stream: one from an "
+        "MP4 file needs FFmpeg's filter h264_mp4toannexb or hevc_mp4toannexb"
+    )
+    PACKET_OF_SEVERAL_FRAMES = "the packet holds several frames, and a send takes one"
+    BROKEN_PACKET = (
+        "the packet gives no picture as {standard}, so its callback gets the ret code 1: it is "
+        "broken, lacks the frames before it, or is of the other standard"
+    )
+    PACKET_FREED_EARLY = "{freed_by} freed the packet before its callback"
+    OUTPUT_DESC_DESTROYED_EARLY = "the picture desc was destroyed before its callback"
+    OUTPUT_OF_TWO_SENDS = "the destination is also that of a send whose callback has yet to come"
+    STREAM_NOT_420 = "the stream is {format}, and the decoder takes only 4:2:0 in 8 or 10 bits"
+    STREAM_SIZE_OUT_OF_RANGE = (
+        "the stream is {size[0]} x {size[1]}, and an {chip} decodes {least[0]} x {least[1]} to "
+        "{most[0]} x {most[1]}"
+    )
+    DECODER_CANNOT_WRITE = "the video decoder of an {chip} cannot write format {format}"
+    UNALIGNED_VIDEO_OUTPUT = "the destination must start on a multiple of {step} bytes"
+    COLOUR_MATRIX_NOT_MODELLED = "ge-emu converts to RGB only by colour matrix 0, not {matrix}"
+
+    # Encoding video
+    NO_VIDEO_ENCODER = "an {chip} has no video encoder"
+    ENCODER_WITHOUT_FORMAT = "the channel desc has no picture format, so set NV12 or NV21"
+    BAD_ENCODER_SIZE = (
+        "the channel is {size[0]} x {size[1]}, and each side must be even, from {least} to {most}"
+    )
+    PICTURE_OF_OTHER_SIZE = "the source is {image}, and the channel encodes {width} x {height}"
+    BAD_PICTURE_BYTES = (
+        "the source has {size} bytes, and must have at least {least}, and under twice that"
+    )
+    NO_ROOM_FOR_PACKET = "the packet takes {size} bytes, and the channel's buffer has {room}"
+    ENCODERS_DESC_DESTROYED = "the encoder owns this desc, and destroys it after the callback"
 
     # Mistakes that only a Python application can make
     ADDRESS_OF_DEAD_OBJECT = (

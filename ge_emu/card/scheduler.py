@@ -47,6 +47,7 @@ class Scheduler:
         self.subscribed: dict[Stream, None] = {}  # an ordered set
         self._due: dict[int, deque[StreamTask]] = defaultdict(deque)  # callbacks, by thread
         self._blocking: list[StreamTask] = []  # blocking callbacks that are running
+        self._running: list[StreamTask] = []  # all callbacks that are running
         self._last_listened: dict[int, float] = {}  # when each thread was last in `run_callbacks`
 
     def submit(self, task: StreamTask) -> StreamTask:
@@ -224,6 +225,40 @@ class Scheduler:
         if stream.tasks:
             self.wait(stream.tasks[-1], seconds)
 
+    def discard(self, stream: Stream) -> None:
+        """Drop the tasks of `stream` that have not started, and wait for one that has."""
+        while stream.tasks:
+            if stream.is_busy:
+                self.wait(stream.tasks[0])
+            else:
+                self._finish(stream.tasks[0])
+
+    def wait_for_callbacks(self, stream: Stream, most_left: int) -> None:
+        """Wait until at most so many of a stream's callbacks are due or running.
+
+        If their thread will never run them, they are all dropped, and the stream fails.
+        """
+        since = time.monotonic()
+        while (subscriber := stream.subscriber) is not None:
+            due = [task for task in self._due[subscriber] if task.stream is stream]
+            if len(due) + self.is_in_callback(stream) <= most_left:
+                return
+            if mistake := self._why_stuck(subscriber, since):
+                for task in due:
+                    self._drop_callback(task, subscriber, mistake)
+                return
+            self._lock.wait(_POLL_SECONDS)
+
+    def is_in_callback(self, stream: Stream) -> bool:
+        """Whether one of the stream's callbacks is running."""
+        return any(task.stream is stream for task in self._running)
+
+    def current_thread(self) -> int:
+        return self._application.current_thread()
+
+    def is_ending(self) -> bool:
+        return self._application.is_ending()
+
     def _why_stuck(self, subscriber: int, since: float) -> Mistake | None:
         """The reason why this thread will never run its callbacks, or None if it still may."""
         if subscriber == self._application.current_thread():
@@ -306,9 +341,11 @@ class Scheduler:
         task.thread = self._application.current_thread()
         if task.is_blocking_callback:
             self._blocking.append(task)
+        self._running.append(task)
         try:
             unlocked(task.run)
         finally:
+            self._running.remove(task)
             if task.is_blocking_callback:
                 self._blocking.remove(task)
                 self._finish(task)

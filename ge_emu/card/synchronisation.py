@@ -3,9 +3,11 @@
 A `stream_handle` of 0 stands for the current context's default stream.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from ge_emu.card.callbacks import Callback, call_back
 from ge_emu.card.card import Card
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.handles import Handle
@@ -23,8 +25,11 @@ def create_stream(card: Card) -> int:
     return card.register(stream)
 
 
-def destroy_stream(card: Card, stream: Stream) -> None:
+def destroy_stream(card: Card, stream: Stream, *, drops_work: bool = False) -> None:
+    """Destroy a stream once its work is done, unless it `drops_work`."""
     late_error = card.check_clean_up(stream.context, Stream.noun, Code.STREAM_CONTEXT)
+    if drops_work:
+        card.scheduler.discard(stream)
     card.end_stream(stream)
     card.unregister(stream)
     if late_error:
@@ -33,6 +38,12 @@ def destroy_stream(card: Card, stream: Stream) -> None:
 
 def synchronise_stream(card: Card, stream_handle: int, milliseconds: int = NO_TIMEOUT) -> None:
     _synchronise(card, [_stream_in_clean_up(card, stream_handle)], _seconds(milliseconds))
+
+
+def poll_stream(card: Card, stream_handle: int) -> bool:
+    """Whether all its work is done. This moves the work on, since a poller never synchronises."""
+    tasks = card.stream(stream_handle).tasks
+    return not tasks or card.scheduler.advance(tasks[-1]) is None
 
 
 def synchronise_device(card: Card) -> None:
@@ -104,11 +115,12 @@ def queue_wait(card: Card, stream_handle: int, event: StreamEvent) -> None:
     card.scheduler.submit(StreamTask(card.stream(stream_handle), card.call, awaited=event.record))
 
 
-def synchronise_event(card: Card, event: StreamEvent) -> None:
+def synchronise_event(card: Card, event: StreamEvent, milliseconds: int = NO_TIMEOUT) -> None:
     card.require_context()
+    seconds = _seconds(milliseconds)
     record = event.record
     if record:
-        card.scheduler.wait(record)
+        card.scheduler.wait(record, seconds)
         if record.stream.failure:
             raise record.stream.failure.quietly()
 
@@ -142,7 +154,7 @@ def unsubscribe(card: Card, thread: int, stream_handle: int) -> None:
 
 
 def launch_callback(
-    card: Card, callback: Callable[[], object], block_type: int, stream_handle: int
+    card: Card, callback: Callback, argument: object, block_type: int, stream_handle: int
 ) -> None:
     """Queue a callback. The subscribed thread will call it, with the card unlocked."""
     if block_type not in (CallbackMode.NON_BLOCKING, CallbackMode.BLOCKING):
@@ -151,10 +163,9 @@ def launch_callback(
     if stream.subscriber is None:
         raise AclError(Code.STREAM_NOT_SUBSCRIBED, Mistake.NO_THREAD_SUBSCRIBED)
     mode = CallbackMode(block_type)
+    run = partial(call_back, card, card.call, callback, argument)
     card.scheduler.submit(
-        StreamTask(
-            stream, card.call, callback, failure_code=Code.REPORT_TIMEOUT, callback_mode=mode
-        )
+        StreamTask(stream, card.call, run, failure_code=Code.REPORT_TIMEOUT, callback_mode=mode)
     )
 
 

@@ -111,6 +111,7 @@ class Chip:
     npu_smi_lines: Sequence[str] = ()  # the ways in which its output differs from a 910A's
     megabytes: int | None = None  # as npu-smi shows it, where that differs from `rates`
     dvpp: Mapping[str, Any] = field(default_factory=dict)  # the fields of the card's DVPP limits
+    video: Mapping[str, Any] = field(default_factory=dict)  # and of its limits for video
 
     @classmethod
     def of(cls, name: str, family: str, rates: Rates | None) -> "Chip":

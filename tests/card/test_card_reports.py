@@ -165,7 +165,7 @@ def test_another_binding_gives_its_own_call_sites_names_and_threads():
         block = call("aclrtMallocHost", 3, transfers.allocate, MemoryKind.HOST, 8)
         call("aclrtFree", 4, transfers.free, MemoryKind.DEVICE, block)
         call("aclrtSubscribeReport", 5, synchronisation.subscribe, 2, 0)
-        call("aclrtLaunchCallback", 6, synchronisation.launch_callback, print, 1, 0)
+        call("aclrtLaunchCallback", 6, synchronisation.launch_callback, print, None, 1, 0)
         call("aclrtSynchronizeStream", 7, synchronisation.synchronise_stream, 0)
         card.close(CallSite("exit", "main.c", 8))
     assert [line.removeprefix("ge-emu: main.c:") for line in virtual.reports] == [

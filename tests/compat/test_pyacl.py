@@ -236,7 +236,7 @@ def test_probes_and_a_clean_up_in_any_order_are_silent(card):
     assert (acl.init(), rt.get_device_count(), rt.reset_device(1)) == (100002, (2, 0), 507007)
     assert (rt.process_report(1), rt.free(0), acl.mdl.destroy_desc(0)) == (107012, 100000, 100000)
     assert rt.destroy_context(ok(rt.get_context())) != 0
-    assert "bytes_to_ptr" in dir(acl.util) and not hasattr(acl.media, "vdec_send_frame")
+    assert "bytes_to_ptr" in dir(acl.util) and not hasattr(acl.media, "dvpp_create_hist")
     context, stream = ok(rt.create_context(1)), ok(rt.create_stream())
     assert ok(rt.get_device()) == 1
     ok(rt.subscribe_report(threading.get_ident(), stream))
@@ -277,7 +277,7 @@ def test_arguments(card):
 
 
 @pytest.mark.parametrize(
-    "name", ["media.vdec_create_channel", "op.execute_v2", "prof.init", "ACL_SUCCESS"]
+    "name", ["media.dvpp_create_hist", "op.execute_v2", "prof.init", "ACL_SUCCESS"]
 )
 def test_what_is_not_modelled_raises(card, name):
     with pytest.raises(ge_emu.GeError, match=f"acl.{name}"):

@@ -28,6 +28,10 @@ class DvppLimits:
         return cls(**card.chip.dvpp)
 
 
+def lowest_free_id(taken: set[int]) -> int:
+    return min(set(range(len(taken) + 1)) - taken)
+
+
 class ChannelMode(enum.IntEnum):
     """The bits of a channel's mode."""
 
@@ -42,7 +46,8 @@ class DvppChannel(Handle):
     """A channel's desc. Work can be sent through it once the channel is created."""
 
     noun = "channel desc"
-    mode: int = ChannelMode.VPC | ChannelMode.JPEG_DECODE | ChannelMode.JPEG_ENCODE
+    mode: int = sum(ChannelMode)
+    id: int = 0  # the card chooses it, as the channel is created
     context: DeviceContext | None = None  # None unless it is created
 
     def set_mode(self, card: Card, mode: int) -> None:
@@ -55,7 +60,10 @@ class DvppChannel(Handle):
         self.mode = mode
 
     def create(self, card: Card) -> None:
-        self.context = card.require_context()
+        context = card.require_context()
+        channels = [other for other in card.handles.values() if isinstance(other, DvppChannel)]
+        self.id = lowest_free_id({other.id for other in channels if other.context})
+        self.context = context
 
     def destroy(self) -> None:
         self.context = None

@@ -147,6 +147,7 @@ def transfer_batch_async(
     crop_handles: Sequence[int | None],
     paste_handles: Sequence[int | None],
     stream_handle: int,
+    resize: ResizeConfig | None = None,
 ) -> None:
     """Queue a transfer for each region. `counts` has the number of regions in each source.
 
@@ -163,7 +164,9 @@ def transfer_batch_async(
     regions = [(region(crop), region(paste)) for crop, paste in zip(crop_handles, paste_handles)]
     repeated = [desc for desc, count in zip(sources.descs, counts) for _ in range(count)]
     for source, target, (crop, paste) in zip(repeated, targets.descs, regions):
-        transfer_async(card, channel, source, target, stream_handle, crop=crop, paste=paste)
+        transfer_async(
+            card, channel, source, target, stream_handle, crop=crop, paste=paste, resize=resize
+        )
 
 
 def _check_formats(card: Card, source: DvppImage, target: DvppImage) -> None:

@@ -19,7 +19,7 @@ from ge_emu.op_defs.dynamic_aipp import records
 Number = TypeVar("Number", int, float)
 
 NO_INDEX = 2**32 - 1
-_INPUT_FORMATS = {1: NV12, 2: XRGB, 3: "RGB888_U8", 4: "YUV400_U8"}  # by aclAippInputFormat
+INPUT_FORMATS = {1: NV12, 2: XRGB, 3: "RGB888_U8", 4: "YUV400_U8"}  # by aclAippInputFormat
 
 
 class AippType(enum.IntEnum):
@@ -53,9 +53,9 @@ class AippSet(Handle):
             raise AclError(Code.INVALID_PARAM, Mistake.BAD_AIPP_SETTING, error=error) from None
 
     def set_input_format(self, code: int) -> None:
-        if code not in _INPUT_FORMATS:
+        if code not in INPUT_FORMATS:
             raise AclError(Code.INVALID_PARAM, Mistake.NO_SUCH_AIPP_FORMAT, format=code)
-        self._set(input_format=_INPUT_FORMATS[code])
+        self._set(input_format=INPUT_FORMATS[code])
 
     def set_source_size(self, width: int, height: int) -> None:
         self._set(src_image_size_w=width, src_image_size_h=height)

@@ -1,6 +1,7 @@
 """Data buffers, tensor descs and datasets: how an application hands a model its memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -42,6 +43,10 @@ class TensorDesc(Handle):
     dtype_code: int
     dims: tuple[int, ...]
     format_code: int
+    name: str = ""
+    address: int = 0  # of its data, if the card made it to describe a fault
+    followers: tuple["TensorDesc", ...] = ()  # the rest of an array of descs that starts here
+    ranges: tuple[tuple[int, int], ...] = ()  # the least and the most of each axis, if stated
 
     @property
     def element_count(self) -> int:
@@ -56,6 +61,27 @@ class TensorDesc(Handle):
         if not 0 <= axis < len(self.dims):
             raise AclError(Code.INVALID_PARAM, Mistake.NO_SUCH_AXIS, is_quiet=True, axis=axis)
         return self.dims[axis]
+
+    def set_ranges(self, ranges: Sequence[Sequence[int]]) -> None:
+        if any(len(ends) != 2 for ends in ranges):
+            raise AclError(Code.INVALID_PARAM, Mistake.BAD_SHAPE_RANGE)
+        self.ranges = tuple((low, high) for low, high in ranges)
+
+    def dim_range(self, axis: int, room: int) -> tuple[int, int]:
+        """The stated range of an axis, for a caller that has `room` for so many numbers."""
+        if room < 2:
+            raise AclError(Code.INVALID_PARAM, Mistake.BAD_SHAPE_RANGE)
+        if not 0 <= axis < len(self.ranges):
+            raise AclError(Code.INVALID_PARAM, Mistake.NO_SUCH_AXIS, is_quiet=True, axis=axis)
+        return self.ranges[axis]
+
+    def handle_at(self, index: int) -> int:
+        """The handle of a desc in the array that starts here, or 0 if there is none."""
+        descs = (self, *self.followers)
+        return descs[index].handle if 0 <= index < len(descs) else 0
+
+    def destroy(self, card: Card) -> None:
+        card.unregister(self, *self.followers)
 
 
 @dataclass(eq=False)
@@ -78,7 +104,7 @@ class ModelDataset(Handle):
         """Keep a copy of `desc` for a buffer. The copy's handle stays the same from run to run."""
         if not 0 <= index < len(self.buffers):
             raise AclError(Code.INVALID_PARAM, Mistake.NO_BUFFER_TO_DESCRIBE, index=index)
-        kept = self.descs.setdefault(index, replace(desc))
+        kept = self.descs.setdefault(index, replace(desc, followers=()))
         kept.dtype_code = desc.dtype_code
         kept.dims = desc.dims
         kept.format_code = desc.format_code
@@ -87,7 +113,7 @@ class ModelDataset(Handle):
 
     def write_setting(self, card: Card, index: int, values: np.ndarray, subject: str) -> None:
         """Copy a gear, or AIPP's settings, into one of the buffers at once."""
-        if index >= len(self.buffers):
+        if not 0 <= index < len(self.buffers):
             raise AclError(Code.INVALID_PARAM, Mistake.NO_BUFFER_FOR_SETTING, subject, index=index)
         buffer = card.find(DataBuffer, self.buffers[index])
         card.require_context()

@@ -10,6 +10,7 @@ from ge_emu.card.card import Card
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.memory import MemoryKind, Span
 from ge_emu.card.mistakes import Mistake
+from ge_emu.card.models import faults
 from ge_emu.card.models.datasets import DataBuffer, ModelDataset, TensorDesc
 from ge_emu.card.models.gear_results import GearResult
 from ge_emu.card.models.input_checks import FedInput, check_inputs
@@ -18,7 +19,7 @@ from ge_emu.card.models.loading import MODEL, check_not_finalised, find_model
 from ge_emu.card.models.model_desc import PortSide
 from ge_emu.card.models.offline_model import GEAR_INPUT, Gear, ModelPort, dims_of
 from ge_emu.card.pages import pattern_bytes
-from ge_emu.card.streams import Use
+from ge_emu.card.streams import Stream, Use
 from ge_emu.compiler.model import TensorSpec
 from ge_emu.compiler.shapes import check_ranges
 from ge_emu.graph.dtypes import BOOL, INT32
@@ -29,10 +30,10 @@ _SLACK = 64  # the bytes by which a card lets a buffer of a static model fall sh
 
 def execute(card: Card, model_id: int, inputs: ModelDataset, outputs: ModelDataset) -> None:
     """Run a model at once. It allocates the outputs whose buffers are empty."""
-    card.require_context()
+    stream = card.require_context().default_stream
     execution = Execution(card, model_id, inputs, outputs)
     card.check_idle(execution.uses(may_allocate=True))
-    execution.run()
+    execution.run(stream)
 
 
 def execute_async(
@@ -41,7 +42,8 @@ def execute_async(
     """Queue a run on a stream."""
     stream = card.stream(stream_handle)
     execution = Execution(card, model_id, inputs, outputs)
-    card.submit(stream, execution.run, execution.uses(may_allocate=False), Code.MODEL_EXECUTE)
+    uses = execution.uses(may_allocate=False)
+    card.submit(stream, lambda: execution.run(stream), uses, Code.MODEL_EXECUTE)
 
 
 class _PortBuffer(NamedTuple):
@@ -60,6 +62,7 @@ class Execution:
         check_not_finalised(card)
         card.check_context(model.context, "model", Code.MODEL_CONTEXT)
         self._card = card
+        self._thread = card.scheduler.current_thread()
         self._model = model
         self._offline = model.offline
         self._output_dataset = outputs
@@ -177,8 +180,32 @@ class Execution:
 
     # The run
 
-    def run(self) -> None:
+    def run(self, stream: Stream) -> None:
         """Run the model and write its outputs. After Ctrl-C this may be called again."""
+        try:
+            self._run()
+        except AclError as error:
+            faults.announce(self._card, self._fault(stream, error))
+            raise
+
+    def _fault(self, stream: Stream, error: AclError) -> faults.TaskFault:
+        """The failure of this run, named after the node at fault if one is known."""
+        cause = error.fields.get("error")
+        node = cause.node if isinstance(cause, GeError) else None
+        streams = stream.context.streams
+        inputs = [_desc_of(entry, entry.port.stored_dims) for entry in self._inputs]
+        if self._offline.is_dynamic:
+            inputs = [_desc_of(entry, dims_of(s)) for entry, s in zip(self._inputs, self._specs)]
+        return faults.TaskFault(
+            self._model.device,
+            stream_id=streams.index(stream) if stream in streams else 0,
+            thread=self._thread,
+            op_name=node or self._offline.compiled.graph.name or "",
+            inputs=inputs,
+            outputs=[_desc_of(entry, entry.port.dims) for entry in self._outputs],
+        )
+
+    def _run(self) -> None:
         # An output may lie where an input was, so the model must not run a second time.
         if self._computed is None:
             self._computed = self._compute()
@@ -253,6 +280,11 @@ class Execution:
         if gear and span.size < port.size and result.shape[1:] != port.dims[1:]:
             content = GearResult(span.address, span.size, gear, self._model.output_reads)
         span.set_content(content)
+
+
+def _desc_of(entry: _PortBuffer, dims: tuple[int, ...]) -> TensorDesc:
+    port = entry.port
+    return TensorDesc(port.dtype_code, dims, port.format_code, port.name, entry.buffer.address)
 
 
 def _described(spec: TensorSpec, desc: TensorDesc | None) -> TensorSpec:

@@ -6,12 +6,18 @@ and leaves all behaviour to `ge_emu.card`. Importing a file adds its calls to `M
 
 from ge_emu.compat.pyacl import (  # noqa: F401
     datasets,
+    faults,
     general,
     mdl,
     mdl_aipp,
     media_descs,
     media_jpeg,
+    media_png,
+    media_streams,
+    media_vdec,
+    media_venc,
     media_vpc,
+    op,
     rt,
     rt_streams,
     util,

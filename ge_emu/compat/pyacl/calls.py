@@ -180,8 +180,9 @@ RT = AclModule("acl.rt")
 MDL = AclModule("acl.mdl")
 UTIL = AclModule("acl.util")
 MEDIA = AclModule("acl.media")
+OP = AclModule("acl.op")
 # These import, but have no calls.
-for _name in ("acl.blas", "acl.fv", "acl.himpi", "acl.op", "acl.prof", "acl.tdt"):
+for _name in ("acl.blas", "acl.fv", "acl.himpi", "acl.prof", "acl.tdt"):
     AclModule(_name)
 
 

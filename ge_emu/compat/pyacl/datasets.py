@@ -49,7 +49,7 @@ def create_tensor_desc(card: Card, dtype: int, dims: list, format: int) -> int:
 
 @ACL.getter(on_error=None)
 def destroy_tensor_desc(card: Card, desc: TensorDesc) -> None:
-    card.unregister(desc)
+    desc.destroy(card)
 
 
 @ACL.getter(on_error=ACL_DT_UNDEFINED)
@@ -85,6 +85,44 @@ def get_tensor_desc_dim(card: Card, desc: TensorDesc, axis: int) -> int:
 @ACL.call(on_error=0)
 def get_tensor_desc_dim_v2(card: Card, desc: TensorDesc, axis: int) -> int:
     return desc.dim(axis)
+
+
+@ACL.getter(on_error=None)
+def set_tensor_desc_name(card: Card, desc: TensorDesc, name: str) -> None:
+    desc.name = name
+
+
+@ACL.getter(on_error="")
+def get_tensor_desc_name(card: Card, desc: TensorDesc) -> str:
+    return desc.name
+
+
+@ACL.getter(on_error=0)
+def get_tensor_desc_by_index(card: Card, desc: TensorDesc, index: int) -> int:
+    return desc.handle_at(index)
+
+
+@ACL.getter(on_error=0)
+def get_tensor_desc_address(card: Card, desc: TensorDesc) -> int:
+    return desc.address
+
+
+@ACL.call()
+def set_tensor_shape_range(card: Card, desc: TensorDesc, ranges: list) -> None:
+    if not all(isinstance(ends, list | tuple) for ends in ranges):
+        raise TypeError(f"{card.call.name}: each range must be a list")
+    desc.set_ranges([[operator.index(end) for end in ends] for ends in ranges])
+
+
+@ACL.call(on_error=[])
+def get_tensor_desc_dim_range(card: Card, desc: TensorDesc, axis: int, room: int) -> list[int]:
+    return list(desc.dim_range(axis, room))
+
+
+@ACL.call()
+def set_tensor_const(card: Card, desc: TensorDesc, address: Unsigned, size: Unsigned) -> None:
+    """Check a tensor's constant value. Only a single op would read it, and none is modelled."""
+    card.host_span(address, size, "the constant")
 
 
 @ACL.getter(on_error=0)

@@ -2,7 +2,7 @@
 
 import sys
 
-from ge_emu.card import float16, lifecycle
+from ge_emu.card import capabilities, float16, lifecycle
 from ge_emu.card.card import Card
 from ge_emu.compat.pyacl.calls import ACL
 from ge_emu.compat.python_card import PYACL_NAMES
@@ -23,6 +23,11 @@ def finalize(card: Card) -> None:
 @ACL.getter(on_error=None)
 def get_soc_name(card: Card) -> str:
     return card.chip.name
+
+
+@ACL.call(on_error=0)
+def get_device_capability(card: Card, device: int, kind: int) -> int:
+    return capabilities.device_capability(card, device, kind)
 
 
 @ACL.call(on_error=(0, 0, 0))

@@ -102,6 +102,11 @@ def get_desc_from_file(card: Card, desc: ModelDesc, path: str) -> None:
     desc.describe_file(loading.read_model(card, path))
 
 
+@MDL.call()
+def get_desc_from_mem(card: Card, desc: ModelDesc, address: Unsigned, size: Unsigned) -> None:
+    desc.describe_file(loading.read_model(card, MemoryRange(address, size)))
+
+
 @MDL.getter(on_error=0)
 def get_num_inputs(card: Card, desc: ModelDesc) -> int:
     return len(desc.ports(PortSide.INPUT))

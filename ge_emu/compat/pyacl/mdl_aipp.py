@@ -1,7 +1,7 @@
 """`acl.mdl`: dynamic AIPP."""
 
 from ge_emu.card.card import Card
-from ge_emu.card.models import aipp
+from ge_emu.card.models import aipp, aipp_info
 from ge_emu.card.models.aipp import AippSet
 from ge_emu.card.models.datasets import ModelDataset
 from ge_emu.card.models.loading import find_model
@@ -150,6 +150,11 @@ def set_aipp_pixel_var_reci(
 def get_aipp_type(card: Card, model_id: int, index: int) -> tuple[int, int]:
     kind, settings_index = aipp.aipp_type(find_model(card, model_id).offline, index)
     return int(kind), settings_index
+
+
+@MDL.call(on_error=(None,))
+def get_first_aipp_info(card: Card, model_id: int, index: int) -> dict[str, object]:
+    return aipp_info.static_aipp_info(find_model(card, model_id).offline, index)
 
 
 @MDL.call()

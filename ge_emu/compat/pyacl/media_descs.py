@@ -40,6 +40,11 @@ def dvpp_set_channel_desc_mode(card: Card, channel: DvppChannel, mode: int) -> N
     channel.set_mode(card, mode)
 
 
+@MEDIA.getter(on_error=0)
+def dvpp_get_channel_desc_channel_id(card: Card, channel: DvppChannel) -> int:
+    return channel.id
+
+
 @MEDIA.call()
 def dvpp_create_channel(card: Card, channel: DvppChannel) -> None:
     channel.create(card)

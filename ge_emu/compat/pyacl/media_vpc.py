@@ -22,6 +22,26 @@ def dvpp_set_roi_config(
     roi.region = PixelRegion(left, right, top, bottom)
 
 
+@MEDIA.call()
+def dvpp_set_roi_config_left(card: Card, roi: RoiConfig, left: int) -> None:
+    roi.region = roi.region._replace(left=left)
+
+
+@MEDIA.call()
+def dvpp_set_roi_config_right(card: Card, roi: RoiConfig, right: int) -> None:
+    roi.region = roi.region._replace(right=right)
+
+
+@MEDIA.call()
+def dvpp_set_roi_config_top(card: Card, roi: RoiConfig, top: int) -> None:
+    roi.region = roi.region._replace(top=top)
+
+
+@MEDIA.call()
+def dvpp_set_roi_config_bottom(card: Card, roi: RoiConfig, bottom: int) -> None:
+    roi.region = roi.region._replace(bottom=bottom)
+
+
 @MEDIA.call(cleans_up=True)
 def dvpp_destroy_roi_config(card: Card, roi: RoiConfig) -> None:
     card.unregister(roi)
@@ -150,3 +170,35 @@ def dvpp_vpc_batch_crop_and_paste_async(
     counts = [operator.index(count) for count in counts]
     vpc.transfer_batch_async(card, channel, sources, counts, targets, crops, pastes, stream)
     return targets.handle
+
+
+@MEDIA.call()
+def dvpp_vpc_batch_crop_resize_async(
+    card: Card,
+    channel: DvppChannel,
+    sources: BatchPicDesc,
+    counts: list,
+    targets: BatchPicDesc,
+    crops: list,
+    config: ResizeConfig,
+    stream: Unsigned,
+) -> None:
+    counts = [operator.index(count) for count in counts]
+    pastes = [None] * len(crops)
+    vpc.transfer_batch_async(card, channel, sources, counts, targets, crops, pastes, stream, config)
+
+
+@MEDIA.call()
+def dvpp_vpc_batch_crop_resize_paste_async(
+    card: Card,
+    channel: DvppChannel,
+    sources: BatchPicDesc,
+    counts: list,
+    targets: BatchPicDesc,
+    crops: list,
+    pastes: list,
+    config: ResizeConfig,
+    stream: Unsigned,
+) -> None:
+    counts = [operator.index(count) for count in counts]
+    vpc.transfer_batch_async(card, channel, sources, counts, targets, crops, pastes, stream, config)

@@ -3,6 +3,7 @@
 from ge_emu.card import transfers
 from ge_emu.card.card import Card
 from ge_emu.card.memory import MemoryKind
+from ge_emu.card.pitched_copies import PitchedCopy
 from ge_emu.card.streams import DeviceContext
 from ge_emu.compat.pyacl.calls import RT, Unsigned
 
@@ -62,6 +63,30 @@ def malloc(card: Card, size: Unsigned, policy: int) -> int:
     return transfers.allocate(card, MemoryKind.DEVICE, size)
 
 
+@RT.call(on_error=0)
+def malloc_align32(card: Card, size: Unsigned, policy: int) -> int:
+    """Allocate device memory. Here it is padded like any other block."""
+    return transfers.allocate(card, MemoryKind.DEVICE, size)
+
+
+@RT.call(on_error=0)
+def malloc_cached(card: Card, size: Unsigned, policy: int) -> int:
+    """Allocate device memory. No cache stands between it and the CPU here."""
+    return transfers.allocate(card, MemoryKind.DEVICE, size)
+
+
+@RT.call()
+def mem_flush(card: Card, address: Unsigned, size: Unsigned) -> None:
+    """Check the range. There is no cache to write back."""
+    card.span(address, size, "the range")
+
+
+@RT.call()
+def mem_invalidate(card: Card, address: Unsigned, size: Unsigned) -> None:
+    """Check the range. There is no cache to empty."""
+    card.span(address, size, "the range")
+
+
 @RT.call(cleans_up=True)
 def free(card: Card, address: Unsigned) -> None:
     transfers.free(card, MemoryKind.DEVICE, address)
@@ -100,6 +125,35 @@ def memcpy_async(
     stream: Unsigned,
 ) -> None:
     transfers.copy_async(card, target, limit, source, count, kind, stream)
+
+
+@RT.call()
+def memcpy2d(
+    card: Card,
+    target: Unsigned,
+    target_pitch: Unsigned,
+    source: Unsigned,
+    source_pitch: Unsigned,
+    width: Unsigned,
+    height: Unsigned,
+    kind: int,
+) -> None:
+    PitchedCopy(target, target_pitch, source, source_pitch, width, height).run(card, kind)
+
+
+@RT.call()
+def memcpy2d_async(
+    card: Card,
+    target: Unsigned,
+    target_pitch: Unsigned,
+    source: Unsigned,
+    source_pitch: Unsigned,
+    width: Unsigned,
+    height: Unsigned,
+    kind: int,
+    stream: Unsigned,
+) -> None:
+    PitchedCopy(target, target_pitch, source, source_pitch, width, height).queue(card, kind, stream)
 
 
 @RT.call()

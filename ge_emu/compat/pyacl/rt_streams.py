@@ -1,16 +1,17 @@
 """`acl.rt`: streams, events and callbacks."""
 
-import traceback
-
 from ge_emu.card import synchronisation
 from ge_emu.card.card import Card
-from ge_emu.card.mistakes import Mistake
 from ge_emu.card.streams import Stream
 from ge_emu.card.synchronisation import StreamEvent
+from ge_emu.compat.pyacl.callbacks import as_callback
 from ge_emu.compat.pyacl.calls import RT, Unsigned
 
 ACL_EVENT_RECORDED_STATUS_NOT_READY = 0
 ACL_EVENT_RECORDED_STATUS_COMPLETE = 1
+# A stream's status has the opposite numbers, and so has an event's in the older call.
+ACL_STATUS_COMPLETE = 0
+ACL_STATUS_NOT_READY = 1
 
 
 @RT.call(on_error=0)
@@ -30,6 +31,17 @@ def destroy_stream(card: Card, stream: Stream) -> None:
 
 
 @RT.call(cleans_up=True)
+def destroy_stream_force(card: Card, stream: Stream) -> None:
+    synchronisation.destroy_stream(card, stream, drops_work=True)
+
+
+@RT.call(on_error=0)
+def stream_query(card: Card, stream: Unsigned) -> int:
+    is_complete = synchronisation.poll_stream(card, stream)
+    return ACL_STATUS_COMPLETE if is_complete else ACL_STATUS_NOT_READY
+
+
+@RT.call(cleans_up=True)
 def synchronize_stream(card: Card, stream: Unsigned) -> None:
     synchronisation.synchronise_stream(card, stream)
 
@@ -46,6 +58,12 @@ def synchronize_device(card: Card) -> None:
 
 @RT.call(on_error=0)
 def create_event(card: Card) -> int:
+    return synchronisation.create_event(card)
+
+
+@RT.call(on_error=0)
+def create_event_with_flag(card: Card, flag: int) -> int:
+    """Create an event. Every event here can be both waited for and timed, whatever its flag."""
     return synchronisation.create_event(card)
 
 
@@ -72,6 +90,16 @@ def stream_wait_event(card: Card, stream: Unsigned, event: StreamEvent) -> None:
 @RT.call()
 def synchronize_event(card: Card, event: StreamEvent) -> None:
     synchronisation.synchronise_event(card, event)
+
+
+@RT.call()
+def synchronize_event_with_timeout(card: Card, event: StreamEvent, milliseconds: int) -> None:
+    synchronisation.synchronise_event(card, event, milliseconds)
+
+
+@RT.call(on_error=0)
+def query_event(card: Card, event: StreamEvent) -> int:
+    return ACL_STATUS_COMPLETE if synchronisation.poll_event(card, event) else ACL_STATUS_NOT_READY
 
 
 @RT.call(on_error=0)
@@ -103,18 +131,6 @@ def process_report(card: Card, milliseconds: int) -> None:
 
 @RT.call()
 def launch_callback(
-    card: Card, function: object, argument: object, block_type: int, stream: Unsigned
+    card: Card, callback: object, argument: object, block_type: int, stream: Unsigned
 ) -> None:
-    if not callable(function):
-        raise TypeError("acl.rt.launch_callback: argument 1 must be callable")
-    call = card.call
-
-    def callback() -> None:
-        try:
-            function(argument)
-        except Exception as error:  # noqa: BLE001 - the user's function must not end the loop
-            traceback.print_exc()
-            with card.entered(call):
-                card.report(Mistake.CALLBACK_RAISED, type(error).__name__, error=error)
-
-    synchronisation.launch_callback(card, callback, block_type, stream)
+    synchronisation.launch_callback(card, as_callback(card, callback), argument, block_type, stream)
