@@ -242,6 +242,14 @@ def test_an_encoded_stream_plays_back(card, thread, kind, profile):
     assert card.reports == []
 
 
+def test_encoding_leaves_the_senders_arithmetic_whole(card, thread):
+    encoder = Encoder(thread, H265)
+    for number in range(3):
+        ok(encoder.send(number))
+        assert np.longdouble(7) * np.longdouble(number) == 7 * number
+    ok(encoder.end())
+
+
 def test_a_decoders_callback_may_feed_an_encoder_on_the_same_thread(card, thread):
     decoder, encoder = Decoder(thread), Encoder(thread)
     decoder.in_callback = lambda: ok(encoder.send(len(decoder.results)))

@@ -16,7 +16,7 @@ def scene(number, width=WIDTH, height=HEIGHT):
     """The planes Y, U and V of a picture that moves with its number."""
     y, x = np.mgrid[:height, :width]
     luma = 128 + 90 * np.sin((x + 3 * number) / 11) * np.cos(y / 9)
-    planes = luma, (60 + x / 2 % 128)[::2, ::2], (200 - y / 2 % 128)[::2, ::2]
+    planes = luma, (60 + x // 2 % 128)[::2, ::2], (200 - y // 2 % 128)[::2, ::2]
     return [plane.astype(np.uint8) for plane in planes]
 
 

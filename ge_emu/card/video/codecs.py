@@ -150,11 +150,25 @@ class StreamEncoder:
         self._count += 1
         if is_key_frame:
             frame.pict_type = PictureType.I
-        return b"".join(bytes(packet) for packet in codec.encode(frame))
+        packets = codec.encode(frame)
+        _release_mmx_registers()
+        return b"".join(bytes(packet) for packet in packets)
 
     def finish(self) -> None:
         """End the stream. Another may follow, and starts with a key frame."""
         self._codec = None
+
+
+def _release_mmx_registers() -> None:
+    """Decode one raw pixel, since FFmpeg clears the processor's MMX state after any decode.
+
+    x265 leaves that state set on x86, and the thread's next `%` of floats would give NaN.
+    """
+    codec = cast(av.VideoCodecContext, av.CodecContext.create("rawvideo", "r"))
+    codec.width = 1
+    codec.height = 1
+    codec.pix_fmt = "gray"
+    codec.decode(av.Packet(1))
 
 
 def _open_encoder(plan: EncodingPlan) -> av.VideoCodecContext:
