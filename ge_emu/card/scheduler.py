@@ -317,6 +317,10 @@ class Scheduler:
         """Advance the streams of `thread` until one of their callbacks is due."""
         deadline = None if seconds is None else time.monotonic() + seconds
         due = self._due[thread]
+        if due:  # a video channel may always have one due, and must not starve the other streams
+            for stream in list(self.subscribed):
+                if stream.subscriber == thread and stream.callbacks:
+                    self.advance(stream.callbacks[0])
         while not due:
             if not self._application.is_alive(thread):  # it was cancelled as it waited
                 raise AclError(Code.REPORT_TIMEOUT, Mistake.NO_CALLBACK_DUE, is_quiet=True)

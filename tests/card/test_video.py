@@ -1,6 +1,7 @@
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -213,6 +214,30 @@ def test_a_slow_callback_holds_the_sender_back(card, thread):
     assert max(ahead) <= 20 and len(decoder.results) == 50
 
 
+def test_a_send_is_refused_once_another_thread_has_begun_to_destroy(card, thread):
+    decoder, codes = Decoder(thread), []
+    decoder.in_callback = lambda: codes.append(decoder.send(still()))
+    ok(decoder.send(packets_of(H264_HIGH)[0][1]))  # the decoder holds it until the end
+    decoder.close()
+    assert codes == [100000] and "has been destroyed" in only_report(card)
+
+
+def test_a_busy_channel_does_not_starve_a_streams_callbacks(card):
+    decoder, stream = Decoder(threading.get_ident()), ok(acl.rt.create_stream())
+    ok(acl.rt.subscribe_report(threading.get_ident(), stream))
+    ok(acl.rt.launch_callback(decoder.results.append, "launched", 1, stream))
+    ok(decoder.send(still(settings="bframes=0"))), ok(acl.rt.process_report(1))
+    assert len(decoder.results) == 2
+
+
+def test_a_destroyed_channel_lets_its_callbacks_owner_go(card):
+    decoder = Decoder(1)
+    desc, owner = decoder.desc, weakref.ref(decoder)
+    del decoder
+    ok(acl.media.vdec_destroy_channel(desc))
+    assert owner() is None
+
+
 def test_an_exception_in_a_callback_is_a_report(card, thread):
     decoder = Decoder(thread)
     decoder.in_callback = lambda: 1 / 0
@@ -244,9 +269,9 @@ def test_an_encoded_stream_plays_back(card, thread, kind, profile):
 
 def test_encoding_leaves_the_senders_arithmetic_whole(card, thread):
     encoder = Encoder(thread, H265)
-    for number in range(3):
-        ok(encoder.send(number))
-        assert np.longdouble(7) * np.longdouble(number) == 7 * number
+    for _ in range(3):
+        ok(encoder.send(0))
+        assert np.remainder(np.float64([7.5]), 2) == 1.5
     ok(encoder.end())
 
 

@@ -38,6 +38,7 @@ class OpenChannel(abc.ABC):
         # The context does not list it, since a synchronise of the device must not wait for it.
         self._stream = Stream(card.require_context())
         self._is_coding = False
+        self._takes_sends = True
         self.device = self._stream.context.device
         self.is_closed = False
 
@@ -53,33 +54,37 @@ class OpenChannel(abc.ABC):
 
     def end_stream(self) -> None:
         """Wait until every send has had its callback. A new stream may follow."""
-        scheduler = self._card.scheduler
-        if scheduler.is_in_callback(self._stream) and scheduler.current_thread() == self._thread:
-            raise AclError(Code.REPORT_TIMEOUT, Mistake.VIDEO_ENDS_IN_CALLBACK)
-        if scheduler.is_ending():  # no callback can run, and the codec may be in use
-            return
-        self._finish_coding()
-        self._wait_for_callbacks(most_left=0)
+        self._check_outside_callback()
+        if not self._card.scheduler.is_ending():  # or no callback can run, nor a sender finish
+            self._finish_coding()
+            self._wait_for_callbacks(most_left=0)
 
     def close(self) -> None:
         """End the stream and the channel. Inside a callback this fails, and leaves it open."""
+        self._check_outside_callback()
+        self._takes_sends = False
         try:
             self.end_stream()
-        except AclError as error:
-            if error.mistake is not Mistake.VIDEO_ENDS_IN_CALLBACK:
-                self._release()
+        except AclError:
+            self._release()
             raise
         self._release()
+
+    def _check_outside_callback(self) -> None:
+        scheduler = self._card.scheduler
+        if scheduler.is_in_callback(self._stream) and scheduler.current_thread() == self._thread:
+            raise AclError(Code.REPORT_TIMEOUT, Mistake.VIDEO_ENDS_IN_CALLBACK)
 
     def _release(self) -> None:
         self.is_closed = True
         self._card.scheduler.unsubscribe(self._stream)
 
     def _wait_for_room(self) -> None:
-        """Hold a sender back, so that results do not pile up ahead of their callbacks."""
+        """Hold a sender back, until the codec is free and few enough callbacks are due."""
         is_own_thread = self._card.scheduler.current_thread() == self._thread
         self._wait_for_callbacks(_MOST_DUE_TO_SENDER if is_own_thread else _MOST_DUE)
-        if self.is_closed:  # by another thread, meanwhile
+        self._card.lock.wait_for(lambda: not self._is_coding)
+        if not self._takes_sends:  # another thread has begun to destroy the channel
             raise AclError(Code.INVALID_PARAM, Mistake.VIDEO_CHANNEL_NOT_CREATED)
 
     def _wait_for_callbacks(self, most_left: int) -> None:

@@ -147,7 +147,7 @@ class EncoderChannel(OpenChannel):
         if len(data) > self._buffer_size:
             raise task_error(Mistake.NO_ROOM_FOR_PACKET, size=len(data), room=self._buffer_size)
         span = dvpp_span(self._card, self._buffer_address, len(data), _BUFFER)
-        span.array[:] = np.frombuffer(data, np.uint8)
+        span.write(np.frombuffer(data, np.uint8))
         span.set_content(None)
 
     def _finish_coding(self) -> None:

@@ -6,6 +6,7 @@ from ge_emu.card.video.decoding import DecoderDesc, DecoderSetting
 from ge_emu.card.video.stream_descs import StreamDesc
 from ge_emu.compat.pyacl.callbacks import as_callback, set_video_parameter
 from ge_emu.compat.pyacl.calls import MEDIA, Unsigned
+from ge_emu.compat.python_card import PythonCard
 
 
 @MEDIA.getter(on_error=0)
@@ -26,6 +27,9 @@ def vdec_create_channel(card: Card, desc: DecoderDesc) -> None:
 @MEDIA.call(cleans_up=True)
 def vdec_destroy_channel(card: Card, desc: DecoderDesc) -> None:
     desc.destroy_channel()
+    if isinstance(card, PythonCard):
+        # pyACL lets the callback go here, and a program's __del__ may be waiting for that.
+        desc.callback = None
 
 
 @MEDIA.call()
