@@ -76,6 +76,7 @@ class Mistake(enum.Enum):
     WILD_ADDRESS = "{subject}, {size} bytes at {address:#x}, is not this program's memory"
     READ_ONLY_ADDRESS = "the program cannot write the {size} bytes at {address:#x}"
     WILD_STRING = "{subject}, at {address:#x}, is no string in this program's memory"
+    WRONG_SETTING_SIZE = "the setting takes {needed} bytes, not {size}"
     BAD_ARRAY_LENGTH = "{subject} cannot have {count} elements"
     USE_AFTER_FREE = "{name} lies in {block}, which {freed_by} has freed"
     PAST_THE_END = "{name} reaches {excess} bytes past the end of {memory}"

@@ -1,9 +1,9 @@
 """The C calls whose arguments are not those of their pyACL twins.
 
-Each function takes the card, the twin, and C's arguments without those that take results.
+Each function takes the card, the twin, and C's arguments without those that take results. A
+function of the program comes as its address.
 """
 
-import ctypes
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,7 +12,11 @@ import numpy as np
 
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
-from ge_emu.compat.ascendcl import pointers, values
+from ge_emu.card.models.faults import OpDesc
+from ge_emu.card.video.channels import VideoChannelDesc
+from ge_emu.card.video.decoding import DecoderDesc
+from ge_emu.card.video.encoding import EncoderDesc
+from ge_emu.compat.ascendcl import pointers
 from ge_emu.compat.ascendcl.pointers import ProgramFunction, read_array, subject_of
 from ge_emu.compat.pyacl.calls import PyaclCall
 from ge_emu.compat.server.served_card import ServedCard
@@ -69,19 +73,75 @@ def _gear_dims(
 ) -> None:
     gears = twin.run(card, [desc, index, count])
     assert isinstance(gears, list)
-    array = f"{_DIMS} [{len(gears)}]"
-    size = ctypes.sizeof(values.c_type(array))
-    pointers.checked_span(card, target, size, subject_of("dims"), is_read=False)
-    pointers.write(card, target, array, gears)
+    pointers.write(card, target, f"{_DIMS} [{len(gears)}]", gears, "dims")
 
 
-@adapts("aclrtLaunchCallback")
-def _launch_callback(
-    card: ServedCard, twin: PyaclCall, function: ProgramFunction | None, *others: int
+@adapts("aclrtSetExceptionInfoCallback")
+def _set_exception_callback(card: ServedCard, twin: PyaclCall, address: int) -> None:
+    """The one call that takes null for a function, to clear it."""
+    function = ProgramFunction.at(card, address, subject_of("callback")) if address else None
+    twin.run(card, [function])
+
+
+@adapts("aclSetTensorShapeRange")
+def _set_ranges(card: ServedCard, twin: PyaclCall, desc: int, count: int, address: int) -> None:
+    twin.run(card, [desc, read_array(card, address, "int64_t [2]", count, subject_of("ranges"))])
+
+
+@adapts("aclGetTensorDescDimRange")
+def _dim_range(
+    card: ServedCard, twin: PyaclCall, desc: int, axis: int, room: int, target: int
 ) -> None:
-    if function is None:
-        raise AclError(Code.INVALID_PARAM, Mistake.NULL_POINTER, subject_of("function"))
-    twin.run(card, [function, *others])
+    pointers.write(card, target, "int64_t [2]", twin.run(card, [desc, axis, room]), "range")
+
+
+@adapts("aclmdlCreateAndGetOpDesc")
+def _describe_op(
+    card: ServedCard, twin: PyaclCall, device: int, stream: int, task: int, target: int, room: int
+) -> tuple[int, ...]:
+    op = twin.run(card, [device, stream, task, room])
+    assert isinstance(op, OpDesc)
+    pointers.write(card, target, f"char [{len(os.fsencode(op.name)) + 1}]", op.name, "name")
+    return op.inputs, op.input_count, op.outputs, op.output_count
+
+
+def _setting_type(desc: VideoChannelDesc, setting: int, size: int, *, is_exact: bool) -> str:
+    """The C type of a channel's setting, for which the program has given so many bytes."""
+    needed = desc.parameter_bytes(setting)
+    if size < needed or (is_exact and size != needed):
+        raise AclError(Code.INVALID_PARAM, Mistake.WRONG_SETTING_SIZE, needed=needed, size=size)
+    return f"uint{8 * needed}_t"
+
+
+def _setting_adapters(prefix: str, kind: type[VideoChannelDesc]) -> None:
+    """Register the two calls that take a setting of a video channel by its number."""
+
+    @adapts(f"{prefix}SetChannelDescParam")
+    def set_setting(
+        card: ServedCard, twin: PyaclCall, handle: int, setting: int, size: int, address: int
+    ) -> None:
+        desc = card.find(kind, handle)
+        subject = subject_of("value")
+        c_type = _setting_type(desc, setting, size, is_exact=True)
+        value = pointers.read(card, address, c_type, subject)
+        if desc.is_callback(setting):
+            value = ProgramFunction.at(card, value, subject)
+        twin.run(card, [handle, setting, value])
+
+    @adapts(f"{prefix}GetChannelDescParam")
+    def get_setting(
+        card: ServedCard, twin: PyaclCall, handle: int, setting: int, room: int, target: int
+    ) -> int:
+        desc = card.find(kind, handle)
+        c_type = _setting_type(desc, setting, room, is_exact=False)
+        value = desc.parameter(setting)
+        number = value.address if isinstance(value, ProgramFunction) else value or 0
+        pointers.write(card, target, c_type, number, "value")
+        return desc.parameter_bytes(setting)
+
+
+_setting_adapters("aclvdec", DecoderDesc)
+_setting_adapters("aclvenc", EncoderDesc)
 
 
 def _batch_arrays(

@@ -61,7 +61,7 @@ class BoundFunction:
         subject = pointers.subject_of(parameter.name)
         if parameter.type == STRING:
             return lambda card, address: self._text(card, address, subject)
-        if values.is_function_pointer(parameter.type):
+        if values.is_function_pointer(parameter.type) and not self._adapter:
             return lambda card, address: ProgramFunction.at(card, address, subject)
         struct = values.pointee(parameter.type)
         if parameter.type.startswith("const") and values.is_struct(struct):
@@ -100,7 +100,7 @@ class BoundFunction:
         results: Sequence[object] = result if isinstance(result, tuple) else [result]
         for (parameter, address), value in zip(targets, results):
             if address:
-                pointers.write(card, address, values.pointee(parameter.type), value)
+                pointers.write(card, address, values.pointee(parameter.type), value, parameter.name)
         return 0
 
     def failure(self, card: ServedCard, code: Code) -> int:

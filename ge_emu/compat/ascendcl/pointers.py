@@ -55,9 +55,10 @@ def check_target(card: ServedCard, address: int, parameter: CParameter) -> None:
         checked_span(card, address, size, subject_of(parameter.name), is_read=False)
 
 
-def write(card: ServedCard, address: int, c_type: str, value: object) -> None:
-    """Write a value at an address that has been checked."""
-    card.program.write(address, np.frombuffer(values.to_bytes(c_type, value), np.uint8))
+def write(card: ServedCard, address: int, c_type: str, value: object, name: str) -> None:
+    """Write a value through the pointer of this name."""
+    data = np.frombuffer(values.to_bytes(c_type, value), np.uint8)
+    checked_span(card, address, data.size, subject_of(name), is_read=False).write(data)
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,7 @@ class ProgramFunction:
     address: int
 
     @classmethod
-    def at(cls, card: ServedCard, address: int, subject: str) -> "ProgramFunction | None":
-        """The function at this address, or None for null."""
-        if not address:
-            return None
+    def at(cls, card: ServedCard, address: int, subject: str) -> "ProgramFunction":
         checked_span(card, address, 1, subject, is_read=False)
         return cls(card.program, address)
 

@@ -64,6 +64,8 @@ def c_type(name: str) -> Any:
 def to_bytes(name: str, value: object) -> bytes:
     """A value in the layout of a type. A struct comes from a dict, and what that lacks is zero."""
     kind = c_type(name)
+    if isinstance(value, str):
+        return os.fsencode(value).ljust(ctypes.sizeof(kind), b"\0")
     if issubclass(kind, ctypes.Structure | ctypes.Array):
         return bytes(_to_c(kind, value))
     return bytes(kind(value))

@@ -39,7 +39,7 @@ static void pointers() {
   WRONG(aclmdlLoadFromMem(x, 1ul << 50, &id));               // 107000 is not this program's
   WRONG(aclCreateTensorDesc(ACL_FLOAT, -3, nullptr, ACL_FORMAT_ND));  // 0 cannot have -3 elements
   WRONG(aclmdlGetNumInputs((aclmdlDesc*)x));                 // 0 was destroyed, or never created
-  WRONG(aclrtLaunchCallback(nullptr, x, ACL_CALLBACK_BLOCK, nullptr));  // 100000 'function' is null
+  WRONG(aclrtLaunchCallback(nullptr, x, ACL_CALLBACK_BLOCK, nullptr));  // 100000 'callback' is null
   WRONG(aclrtSetGroup(0));                                   // 200001 aclrtSetGroup: ge-emu's virtual card does not model
   WRONG(acldvppCreateHist());                                // 0 does not model
   OK(aclrtFree(block));
