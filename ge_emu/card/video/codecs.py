@@ -164,7 +164,7 @@ def _release_mmx_registers() -> None:
 
     x265 leaves that state set on x86, and the thread's next `%` of floats would give NaN.
     """
-    codec = cast(av.VideoCodecContext, av.CodecContext.create("rawvideo", "r"))
+    codec = av.CodecContext.create("rawvideo", "r")
     codec.width = 1
     codec.height = 1
     codec.pix_fmt = "gray"
