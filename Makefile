@@ -11,7 +11,7 @@ COMPILED := packaging/CMakeLists.txt \
 # The kernels for AVX-512 are a third of the build, so .venv has them only where they can run.
 AVX512 := $(shell grep -q avx512vl /proc/cpuinfo && echo ON || echo OFF)
 
-.PHONY: demo test test-long pytest lint sanitize docs wheel browser clean
+.PHONY: demo test test-long pytest lint sanitize docs wheel browser cmake clean
 
 demo: $(VENV)/.installed
 	$(BIN)/ge-emu demo --output build/demo
@@ -22,11 +22,13 @@ test:
 test-long:
 	@$(MAKE) --no-print-directory test PYTEST_ADDOPTS=--long LENGTH=long
 
-pytest: browser $(VENV)/.tools
+pytest: browser cmake $(VENV)/.tools
 	$(BIN)/pytest -n auto --dist loadgroup -q
 
-sanitize: $(VENV)/.installed
+cmake: $(VENV)/.installed
 	command -v cmake >/dev/null || $(BIN)/pip install --quiet cmake
+
+sanitize: cmake
 	PATH=$(abspath $(BIN)):$$PATH tests/platforms/sanitize.sh $(or $(LENGTH),short)
 
 wheel:

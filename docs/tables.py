@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ge_emu.chips.tables import TRAIT_RULES
 from ge_emu.compat import pyacl
+from ge_emu.compat.ascendcl import table as ascendcl_table
 from ge_emu.conformance import catalogue
 from ge_emu.fixes import choice
 from ge_emu.options import TABLE
@@ -75,6 +76,16 @@ def pyacl_calls():
         for module, names in pyacl.call_names().items()
     ]
     return table(["Module", "Calls"], rows)
+
+
+def c_calls_not_modelled():
+    rows = []
+    for header in ascendcl_table.headers():
+        functions = [function for group in header.groups for function in group.functions]
+        names = sorted(function.name for function in functions if not function.twin)
+        if names:
+            rows.append((f"`{header.path}`", ", ".join(f"`{name}`" for name in names)))
+    return table(["Header", "Functions"], rows)
 
 
 def updated(text):

@@ -99,7 +99,7 @@ class DecoderChannel(OpenChannel):
             raise AclError(Code.INVALID_PARAM, Mistake.NULL_ADDRESS, DESTINATION)
         self._wait_for_room()
         span = card.idle_span(source.address, source.size, _PACKET, writes=False)
-        if not (span.block and span.is_on_device):
+        if not (span.block and (span.is_on_device or card.settings.is_board)):
             raise AclError(Code.INVALID_PARAM, Mistake.HOST_MEMORY_FOR_DVPP, _PACKET)
         card.check_written(span)
         stated = target.image if target else DvppImage()

@@ -1,6 +1,8 @@
 """Builds the C programs of `programs/`, and runs them under `exec`."""
 
+import os
 import subprocess
+import sys
 from collections import namedtuple
 from pathlib import Path
 
@@ -15,6 +17,7 @@ Ran = namedtuple("Ran", "code out reports")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 @pytest.fixture(scope="session")
