@@ -21,6 +21,7 @@ from pathlib import Path, PurePath
 from pickle import Pickler, Unpickler
 from typing import Any, Iterator
 
+from . import arrays
 from .descriptions import describe_class, is_builtin_error
 from .mailbox import DATA_START, PICKLE_PROTOCOL, EncodedValue
 from .mirrors import REFERENCE, Mirrors, ObjectProxy, ObjectReference, is_mirror
@@ -153,9 +154,9 @@ class ValueEncoder(Pickler):
         return "own", reference.number
 
     def _numpy_value(self, value: Any) -> tuple[Any, ...] | None:
-        numpy = sys.modules.get("numpy")
-        if numpy is None:
+        if not arrays.has_numpy():
             return None
+        numpy = arrays.numpy()
         if isinstance(value, numpy.ndarray):
             return self._reference(value) if self._lends_data else self._array("array", value)
         if isinstance(value, numpy.generic):
@@ -163,15 +164,11 @@ class ValueEncoder(Pickler):
         if isinstance(value, memoryview):
             return self._array("memoryview", numpy.asarray(value))
         if isinstance(value, numpy.dtype):
-            from .arrays import describe_dtype
-
-            return ("dtype", *describe_dtype(value))
+            return ("dtype", *arrays.describe_dtype(value))
         return None
 
     def _array(self, kind: str, array: Any) -> tuple[Any, ...]:
-        from .arrays import take_apart
-
-        layout, items = take_apart(array)
+        layout, items = arrays.take_apart(array)
         return kind, layout, items if isinstance(items, list) else self._run(items)
 
     def _other_value(self, value: Any) -> tuple[Any, ...] | None:
@@ -242,10 +239,8 @@ class ValueDecoder(Unpickler):
         return bytes(self._memory[slice(*run)])
 
     def _array(self, layout: tuple[Any, ...], items: Any) -> Any:
-        from .arrays import put_together
-
         is_run = isinstance(items, tuple)
-        return put_together(layout, self._memory[slice(*items)] if is_run else items)
+        return arrays.put_together(layout, self._memory[slice(*items)] if is_run else items)
 
     def _scalar(self, layout: tuple[Any, ...], items: Any) -> object:
         return self._array(layout, items)[()]
@@ -254,9 +249,7 @@ class ValueDecoder(Unpickler):
         return self._array(layout, items).data
 
     def _dtype(self, layout: object, name: str) -> object:
-        from .arrays import build_dtype
-
-        return build_dtype(layout, name)
+        return arrays.build_dtype(layout, name)
 
     def _named(self, module: str, path: str) -> object:
         return resolve(module, path)

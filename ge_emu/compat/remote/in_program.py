@@ -8,6 +8,8 @@ from ctypes import c_char_p, c_void_p
 from sys import getrefcount, is_finalizing
 from typing import Any, Callable
 
+from .arrays import is_array, numpy
+
 
 class KeptObject:
     """Keeps alive a `bytes`, or an array that owns its memory, whose address the program took."""
@@ -27,11 +29,6 @@ class KeptObject:
 
 
 _OUR_REFERENCES = KeptObject(bytearray(), 0).references
-
-
-def is_array(value: object) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, numpy.ndarray)
 
 
 def _extent(data: Any) -> tuple[int, int]:
@@ -54,7 +51,7 @@ def locate_array(call_name: str, array: Any, makes_contiguous: bool) -> dict[str
     if not is_array(array):
         raise ValueError(f"{call_name} takes an array, not {type(array).__name__}")
     if makes_contiguous:
-        array = sys.modules["numpy"].asarray(array, order="C")
+        array = numpy().asarray(array, order="C")
     place = {
         "array": array,
         "content": (*_extent(array), array.dtype, array.shape),
@@ -79,9 +76,7 @@ class _ViewedBytes:
 
 def view(address: int, size: int, type_letter: str, shape: tuple[int, ...], keeps: object) -> Any:
     """An array over these bytes, which holds on to `keeps`."""
-    import numpy as np
-
-    return np.asarray(_ViewedBytes(address, size, keeps)).view(type_letter).reshape(shape)
+    return numpy().asarray(_ViewedBytes(address, size, keeps)).view(type_letter).reshape(shape)
 
 
 class WorkerThread(threading.Thread):
