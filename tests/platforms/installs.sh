@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the last commit in four ways, each in a clean environment with no extras, and runs the
-# demo and the virtual card away from the checkout. The last way needs micromamba.
+# demo and the virtual card away from the checkout. The last way needs micromamba, as do the
+# Pythons without ge-emu that follow.
 # The wheel, which `make wheel` has left in dist/, gets no compiler and
 # the oldest dependencies that pyproject.toml admits. The sdist gets NEWEST_PYTHON.
 set -euo pipefail
@@ -32,6 +33,22 @@ try git "$python" "git+file://$checkout"
 # conda-forge builds Python against an old glibc, so it lacks some of the functions in `os`.
 micromamba create --quiet --yes --prefix "$work/conda-forge" --channel conda-forge python=3.12
 try conda "$work/conda-forge/bin/python" "$checkout"/dist/*manylinux*"$(uname -m)".whl
+
+# A board's own Python is old, and has no ge-emu. Each program checks its own results.
+cp source/tests/data/programs/*_checks.py .
+mkdir models
+wheel/bin/python -c 'import ge_emu, onnx.parser
+text = """<ir_version: 10, opset_import: ["" : 17]> m (float[2,3] x) => (float[2,3] y) { y = Neg(x) }"""
+ge_emu.compile(onnx.parser.parse_model(text)).save("models/neg.om")'
+for versions in "python=3.8 numpy=1.19" "python=3.9 numpy=1.24" "python numpy"; do
+    micromamba create --quiet --yes --prefix "$work/board" --channel conda-forge $versions
+    for program in *_checks.py; do
+        wheel/bin/ge-emu exec -- board/bin/python "$program" 2>reports || { cat reports; exit 1; }
+        test "$(grep -c "^ge-emu: .*$program:" reports)" = "$(grep -c '  # report: ' "$program")"
+    done
+    echo "$(board/bin/python -V) with no ge-emu: pyACL and ais_bench run"
+    rm -rf board
+done
 
 # pytest loads our plugin in every project of the environment, so an old one must still run.
 echo 'def test_unrelated(): pass

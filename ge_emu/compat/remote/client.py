@@ -28,6 +28,10 @@ _WORD_COUNT = c_size_t(2)
 _MOST_CHECKS = 256  # of kept objects, in one call
 
 
+class ServerGone(RuntimeError):
+    """The card's process has ended, or never started."""
+
+
 def toolkit_folder() -> Path:
     server = os.environ.get("GE_EMU_SERVER")
     if not server:
@@ -136,7 +140,7 @@ class CardClient(Peer):
         result = c_uint64()
         code = self._send(name, _Words(*words), _WORD_COUNT, byref(result))
         if code:
-            raise RuntimeError(f"the virtual card's process has ended, or cannot start ({code})")
+            raise ServerGone(f"the virtual card's process has ended, or cannot start ({code})")
         return result.value
 
     def ask(self, operation: str, *arguments: object) -> Any:
@@ -150,8 +154,11 @@ class CardClient(Peer):
             message = self._exchange(b"python_call", mailbox, question)
             while message[0] not in (RESULT, ERROR):
                 message = self._exchange(b"python_answer", mailbox, self.carry_out(message))
+        except ServerGone:
+            raise
         except BaseException:  # such as Ctrl-C, while the server may be waiting for an answer
-            mailbox.follow(self.request(b"python_abandon", mailbox.number))
+            self.request(b"python_abandon", mailbox.number)
+            mailbox.memory = memoryview(b"")  # the server may have moved it
             spares.append(mailbox)
             raise
         spares.append(mailbox)
@@ -177,7 +184,7 @@ class CardClient(Peer):
         if self.loans.released and self._may_release():
             try:
                 self.ask("nothing")
-            except RuntimeError:  # the server has gone, and the objects with it
+            except ServerGone:  # and the objects with it
                 return
 
 

@@ -125,7 +125,8 @@ class PythonPeer(Peer):
 
     def resize(self, number: int, size: int) -> int:
         mailbox = self._mailbox(number)
-        mailbox.grow(size)
+        if size > len(mailbox.memory):
+            mailbox.grow(size)
         return mailbox.address
 
     def serve(self, number: int) -> int:
@@ -145,10 +146,9 @@ class PythonPeer(Peer):
         raise _Answered
 
     def abandon(self, number: int) -> int:
-        mailbox = self._mailbox(number)
-        if self.call and self.call.mailbox is mailbox:
+        if self.call and self.call.mailbox is self._mailbox(number):
             raise CallAbandoned
-        return mailbox.address
+        return 0
 
     def ask(self, operation: str, *arguments: object) -> Any:
         call = self.call
