@@ -106,8 +106,8 @@ class CardClient(Peer):
         self._start_afresh()
         # The collector calls this with its phase, which thus becomes the last key. In a function
         # of our own, Python would drop a Ctrl-C that came during the collection.
-        self._collector_phases: Any = OrderedDict.fromkeys(["start", "stop"])
-        gc.callbacks.append(self._collector_phases.move_to_end)
+        self._collector_phases = OrderedDict.fromkeys(["start", "stop"])
+        gc.callbacks.append(self._collector_phases.move_to_end)  # type: ignore[arg-type]
         # Weakly, or the objects that we have lent would miss their `__del__` at shutdown.
         client = weakref.proxy(self)
         os.register_at_fork(after_in_child=lambda: client.forget_parent())
