@@ -69,13 +69,8 @@ def test_ge_emus_own_python_does_the_same(program):
     check_reports(program, done, card.reports)
 
 
-@pytest.mark.parametrize(
-    "soc",
-    [
-        "Ascend310P3",
-        *(pytest.param(s, marks=pytest.mark.long) for s in ("Ascend310B4", "Ascend310")),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend310B4", "Ascend310"])
 def test_every_mistake_is_reported_through_the_client(soc):
     with ge_emu.VirtualCard(soc):
         done = run(sys.executable, PROGRAMS / "all_mistakes.py")
@@ -105,7 +100,7 @@ acl.rt.set_device(0)
         done = run(other_python, "-c", program)
     names = [re.search(r"call (\S+) first", line)[1] for line in card.reports]
     assert names == ["acl.rt.set_device", "aclrtSetDevice"]
-    assert "RuntimeError: the virtual card's process has ended" in done.stderr.splitlines()[-1]
+    assert "ServerGone: the virtual card's process has ended" in done.stderr.splitlines()[-1]
 
 
 def test_after_set_env_both_pythons_list_only_true_leaks(cli, other_python):

@@ -19,7 +19,7 @@ def numpy() -> Any:
 
 def has_numpy() -> bool:
     """Whether numpy has been imported, without which no value can be one of its."""
-    return numpy.cache_info().currsize > 0 or sys.modules.get("numpy") is not None
+    return sys.modules.get("numpy") is not None or numpy.cache_info().currsize > 0
 
 
 def is_array(value: object) -> bool:

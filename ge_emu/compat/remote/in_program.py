@@ -52,17 +52,19 @@ def locate_array(call_name: str, array: Any, makes_contiguous: bool) -> dict[str
         raise ValueError(f"{call_name} takes an array, not {type(array).__name__}")
     if makes_contiguous:
         array = numpy().asarray(array, order="C")
+    extent = _extent(array)
     place = {
         "array": array,
-        "content": (*_extent(array), array.dtype, array.shape),
+        "content": (*extent, array.dtype, array.shape),
         "is_contiguous": array.flags.c_contiguous,
     }
+    ndarray = numpy().ndarray
     owner = array
-    while is_array(owner) and owner.base is not None:
+    while isinstance(owner, ndarray) and owner.base is not None:
         owner = owner.base
     # Of other owners, such as torch's, we cannot tell when the memory goes.
-    if isinstance(owner, bytes) or is_array(owner):
-        start, size = _extent(owner)
+    if isinstance(owner, (bytes, ndarray)):
+        start, size = extent if owner is array else _extent(owner)
         place["owner"] = start, size, KeptObject(owner, start)
     return place
 

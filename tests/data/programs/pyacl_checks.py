@@ -165,6 +165,8 @@ if __name__ == "__main__":
     callbacks_get_their_own_objects()
     ctrl_c_ends_a_wait()
     c_code_has_the_same_card()
+    if "ge_emu" not in sys.modules:  # what the card still holds must not keep `kept` alive
+        ok(acl.rt.set_exception_info_callback(error_of))
     kept = Block(8)
     kept.cycle = kept
     acl.rt.free_host(kept.address)  # report: must be freed by acl.rt.free
