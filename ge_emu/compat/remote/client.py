@@ -43,7 +43,7 @@ def toolkit_folder() -> Path:
 
 
 class _ClientLoans(Loans):
-    """Also watches the objects whose addresses the card knows, to tell it which have died."""
+    """Loans that watch the objects whose addresses the card knows, to tell it which have died."""
 
     def __init__(self) -> None:
         super().__init__()
