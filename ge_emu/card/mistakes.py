@@ -234,6 +234,10 @@ class Mistake(enum.Enum):
     IMAGES_PAST_THE_END = (
         "AIPP's settings describe {needed} bytes of input {subject!r}, and its memory has {size}"
     )
+    PICTURE_OF_OTHER_SIZE_FOR_AIPP = (
+        "input {subject!r} is read as {width} x {height} pixels, but DVPP wrote {image}, so resize "
+        "it to the model's size"
+    )
     AIPP_IGNORES_STRIDES = (
         "input {subject!r} is read as {width} x {height} pixels, but DVPP wrote {image}, so give "
         "AIPP the strides as its source size, and a crop"
@@ -261,6 +265,10 @@ class Mistake(enum.Enum):
         "{subject} is {image}, which takes {image.stored_size} bytes, not {image.size}"
     )
     SOURCE_WITH_OTHER_STRIDES = "the source is described as {image}, but DVPP wrote {written}"
+    UNWRITTEN_PICTURE = (
+        "nothing has written this picture: if it is the result of an earlier step, check that "
+        "step's ret code"
+    )
     UNWRITTEN_PIXELS = (
         "nothing has written a part of this picture, and a card does not zero its memory, so fill "
         "it before a paste"

@@ -31,14 +31,19 @@ class CallSite(NamedTuple):
     file: str
     line: int
     is_compiled: bool = False
+    # For a call that a library makes, the executable and the address from which that was called.
+    origin: tuple[str, int] | None = None
 
     @property
     def source(self) -> SourcePlace:
-        if self.is_compiled:
-            from ge_emu.card.debug_info import look_up  # only a report waits for its import
+        if not self.is_compiled:
+            return SourcePlace(self.file, self.line)
+        from ge_emu.card.debug_info import look_up  # only a report waits for its import
 
-            return look_up(self.file, self.line)
-        return SourcePlace(self.file, self.line)
+        origin = look_up(*self.origin) if self.origin else None
+        if origin and origin.function == "_start":  # the library's own destructor, or the like
+            origin = None
+        return look_up(self.file, self.line)._replace(called_from=origin.phrase if origin else "")
 
     def __str__(self) -> str:
         return f"{self.name} {self.source.phrase}"

@@ -13,11 +13,15 @@ class SourcePlace(NamedTuple):
     file: str
     line: int  # 0 if it is not known
     function: str = ""
+    called_from: str = ""  # the `phrase` of the program's own place, if this is in a library
 
     def __str__(self) -> str:
+        text = self.file
         if self.line:
-            return f"{self.file}:{self.line}"
-        return f"{self.file}: in {self.function}" if self.function else self.file
+            text += f":{self.line}"
+        elif self.function:
+            text += f": in {self.function}"
+        return f"{text}, called {self.called_from}" if self.called_from else text
 
     @property
     def phrase(self) -> str:

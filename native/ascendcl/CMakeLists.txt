@@ -6,7 +6,7 @@ add_custom_command(OUTPUT stubs.c DEPENDS generate.py ${table}/table.py ${table_
     ${CMAKE_CURRENT_BINARY_DIR})
 
 find_package(Threads REQUIRED)
-add_library(ascendcl SHARED by_hand.c channel.c faults.c memory.c spawn.c stubs.c)
+add_library(ascendcl SHARED by_hand.c callers.c channel.c faults.c memory.c spawn.c stubs.c)
 set_target_properties(ascendcl PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_definitions(ascendcl PRIVATE _GNU_SOURCE)
 # The unwind tables let pthread_cancel, and a backtrace, through its frames.

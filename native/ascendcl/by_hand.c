@@ -56,7 +56,7 @@ EXPORT aclFloat16 aclFloatToFloat16(float value) {
 // A request whose meaning the library need not know, for the binding of another language. Gives 0,
 // or the code to fail with if there is no card.
 EXPORT int geEmuRequest(const char* name, const uint64_t* words, size_t count, uint64_t* result) {
-  struct request request = REQUEST("");
+  struct request request = {0};
   snprintf(request.name, sizeof request.name, "%s", name);
   memcpy(request.words, words, (count < MOST_WORDS ? count : MOST_WORDS) * sizeof *words);
   struct reply reply = forward(&request);

@@ -27,8 +27,8 @@ static const struct {
     [LOST] = {ACL_ERROR_RT_LOST_HEARTBEAT,
               "ge-emu: the virtual card's process has ended, so every call fails from now on.\n"},
     [FORKED] = {ACL_ERROR_RT_CONTEXT_NULL,
-                "ge-emu: this process was forked after its parent's first call, so, as on a card, "
-                "every call fails in it: fork before aclInit (107002).\n"},
+                "ge-emu: this process was forked after its parent's aclInit, so, as on a card, "
+                "every call fails in it: fork before that (107002).\n"},
 };
 
 struct thread {
@@ -44,6 +44,7 @@ static __thread struct thread self;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static enum state state;
 static bool has_said_why;
+static bool is_in_use;  // whether the card is initialised or has a context, as of the last reply
 static int control_socket, shared_file;
 static struct thread* threads;
 static pthread_key_t thread_end;
@@ -184,7 +185,10 @@ static struct reply await_reply(const sigset_t* program_mask) {
     if (size < 0 && errno == EAGAIN) continue;
     if (size != sizeof order) return lost();
     order_threads();
-    if (order.kind == REPLY) return (struct reply){.word = order.words[0]};
+    if (order.kind == REPLY) {
+      __atomic_store_n(&is_in_use, order.words[1], __ATOMIC_RELAXED);
+      return (struct reply){.word = order.words[0]};
+    }
     uint64_t answer = 0;
     if (order.kind == CALL) {
       run_callback(&order, program_mask);
@@ -217,6 +221,15 @@ static void before_fork(void) { pthread_mutex_lock(&lock); }
 
 static void after_fork_in_parent(void) { pthread_mutex_unlock(&lock); }
 
+// Lets a forked process start a card of its own. The binding of Python does so after every fork.
+EXPORT void geEmuForgetParent(void) {
+  if (state == FORKED) {
+    self.socket = 0;
+    is_in_use = false;
+    state = NOT_STARTED;
+  }
+}
+
 // The card must see its sockets close when the parent ends, and must get no word from the child.
 static void after_fork_in_child(void) {
   if (state == RUNNING || state == LOST) {
@@ -226,17 +239,9 @@ static void after_fork_in_child(void) {
     threads = NULL;
     self = (struct thread){.socket = -1};
     state = FORKED;
+    if (!is_in_use) geEmuForgetParent();  // the parent has done no more than log, or the like
   }
   pthread_mutex_unlock(&lock);
-}
-
-// Lets a forked process start a card of its own. It is for the binding of Python, where a forked
-// process starts afresh.
-EXPORT void geEmuForgetParent(void) {
-  if (state == FORKED) {
-    self.socket = 0;
-    state = NOT_STARTED;
-  }
 }
 
 __attribute__((constructor)) static void on_load(void) {

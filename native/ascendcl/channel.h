@@ -15,11 +15,13 @@ enum { PROTOCOL_VERSION = 1, MOST_WORDS = 20, MOST_NAME_BYTES = 64 };
 
 struct request {
   uint64_t caller;  // the return address
+  uint64_t origin;  // if that is in a library, the nearest in the executable; or 0
   uint64_t words[MOST_WORDS];
   char name[MOST_NAME_BYTES];
 };
 
-#define REQUEST(function) {.caller = (uintptr_t)__builtin_return_address(0), .name = function}
+#define CALLER ((uintptr_t)__builtin_return_address(0))
+#define REQUEST(function) {.caller = CALLER, .origin = origin_of(CALLER), .name = function}
 // An argument travels as its own bytes, at the start of a word.
 #define PUT(word, argument) \
   do {                      \
@@ -50,3 +52,6 @@ bool start_server(const char* path, int control_socket, int shared_file);
 
 // Has the card report it if the CPU faults on these bytes, which stand for device memory.
 void report_faults_in(uintptr_t start, size_t size);
+
+// Gives a request's `origin`.
+uintptr_t origin_of(uintptr_t caller);

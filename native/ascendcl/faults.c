@@ -42,12 +42,6 @@ static void on_fault(int number, siginfo_t* fault, void* context) {
   }
 }
 
-// The first backtrace loads the unwinder, which is not safe in a handler.
-__attribute__((constructor)) static void load_unwinder(void) {
-  void* frame;
-  backtrace(&frame, 1);
-}
-
 static void install_handler(void) {
   struct sigaction action = {.sa_sigaction = on_fault,
                              .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};

@@ -397,6 +397,20 @@ def a_padded_picture_goes_to_aipp_as_dense(wrong):
     ok(acl.mdl.execute(*net.call))
 
 
+@mistake("is read as 32 x 8 pixels, but DVPP wrote .* so resize it")
+def a_picture_of_another_size_goes_to_aipp(wrong):
+    aipp = ["aipp_op { aipp_mode: static input_format: YUV420SP_U8 }"]
+    net, picture = loaded(input_shape="x:1,3,8,32", insert_op_conf=aipp), Pic(32 + 32 * wrong, 8)
+    ok(Dvpp().resize(Pic(32, 32, data=9), picture))
+    ok(acl.update_data_buffer(net.inputs.buffers[0], picture.address, picture.size))
+    ok(acl.mdl.execute(*net.call))
+
+
+@mistake("nothing has written this picture: .* ret code")
+def the_result_of_a_failed_step_is_resized(wrong):
+    return Dvpp().resize(Pic(32, 32, data=None if wrong else 9), Pic(32, 16))
+
+
 @mistake("DVPP needs memory from acl.media.dvpp_malloc", 507018)
 def a_picture_in_plain_device_memory(wrong):
     malloc = (lambda size: acl.rt.malloc(size, 0)) if wrong else None

@@ -357,3 +357,23 @@ def test_without_pyav_the_report_says_what_to_install(card, monkeypatch):
     monkeypatch.delitem(sys.modules, "ge_emu.card.video.codecs", raising=False)
     assert Encoder(1).code == 200006
     assert "pip install 'ge-emu[video]'" in only_report(card)
+
+
+def test_a_board_decodes_a_packet_in_plain_memory():
+    ((_, data),) = packets_of(H264_HIGH, 1)
+    packet = np.frombuffer(data, np.uint8)
+    with ge_emu.VirtualCard("Ascend310B4") as card:
+        start()
+        listener, codes = Listener(), []
+        decoder = Decoder(listener.id)
+        ok(acl.media.vdec_destroy_channel(decoder.desc))
+
+        def callback(source, target, user_data):
+            codes.append(acl.media.dvpp_get_pic_desc_ret_code(target))
+
+        ok(acl.media.vdec_set_channel_desc_callback(decoder.desc, callback))
+        ok(acl.media.vdec_create_channel(decoder.desc))
+        source = stream_desc(data=packet.ctypes.data, size=packet.size)
+        ok(acl.media.vdec_send_frame(decoder.desc, source, decoder.output(), 0, None))
+        decoder.close(), listener.stop()
+        assert (codes, card.reports) == ([0], [])

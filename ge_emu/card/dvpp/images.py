@@ -159,7 +159,10 @@ class DvppImage(Content):
         mask = span.unwritten()
         if mask is None:
             return
-        if any(plane.any() for plane in self.crop(self.planes(mask), window).values()):
+        planes = self.crop(self.planes(mask), window).values()
+        if all(plane.all() for plane in planes):
+            card.report(Mistake.UNWRITTEN_PICTURE)
+        elif any(plane.any() for plane in planes):
             card.report(Mistake.UNWRITTEN_PIXELS)
 
     def after_copy(self, target: int, size: int) -> "DvppImage | None":

@@ -138,6 +138,8 @@ def _check_images(card: Card, port: ModelPort, span: Span, images: _AippImages) 
         has_other_rows = images.is_nv12 and image.height_stride != images.height
         if image.width_stride != width * pixel_bytes or has_other_rows:
             mistake = Mistake.AIPP_IGNORES_STRIDES
+            if (image.width, image.height) != (width, images.height):
+                mistake = Mistake.PICTURE_OF_OTHER_SIZE_FOR_AIPP
             card.report(mistake, name, width=width, height=images.height, image=image)
             return
     size = len(images.steps) * rows * width * pixel_bytes

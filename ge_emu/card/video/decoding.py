@@ -68,7 +68,7 @@ class _Send:
 
     call: CallSite
     source: StreamDesc
-    source_block: MemoryBlock
+    source_block: MemoryBlock | None
     target: PicDesc | None  # None for a skipped frame
     stated: DvppImage  # the target, as it was at the send
     user_data: object
@@ -99,7 +99,8 @@ class DecoderChannel(OpenChannel):
             raise AclError(Code.INVALID_PARAM, Mistake.NULL_ADDRESS, DESTINATION)
         self._wait_for_room()
         span = card.idle_span(source.address, source.size, _PACKET, writes=False)
-        if not (span.block and (span.is_on_device or card.settings.is_board)):
+        # On a board, public programs hand over the buffers of FFmpeg itself.
+        if not (span.is_on_device or card.settings.is_board):
             raise AclError(Code.INVALID_PARAM, Mistake.HOST_MEMORY_FOR_DVPP, _PACKET)
         card.check_written(span)
         stated = target.image if target else DvppImage()
@@ -148,8 +149,8 @@ class DecoderChannel(OpenChannel):
         """Write a send's picture and its desc, and call back."""
         card = self._card
         target = send.target
-        if freed_by := send.source_block.freed_by:
-            card.report(Mistake.PACKET_FREED_EARLY, freed_by=freed_by)
+        if send.source_block and send.source_block.freed_by:
+            card.report(Mistake.PACKET_FREED_EARLY, freed_by=send.source_block.freed_by)
         if target:
             self._awaited_outputs.discard(send.stated.address)
             if target.handle not in card.handles:

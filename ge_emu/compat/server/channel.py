@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 PROTOCOL_VERSION = 1
 GREETING = struct.Struct("=QQ")  # the protocol's version, and the thread's id
-_REQUEST = struct.Struct("=Q160s64s")
+_REQUEST = struct.Struct("=QQ160s64s")
 _ORDER = struct.Struct("=5Q")
 _ANSWER = struct.Struct("=Q")
 
@@ -32,11 +32,19 @@ class CallRequest(NamedTuple):
 
     name: str
     caller: int  # the return address
+    origin: int  # if that is in a library, the nearest in the executable; or 0
     arguments: bytes  # each lies at the start of its own 8 bytes
 
     @property
     def words(self) -> list[int]:
         return memoryview(self.arguments).cast("Q").tolist()
+
+
+class CallReply(NamedTuple):
+    """The end of one call."""
+
+    word: int
+    is_card_in_use: bool  # if it is not, a process that is forked now may start a card of its own
 
 
 class ThreadGone(BaseException):
@@ -47,7 +55,7 @@ class ThreadChannel:
     """Serves the calls of one thread of the program. Only one thread of the server may use it."""
 
     def __init__(
-        self, connection: socket.socket, thread: int, serve: Callable[[CallRequest], int]
+        self, connection: socket.socket, thread: int, serve: Callable[[CallRequest], CallReply]
     ) -> None:
         self.thread = thread
         self._socket = connection
@@ -64,9 +72,9 @@ class ThreadChannel:
                 return _ANSWER.unpack(message)[0]
             if len(message) != _REQUEST.size:
                 raise ThreadGone
-            caller, arguments, name = _REQUEST.unpack(message)
-            request = CallRequest(name.rstrip(b"\0").decode(), caller, arguments)
-            self._send(OrderKind.REPLY, self._serve(request))
+            caller, origin, arguments, name = _REQUEST.unpack(message)
+            request = CallRequest(name.rstrip(b"\0").decode(), caller, origin, arguments)
+            self._send(OrderKind.REPLY, *self._serve(request))
 
     def order(self, kind: OrderKind, *words: int) -> int:
         """Have the thread do something, and return its answer."""

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from ge_emu.card.reports import CallSite
+from ge_emu.compat.server.channel import CallRequest
 
 _ELF_TYPE = slice(16, 18)
 _FIXED_ADDRESS_TYPE = b"\2\0"  # ET_EXEC, which is loaded where it was linked
@@ -16,6 +17,15 @@ class CodeMap:
     def __init__(self, process: int) -> None:
         self._maps = Path(f"/proc/{process}/maps")
         self._known: dict[int, tuple[str, int]] = {}
+
+    def site_of(self, request: CallRequest) -> CallSite:
+        # A return address lies after its call.
+        site = self.call_site(request.name, request.caller - 1)
+        if request.origin:
+            origin = self.call_site("", request.origin - 1)
+            if not Path(origin.file).name.startswith("python"):  # its frames say nothing
+                return site._replace(origin=(origin.file, origin.line))
+        return site
 
     def call_site(self, name: str, address: int) -> CallSite:
         if address not in self._known:

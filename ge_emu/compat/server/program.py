@@ -15,7 +15,13 @@ from ge_emu.card.content import HostBuffer
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.reports import CallNames
-from ge_emu.compat.server.channel import CallRequest, OrderKind, ThreadChannel, ThreadGone
+from ge_emu.compat.server.channel import (
+    CallReply,
+    CallRequest,
+    OrderKind,
+    ThreadChannel,
+    ThreadGone,
+)
 from ge_emu.compat.server.shared_file import SharedFile, SharedSlab
 
 _STAGING_BYTES = 2**20  # small enough to stay in the cache between the two copies
@@ -57,7 +63,7 @@ class RemoteProgram:
     # Threads
 
     def serve_thread(
-        self, connection: socket.socket, thread: int, serve: Callable[[CallRequest], int]
+        self, connection: socket.socket, thread: int, serve: Callable[[CallRequest], CallReply]
     ) -> None:
         """Serve one thread of the program on the calling thread, until it ends."""
         channel = ThreadChannel(connection, thread, serve)

@@ -10,7 +10,7 @@ from ge_emu.card.errors import AclError, Code, SegmentationFault
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.reports import CallSite
 from ge_emu.compat.ascendcl.binding import bound_function
-from ge_emu.compat.server.channel import CallRequest
+from ge_emu.compat.server.channel import CallReply, CallRequest
 from ge_emu.compat.server.served_card import ServedCard
 
 # The libraries that stand between a program's own code and a fault, or our handler of it.
@@ -53,12 +53,16 @@ _OWN_REQUESTS: dict[str, Callable[[ServedCard, CallRequest], int]] = {
 }
 
 
-def serve(card: ServedCard, request: CallRequest) -> int:
-    """Do what the library asks, and return the result's word. No failure gets past this call."""
-    if request.name in _OWN_REQUESTS:
-        return _OWN_REQUESTS[request.name](card, request)
+def serve(card: ServedCard, request: CallRequest) -> CallReply:
+    """Do what the library asks."""
+    word = _OWN_REQUESTS.get(request.name, _call_function)(card, request)
+    return CallReply(word, card.is_initialised or bool(card.contexts))
+
+
+def _call_function(card: ServedCard, request: CallRequest) -> int:
+    """Make a C call, and return its result's word. No failure gets past this."""
     function = bound_function(request.name)
-    with card.entered(card.code.call_site(request.name, request.caller - 1)):
+    with card.entered(card.code.site_of(request)):
         try:
             return function.call(card, request.arguments)
         except AclError as error:

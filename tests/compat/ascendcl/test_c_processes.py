@@ -35,7 +35,7 @@ def processes_in(folder):
 
 def test_forks(lives, on_card, capfd):
     assert on_card(lives, "fork") == (0, ["before: 0", "after: 107002", "parent: 1 0"], [])
-    assert "fork before aclInit" in capfd.readouterr().err
+    assert "forked after its parent's aclInit" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("way", "code"), [("at exit", 0), ("interrupted", signal.SIGALRM)])
@@ -74,6 +74,14 @@ def test_a_report_names_what_the_binary_knows(compiled, on_card, flags, place):
     (report,) = on_card(compiled(SOURCE.name, *flags.split()), "leak").reports
     leak = "aclrtMalloc: 1 block, 8 bytes in all, was never freed."
     assert re.fullmatch(f"ge-emu: {place}: {leak}", report)
+
+
+def test_a_librarys_call_names_the_programs_line_too(on_card):
+    Path("lite.c").write_text("#include <acl/acl.h>\nint drop() { return !aclrtFree((void*)8); }")
+    Path("app.c").write_text("int drop();\nint main() {\n  return drop();\n}")
+    script = "cc -shared -fPIC lite.c -lascendcl -o lite.so && cc -g app.c ./lite.so && ./a.out"
+    (report,) = on_card("sh", "-c", script).reports
+    assert report.startswith(f"ge-emu: {Path.cwd()}/lite.so: in drop, called at app.c:3: aclrtFree")
 
 
 def test_a_cancelled_listener_is_seen_to_have_ended(lives, on_card):

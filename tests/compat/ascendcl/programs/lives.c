@@ -53,6 +53,7 @@ static void* wait_on_the_card(void* unused) {
 
 static void fork_in_every_way(void) {
   void* block;
+  ACL_APP_LOG(ACL_INFO, "this is no use of a device");
   if (!fork()) {
     start();
     printf("before: %d\n", aclrtFree(device_block(8)));
