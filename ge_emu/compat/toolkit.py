@@ -34,6 +34,7 @@ _PARTS = ("runtime", "acllib", "fwkacllib", "x86_64-linux", "aarch64-linux", "ar
 _LIBRARY_FOLDERS = ("lib", "devlib")
 # Where CANN has its root under /usr/local/Ascend.
 _ROOTS = ("ascend-toolkit/latest", "nnrt/latest", "cann")
+_SEPARATORS = frozenset(":;")  # the loader and CMake split a search path at either
 _RECORD = ".ge-emu-toolkit.json"
 # The program may set these for itself, so the server gets them back as ge-emu had them.
 _SERVERS_OWN = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
@@ -184,7 +185,7 @@ def cached_toolkit(fallback: Path) -> Path:
     with contextlib.suppress(OSError, RuntimeError):  # the latter is for a user with no home
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         root = _ensure_written(cache / "ge-emu" / name, entries)
-        if os.access(root / _SERVER, os.X_OK):
+        if os.access(root / _SERVER, os.X_OK) and _SEPARATORS.isdisjoint(str(root)):
             return root
     root = _ensure_written(fallback / name, entries)
     if not os.access(root / _SERVER, os.X_OK):
@@ -220,8 +221,8 @@ def write_toolkit(prefix: Path, settings: CardSettings) -> Path:
     It replaces only what an earlier call wrote, and refuses before it writes anything else.
     """
     prefix = prefix.absolute()
-    if os.pathsep in str(prefix):
-        raise GeError(f"{prefix} has a colon in it, so it cannot be in a search path")
+    if not _SEPARATORS.isdisjoint(str(prefix)):
+        raise GeError(f"{prefix} has a colon or a semicolon, so it cannot be in a search path")
     entries = _root_entries()
     lines = variables(prefix, prefix / "thirdpart", settings).shell_lines()
     comment = f"# Source this file for ge-emu's virtual {settings.soc}. It is not Huawei's product."

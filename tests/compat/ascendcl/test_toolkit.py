@@ -47,9 +47,10 @@ def test_it_outlives_a_run_and_keeps_the_users_values(monkeypatch):
         assert (os.environ["DDK_PATH"], (root / "include/acl/acl.h").exists()) == (str(root), True)
 
 
-def test_with_no_cache_it_lasts_for_the_run(monkeypatch):
+@pytest.mark.parametrize("cache", ["file", "a:b", "a;b"])
+def test_with_no_usable_cache_it_lasts_for_the_run(monkeypatch, cache):
     Path("file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", "file")
+    monkeypatch.setenv("XDG_CACHE_HOME", cache)
     with ge_emu.VirtualCard():
         header = Path(os.environ["DDK_PATH"], "include/acl/acl.h")
         assert header.exists()
@@ -83,6 +84,11 @@ def test_a_real_cann_is_never_overwritten(cli, name, is_over_ours):
     before = files_in("Ascend")
     code, _, err = cli("toolkit", "Ascend")
     assert (code, files_in("Ascend")) == (2, before) and "nothing was written" in err
+
+
+@pytest.mark.parametrize("prefix", ["a:b", "a;b"])
+def test_a_prefix_must_fit_in_a_search_path(cli, prefix):
+    assert (cli("toolkit", prefix).code, files_in(".")) == (2, {})
 
 
 def test_nothing_is_written_into_a_real_canns_folders(cli):
