@@ -4,6 +4,7 @@ binutils' addr2line is not used, since some releases name the wrong file for cod
 """
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -13,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elftools.common.exceptions import DWARFError, ELFError
 from elftools.elf.elffile import ELFFile
 
 from ge_emu.card.source_places import SourcePlace
@@ -25,7 +25,7 @@ def look_up(binary: str, address: int) -> SourcePlace:
     """The source of the instruction at `address`, as far as the binary tells."""
     try:
         return _place(binary, Path(binary).stat().st_mtime_ns, address)
-    except (OSError, ELFError, DWARFError):
+    except Exception:  # noqa: BLE001 - pyelftools raises all kinds, and the report must be made
         return SourcePlace(f"{binary}+{address:#x}", 0)
 
 
@@ -60,7 +60,10 @@ class _DebugInfo:
             for symbol in symbols
             if symbol["st_info"]["type"] == "STT_FUNC" and symbol["st_size"]
         )
-        self._dwarf = elf.get_dwarf_info() if elf.has_dwarf_info(strict=True) else None
+        self._dwarf = None
+        with contextlib.suppress(Exception):  # such as sections in zstd; the symbols still serve
+            if elf.has_dwarf_info(strict=True):
+                self._dwarf = elf.get_dwarf_info()
 
     def function_at(self, address: int) -> str:
         """The name of the function, without its parameters, or ""."""
@@ -71,12 +74,13 @@ class _DebugInfo:
         return _PARAMETERS.sub("", _demangled(name)) if address < start + size else ""
 
     def line_at(self, address: int) -> SourcePlace | None:
-        for unit in self._units_that_may_hold(address):
-            assert self._dwarf is not None
-            program = self._dwarf.line_program_for_CU(unit)
-            row = _row_at(program, address) if program else None
-            if row and row.line:
-                return SourcePlace(_file_name(unit, program, row.file), row.line)
+        with contextlib.suppress(Exception):  # a form that pyelftools cannot read, as DWARF64
+            for unit in self._units_that_may_hold(address):
+                assert self._dwarf is not None
+                program = self._dwarf.line_program_for_CU(unit)
+                row = _row_at(program, address) if program else None
+                if row and row.line:
+                    return SourcePlace(_file_name(unit, program, row.file), row.line)
         return None
 
     def _units_that_may_hold(self, address: int) -> list[Any]:
