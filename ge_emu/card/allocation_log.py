@@ -5,6 +5,7 @@ leaks of one that cleans up as late as Python's own shutdown.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -66,6 +67,7 @@ class AllocationLog:
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             # This process may outlive a killed `exec`, whose folder the next one would remove.
             self._folder_lock = scratch.hold(self._path.parent)
+            fcntl.flock(self._file, fcntl.LOCK_EX)  # for `_is_open`
 
     def totals(
         self, call: CallSite, noun: str, device: int | None, must_be_freed: bool
@@ -149,11 +151,19 @@ def is_running(process: int) -> bool:
     return not is_zombie
 
 
+def _is_open(log: Path) -> bool:
+    """Whether a log is still written. A process that calls execve closes it, but keeps its id."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return False
+    return True
+
+
 def memory_by_process(folder: Path, device: int, skipped_log: Path | None = None) -> Counter[int]:
     """The bytes that each running process holds on `device`."""
     used: Counter[int] = Counter()
     for log in _logs_in(folder):
-        if log == skipped_log or not is_running(_process_of(log)):
+        if log == skipped_log or not (is_running(_process_of(log)) and _is_open(log)):
             continue
         for totals in _read_totals(log):
             if totals.device == device and totals.device_bytes:
