@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import resource
 import socket
 import sys
 import threading
@@ -20,6 +21,10 @@ def main(process: int) -> None:
             with contextlib.suppress(OSError):
                 os.close(int(name))
     os.setsid()
+    # A thread takes two descriptors here and one in the program, so its limit is too low for us.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     # The program's first call waits for these imports, and they leave no garbage to look for.
     gc.disable()
