@@ -28,6 +28,9 @@ class Application(Protocol):
     def is_alive(self, thread: int) -> bool:
         """Whether that thread is running."""
 
+    def has_left_call(self) -> bool:
+        """Whether the current thread no longer waits for its call, as when it was cancelled."""
+
     def expect_thread(self, thread: int) -> None:
         """Note that the application has just named a thread, which may not have called yet."""
 

@@ -322,7 +322,7 @@ class Scheduler:
                 if stream.subscriber == thread and stream.callbacks:
                     self.advance(stream.callbacks[0])
         while not due:
-            if not self._application.is_alive(thread):  # it was cancelled as it waited
+            if self._application.has_left_call():
                 raise AclError(Code.REPORT_TIMEOUT, Mistake.NO_CALLBACK_DUE, is_quiet=True)
             streams = [stream for stream in list(self.subscribed) if stream.subscriber == thread]
             if not streams:

@@ -100,6 +100,9 @@ class OwnInterpreter:
     def is_alive(self, thread: int) -> bool:
         return thread in sys._current_frames()  # noqa: SLF001
 
+    def has_left_call(self) -> bool:
+        return False
+
     def expect_thread(self, thread: int) -> None:
         """Do nothing, since Python knows all its threads."""
 

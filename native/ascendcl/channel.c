@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,7 +16,7 @@
 
 enum { CLOSE_ON_EXEC = 1, LOWEST_FILE = 10 };
 
-enum state { NOT_STARTED, RUNNING, NO_CARD, LOST, FORKED };
+enum state { NOT_STARTED, RUNNING, NO_CARD, LOST, FORKED, CLOSED };
 
 static const struct {
   int error;
@@ -29,6 +30,9 @@ static const struct {
     [FORKED] = {ACL_ERROR_RT_CONTEXT_NULL,
                 "ge-emu: this process was forked after its parent's aclInit, so, as on a card, "
                 "every call fails in it: fork before that (107002).\n"},
+    [CLOSED] = {ACL_ERROR_RT_LOST_HEARTBEAT,
+                "ge-emu: this program has closed the virtual card's file descriptors, so every call "
+                "fails from now on: close them before the first call (507010).\n"},
 };
 
 struct thread {
@@ -46,6 +50,7 @@ static enum state state;
 static bool has_said_why;
 static bool is_in_use;  // whether the card is initialised or has a context, as of the last reply
 static int control_socket, shared_file;
+static ino_t control_inode;
 static struct thread* threads;
 static pthread_key_t thread_end;
 
@@ -63,11 +68,24 @@ static bool open_sockets(int ends[2]) {
   return true;
 }
 
+static ino_t inode_of(int file) {
+  struct stat status;
+  return fstat(file, &status) ? 0 : status.st_ino;
+}
+
+// If the program has closed all descriptors, our numbers may by now stand for files of its own.
+static void check_files(void) {
+  if ((state == RUNNING || state == LOST) && inode_of(control_socket) != control_inode) {
+    state = CLOSED;
+  }
+}
+
 static enum state start(void) {
   const char* server = getenv("GE_EMU_SERVER");
   int ends[2];
   if (!server || !open_sockets(ends)) return NO_CARD;
   control_socket = ends[0];
+  control_inode = inode_of(control_socket);
   shared_file = moved_up(syscall(SYS_memfd_create, "ge-emu-card", CLOSE_ON_EXEC));
   bool has_started = start_server(server, ends[1], shared_file);
   close(ends[1]);
@@ -107,10 +125,11 @@ static void disconnect_thread(void* unused) {
   pthread_sigmask(SIG_BLOCK, &all, &before);
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
   pthread_mutex_lock(&lock);
+  check_files();
   for (struct thread** link = &threads; *link; link = &(*link)->next) {
     if (*link == &self) {
       *link = self.next;
-      close(self.socket);
+      if (state != CLOSED) close(self.socket);
       break;
     }
   }
@@ -132,6 +151,7 @@ static int connection_error(void) {
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   pthread_mutex_lock(&lock);
   if (state == NOT_STARTED) state = start();
+  check_files();
   if (state != RUNNING) {
     error = failure();
   } else if (!self.socket && !connect_thread()) {
@@ -157,9 +177,14 @@ static void order_threads(void) {
   pthread_mutex_unlock(&lock);
 }
 
+// These two are raw system calls, so that pthread_cancel cannot act with a message half dealt with.
 static bool send_message(const void* message, size_t size) {
   order_threads();
-  return send(self.socket, message, size, MSG_NOSIGNAL) == (ssize_t)size;
+  return syscall(SYS_sendto, self.socket, message, size, MSG_NOSIGNAL, NULL, 0) == (long)size;
+}
+
+static long receive_order(struct order* order) {
+  return syscall(SYS_recvfrom, self.socket, order, sizeof *order, MSG_DONTWAIT, NULL, NULL);
 }
 
 static void run_callback(const struct order* order, const sigset_t* program_mask) {
@@ -181,7 +206,7 @@ static struct reply await_reply(const sigset_t* program_mask) {
     if (!self.is_waiting) return self.taken;
     self.is_waiting = false;
     struct order order;
-    ssize_t size = recv(self.socket, &order, sizeof order, MSG_DONTWAIT);
+    long size = receive_order(&order);
     if (size < 0 && errno == EAGAIN) continue;
     if (size != sizeof order) return lost();
     order_threads();
@@ -204,9 +229,13 @@ struct reply forward(const struct request* request) {
   sigset_t all, program_mask;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &program_mask);
-  // Programs clean up in their handler of Ctrl-C. The call that it interrupted must end first.
+  // Programs clean up in their handler of Ctrl-C, or as a cancelled thread unwinds. The call that
+  // was interrupted must end first, so the card is told not to wait in it for callbacks.
   struct reply interrupted = {0};
-  if (self.is_waiting) interrupted = await_reply(&program_mask);
+  if (self.is_waiting) {
+    send_message(&INTERRUPTION, sizeof INTERRUPTION);
+    interrupted = await_reply(&program_mask);
+  }
   struct reply reply = {.error = connection_error()};
   if (!reply.error) {
     reply = send_message(request, sizeof *request) ? await_reply(&program_mask) : lost();
@@ -232,6 +261,7 @@ EXPORT void geEmuForgetParent(void) {
 
 // The card must see its sockets close when the parent ends, and must get no word from the child.
 static void after_fork_in_child(void) {
+  check_files();
   if (state == RUNNING || state == LOST) {
     for (struct thread* thread = threads; thread; thread = thread->next) close(thread->socket);
     close(control_socket);

@@ -34,6 +34,9 @@ struct reply {
   int error;      // not zero if there is no card to ask
 };
 
+// A thread sends this one byte if it wants to make a call while it waits for a reply.
+static const char INTERRUPTION = '!';
+
 enum order_kind { REPLY, CALL, PROBE, MEASURE, READ, WRITE, SHARE, RESERVE };
 
 struct order {

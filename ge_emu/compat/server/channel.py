@@ -12,6 +12,7 @@ GREETING = struct.Struct("=QQ")  # the protocol's version, and the thread's id
 _REQUEST = struct.Struct("=QQ160s64s")
 _ORDER = struct.Struct("=5Q")
 _ANSWER = struct.Struct("=Q")
+_INTERRUPTION = b"!"
 
 
 class OrderKind(enum.IntEnum):
@@ -60,6 +61,7 @@ class ThreadChannel:
         self.thread = thread
         self._socket = connection
         self._serve = serve
+        self._is_interrupted = False
 
     def serve_calls(self) -> int:
         """Serve calls until an answer comes, and return that. A callback may make calls too."""
@@ -68,10 +70,14 @@ class ThreadChannel:
                 message = self._socket.recv(_REQUEST.size)
             except OSError:
                 raise ThreadGone from None
+            if message == _INTERRUPTION:
+                self._is_interrupted = True
+                continue
             if len(message) == _ANSWER.size:
                 return _ANSWER.unpack(message)[0]
             if len(message) != _REQUEST.size:
                 raise ThreadGone
+            self._is_interrupted = False
             caller, origin, arguments, name = _REQUEST.unpack(message)
             request = CallRequest(name.rstrip(b"\0").decode(), caller, origin, arguments)
             self._send(OrderKind.REPLY, *self._serve(request))
@@ -90,12 +96,21 @@ class ThreadChannel:
     @property
     def is_open(self) -> bool:
         """Whether the thread still has its end. Any thread of the server may ask."""
+        return not self._has_event(select.POLLRDHUP)
+
+    @property
+    def has_left_call(self) -> bool:
+        """Whether the thread has ended in its call, or has interrupted that to make another."""
+        return self._is_interrupted or self._has_event(select.POLLIN)
+
+    def _has_event(self, event: int) -> bool:
+        """Whether the socket shows this event now, or is closed."""
         descriptor = self._socket.fileno()
         if descriptor < 0:
-            return False
+            return True
         poller = select.poll()
-        poller.register(descriptor, select.POLLRDHUP)
-        return not poller.poll(0)
+        poller.register(descriptor, event)
+        return bool(poller.poll(0))
 
     def close(self) -> None:
         self._socket.close()

@@ -90,6 +90,9 @@ class RemoteProgram:
             return thread not in self._channels or self._channels[thread].is_open
         return channel.is_open
 
+    def has_left_call(self) -> bool:
+        return self._current.channel.has_left_call
+
     def expect_thread(self, thread: int) -> None:
         """Forget a thread that has ended, since a new one may have been given its id."""
         if not self.is_alive(thread):
