@@ -66,6 +66,9 @@ def test_the_cpu_faults_on_device_memory(lives, on_card):
     [
         ("-gdwarf-4 -no-pie", r"/.*/programs/net.h:\d+"),
         ("-gdwarf-5", r"/.*/programs/net.h:\d+"),
+        pytest.param(
+            "-g -gdwarf64", r"/.*(lives: in device_block|net.h:\d+)", marks=pytest.mark.long
+        ),
         ("-g0", "/.*/lives: in device_block"),
         ("-s", r"/.*/lives\+0x\w+"),
     ],
@@ -86,7 +89,25 @@ def test_a_librarys_call_names_the_programs_line_too(on_card):
 
 def test_a_cancelled_listener_is_seen_to_have_ended(lives, on_card):
     code, out, (report,) = on_card(lives, "cancel")
-    assert (code, out) == (0, ["507012"]) and "is subscribed is not running" in report
+    assert (code, out) == (0, ["0", "507012"]) and "is subscribed is not running" in report
+
+
+@pytest.mark.long
+def test_a_cancelled_threads_clean_up_gets_its_own_replies(lives, on_card):
+    assert on_card(lives, "cancel often") == (0, [], [])
+
+
+def test_each_of_many_threads_is_served(lives, on_card):
+    assert on_card(lives, "many threads") == (0, [], [])
+
+
+def test_nothing_is_sent_to_the_programs_own_sockets(lives, on_card, capfd):
+    assert on_card(lives, "closes all") == (0, ["507010"], [])
+    assert "has closed the virtual card's file descriptors" in capfd.readouterr().err
+
+
+def test_execve_gives_the_devices_memory_back(lives, on_card):
+    assert on_card(lives, "execve", memory=1000) == (0, [], [])
 
 
 def test_calls_fail_once_the_card_has_died(lives, tmp_path):

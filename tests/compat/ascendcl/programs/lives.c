@@ -1,6 +1,8 @@
 // Starts, forks and ends in the way that its argument names.
 #include <errno.h>
 #include <signal.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -31,10 +33,52 @@ static void on_interrupt(int number) {
   exit(number);
 }
 
+static void on_cancel(void* unused) { printf("%d\n", aclrtSetCurrentContext(context) || unused); }
+
 static void* listen_for_ever(void* unused) {
   OK(aclrtSetCurrentContext(context));
-  while (!unused) aclrtProcessReport(-1);
+  pthread_cleanup_push(on_cancel, NULL);
+  for (;;) aclrtProcessReport(-1);
+  pthread_cleanup_pop(0);
+  return unused;
+}
+
+static void check_reply(void* unused) { OK(aclDataTypeSize(ACL_DOUBLE) != 8 || unused); }
+
+static void* call_for_ever(void* unused) {
+  uint32_t count;
+  pthread_cleanup_push(check_reply, NULL);
+  for (;;) aclrtGetDeviceCount(&count);
+  pthread_cleanup_pop(0);
+  return unused;
+}
+
+static void* call_and_meet(void* barrier) {
+  OK(aclrtSetCurrentContext(context));
+  pthread_barrier_wait(barrier);
   return NULL;
+}
+
+// The threads use most of the descriptors that the program may have.
+static void start_many_threads(void) {
+  enum { THREADS = 40 };
+  struct rlimit files;
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = 64;
+  setrlimit(RLIMIT_NOFILE, &files);
+  context = start();
+  pthread_t threads[THREADS];
+  pthread_barrier_t barrier;
+  pthread_barrier_init(&barrier, NULL, THREADS);
+  for (int i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, call_and_meet, &barrier);
+  for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+}
+
+// Sockets of its own take the numbers of the card's descriptors.
+static void reuse_descriptors(void) {
+  int ends[2];
+  for (int file = 3; file < 30; file++) close(file);
+  for (int i = 0; i < 10; i++) socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
 }
 
 static void* run_for_ever(void* unused) {
@@ -114,6 +158,25 @@ int main(int count, char** arguments) {
     pthread_join(thread, NULL);
     OK(aclrtLaunchCallback(free, NULL, ACL_CALLBACK_BLOCK, NULL));
     printf("%d\n", aclrtSynchronizeStream(NULL));
+  } else if (!strcmp(way, "cancel often")) {
+    start();
+    for (int round = 0; round < 1000; round++) {
+      pthread_create(&thread, NULL, call_for_ever, NULL);
+      usleep(2000 + round);
+      pthread_cancel(thread);
+      pthread_join(thread, NULL);
+    }
+  } else if (!strcmp(way, "many threads")) {
+    start_many_threads();
+  } else if (!strcmp(way, "closes all")) {
+    start();
+    reuse_descriptors();
+    printf("%d\n", aclrtSetDevice(0));
+  } else if (!strcmp(way, "execve")) {
+    start();
+    device_block(600 << 20);
+    if (count == 2) execl(arguments[0], arguments[0], "again", way, NULL);
+    _exit(0);
   } else if (!strcmp(way, "card dies")) {
     context = start();
     pthread_create(&thread, NULL, wait_on_the_card, NULL);
