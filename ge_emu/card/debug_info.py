@@ -18,7 +18,7 @@ from elftools.elf.elffile import ELFFile
 
 from ge_emu.card.source_places import SourcePlace
 
-_PARAMETERS = re.compile(r"\((?!anonymous namespace).*")
+_INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)( const)?")
 
 
 def look_up(binary: str, address: int) -> SourcePlace:
@@ -68,7 +68,7 @@ class _DebugInfo:
         if not index:
             return ""
         start, size, name = self._functions[index - 1]
-        return _PARAMETERS.sub("", _demangled(name)) if address < start + size else ""
+        return _without_arguments(_demangled(name)) if address < start + size else ""
 
     def line_at(self, address: int) -> SourcePlace | None:
         for unit in self._units_that_may_hold(address):
@@ -122,6 +122,14 @@ def _file_name(unit: Any, program: Any, number: int) -> str:
     file = program["file_entry"][number]
     parts = build_folder.value if build_folder else b"", folders[file.dir_index], file.name
     return os.path.normpath(Path(*map(os.fsdecode, parts)))
+
+
+def _without_arguments(name: str) -> str:
+    """A function's name without its parameters and the arguments of its templates."""
+    name = name.replace("(anonymous namespace)::", "")
+    while _INNERMOST_BRACKETS.search(name):
+        name = _INNERMOST_BRACKETS.sub("", name)
+    return name
 
 
 def _demangled(name: str) -> str:

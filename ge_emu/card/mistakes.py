@@ -271,7 +271,7 @@ class Mistake(enum.Enum):
     )
     UNWRITTEN_PIXELS = (
         "nothing has written a part of this picture, and a card does not zero its memory, so fill "
-        "it before a paste"
+        "all of it first, such as what lies around a paste"
     )
     PADDED_IMAGE_READ_AS_DENSE = (
         "this reads {size} bytes as if there were no padding, but they are {image}"

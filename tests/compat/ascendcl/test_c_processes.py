@@ -77,11 +77,17 @@ def test_a_report_names_what_the_binary_knows(compiled, on_card, flags, place):
 
 
 def test_a_librarys_call_names_the_programs_line_too(on_card):
-    Path("lite.c").write_text("#include <acl/acl.h>\nint drop() { return !aclrtFree((void*)8); }")
+    Path("lite.cpp").write_text(
+        """#include <acl/acl.h>
+        template <class T> struct Box { int drop(T) const { return !aclrtFree((void*)8); } };
+        extern "C" int drop() { return Box<int (*)(int)>().drop(0); }"""
+    )
     Path("app.c").write_text("int drop();\nint main() {\n  return drop();\n}")
-    script = "cc -shared -fPIC lite.c -lascendcl -o lite.so && cc -g app.c ./lite.so && ./a.out"
+    script = "c++ -shared -fPIC lite.cpp -lascendcl -o lite.so && cc -g app.c ./lite.so && ./a.out"
     (report,) = on_card("sh", "-c", script).reports
-    assert report.startswith(f"ge-emu: {Path.cwd()}/lite.so: in drop, called at app.c:3: aclrtFree")
+    assert report.startswith(
+        f"ge-emu: {Path.cwd()}/lite.so: in Box::drop, called at app.c:3: aclrtFree"
+    )
 
 
 def test_a_cancelled_listener_is_seen_to_have_ended(lives, on_card):
