@@ -201,7 +201,7 @@ def a_block_that_is_read_as_zeros(wrong):
     assert np.isnan(get(block, 8, np.float16)).all() == wrong
 
 
-@mistake("fill it before a paste")
+@mistake("what lies around a paste")
 def the_border_of_a_paste(wrong):
     target = Pic(64, 32, data=None if wrong else 0)
     source = Pic(32, 32, data=9)
@@ -372,7 +372,7 @@ def a_padded_picture_is_read_as_dense_on_the_host(wrong):
     acl.util.ptr_to_bytes(host, 15000 if wrong else picture.size)
 
 
-@mistake("fill it before a paste")
+@mistake("what lies around a paste")
 def the_colour_of_a_pastes_border(wrong):
     target = Pic(64, 32)
     ok(acl.rt.memset(target.address, target.size, 0, 64 * 32 if wrong else target.size))
