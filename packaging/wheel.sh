@@ -20,11 +20,12 @@ tools=$work/tools/bin
 [ -d "$work/compiler" ] || micromamba create --yes --prefix "$work/compiler" \
     --channel conda-forge "gxx_impl_$platform=$gcc" "sysroot_$platform=2.17" >/dev/null
 "${PYTHON:-python3}" -m venv "$work/tools"
-"$tools/pip" install --quiet auditwheel patchelf
+# pip would fetch the build's own tools for the target, and they could not run here.
+"$tools/pip" install --quiet auditwheel patchelf cmake ninja grpcio-tools scikit-build-core
 rm -rf "$work/built"
 # An old system's libstdc++ lacks C++17, so each library carries the little that it uses.
-_PYTHON_HOST_PLATFORM=linux-$architecture "$tools/pip" wheel --quiet --no-deps . \
-    --wheel-dir "$work/built" -C "build-dir=$work/cmake" \
+PATH=$tools:$PATH _PYTHON_HOST_PLATFORM=linux-$architecture pip wheel --quiet --no-deps . \
+    --no-build-isolation --wheel-dir "$work/built" -C "build-dir=$work/cmake" \
     -C cmake.define.CMAKE_SYSTEM_NAME=Linux -C "cmake.define.CMAKE_SYSTEM_PROCESSOR=$architecture" \
     -C "cmake.define.CMAKE_C_COMPILER=$work/compiler/bin/$architecture-conda-linux-gnu-gcc" \
     -C "cmake.define.CMAKE_CXX_COMPILER=$work/compiler/bin/$architecture-conda-linux-gnu-g++" \
