@@ -80,6 +80,8 @@ _DTYPE_CODES = {
     **{"FLOAT": 0, "FLOAT16": 1, "INT8": 2, "INT32": 3, "UINT8": 4, "INT16": 6, "UINT16": 7},
     **{"UINT32": 8, "INT64": 9, "UINT64": 10, "DOUBLE": 11, "BOOL": 12, "STRING": 13},
     **{"COMPLEX64": 16, "COMPLEX128": 17, "BF16": 27, "UNDEFINED": 28, "INT4": 29},
+    **{"HIFLOAT8": 34, "FLOAT8_E5M2": 35, "FLOAT8_E4M3FN": 36, "FLOAT8_E8M0": 37},
+    **{"FLOAT6_E3M2": 38, "FLOAT6_E2M3": 39, "FLOAT4_E2M1": 40, "FLOAT4_E1M2": 41},
 }
 _CONSTANTS = {
     "true": True,
