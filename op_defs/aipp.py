@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from ge_emu.base.errors import Unsupported
 from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect import (
     CARRIED,
@@ -70,7 +71,7 @@ class Aipp(Op):
     images = Input([UINT8], rank=4)
     dtype = Attr(FLOAT32)
     features = Output(dtype)
-    input_format = Attr(kind=str, choices=tuple(PIXEL_BYTES))
+    input_format = Attr("", choices=("", *PIXEL_BYTES))
     data_format = Attr("NCHW", choices=("NCHW", "NHWC"))
     channels = Attr(3)  # the first so many are kept
     rbuv_swap_switch = Attr(False)
@@ -87,6 +88,8 @@ class Aipp(Op):
     padding_value = Attr(0.0)
     role = Role.ARITHMETIC
     instructions = 0  # the unit that moves data does it on the way in
+    unmodelled = {"aipp_config_path": "./aipp.cfg"}
+    unmodelled_inputs = ("params",)
 
     @property
     def writes_blocks(self) -> bool:
@@ -112,6 +115,11 @@ class Aipp(Op):
             raise GeError(f"{self.input_format} cannot give {self.channels} channels in this way")
 
     def infer(self, images: Tensor) -> Shape:
+        if not self.input_format:
+            raise Unsupported(
+                "it has no input_format, and the file of aipp_config_path is not read",
+                advice="Leave the op out, and give that file as insert_op_conf.",
+            )
         self.check_lengths(crop=(0, 4), matrix=(0, 9), input_bias=3, output_bias=3, padding=4)
         if min(len(self.mean_chn), len(self.min_chn), len(self.var_reci_chn)) < self.channels:
             raise GeError("mean_chn, min_chn and var_reci_chn need an entry for each channel")

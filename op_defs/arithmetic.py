@@ -112,14 +112,15 @@ class Minimum(Binary):
     magnitude = Magnitude.LARGEST
 
 
+def check_divisor(divisor: Array) -> None:
+    if divisor.dtype in INTEGERS and not divisor.all():
+        raise GeError("integer division by zero")
+
+
 class Division(Binary, abstract=True):
     """A quotient or a remainder. With `in_float32`, int32 is divided in fp32, as some chips do."""
 
     in_float32 = Attr(False)
-
-    def check_divisor(self, divisor: Array) -> None:
-        if divisor.dtype in INTEGERS and not divisor.all():
-            raise GeError("integer division by zero")
 
     def float32_steps(self, x1: Array, x2: Array) -> tuple[Array, Array]:
         """The quotient and the remainder of int32 tensors, computed in fp32 as the AI Core does."""
@@ -163,7 +164,7 @@ class RealDiv(Stepwise, Division):
     magnitude = Magnitude.FIRST
 
     def exact_reference(self, x1: Array, x2: Array) -> Array:
-        self.check_divisor(x2)
+        check_divisor(x2)
         if self.in_float32:
             return self.float32_steps(x1, x2)[0]
         return (x1 - np.fmod(x1, x2)) // x2 if x1.dtype in INTEGERS else x1 / x2
@@ -188,7 +189,7 @@ class Mod(Division):
     magnitude = Magnitude.SMALLEST
 
     def reference(self, x1: Array, x2: Array) -> Array:
-        self.check_divisor(x2)
+        check_divisor(x2)
         if self.in_float32:
             return self.float32_steps(x1, x2)[1]
         return np.fmod(x1, x2) if self.fmod else np.mod(x1, x2)

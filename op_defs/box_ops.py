@@ -60,6 +60,8 @@ class BatchMultiClassNonMaxSuppression(HuaweiOp):
     scaled_down = Attr(False)
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
+    unmodelled = {"change_coordinate_frame": False, "transpose_box": False, "image_size": []}
+    unmodelled_inputs = ("clip_window", "num_valid_boxes")
 
     def infer(self, boxes: Tensor, scores: Tensor) -> list[Shape]:
         batch, count, classes = scores.shape

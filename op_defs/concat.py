@@ -11,6 +11,7 @@ from ge_emu.dialect import (
     Attr,
     Case,
     CaseSampler,
+    Dim,
     Emitter,
     Epilogue,
     GeError,
@@ -103,7 +104,7 @@ class Split(Op):
     role = Role.MOVEMENT
 
     def infer(self, split_dim: Tensor, x: Tensor) -> list[Shape]:
-        (axis,) = split_dim.ints
+        axis = split_dim.one_int
         others = self.num_split - 1
         total = x.shape[dims.axis_index(axis, x.rank)]
         part = dims.ceil_div(total, self.num_split)
@@ -133,8 +134,15 @@ class Split(Op):
         return {"split_dim": draw.ints(axis), "x": draw.tensor(shape), "num_split": count}
 
 
+def _with_rest(sizes: Shape, total: Dim) -> Shape:
+    """The sizes, with what the others leave of `total` in the place of a single -1."""
+    if sizes.count(-1) != 1:
+        return sizes
+    return tuple(total - sum(sizes) - 1 if size == -1 else size for size in sizes)
+
+
 class SplitV(Op):
-    """Cut into parts of the given sizes."""
+    """Cut into parts of the given sizes. One size may be -1, for the rest."""
 
     x = Input(ALL_TYPES)
     size_splits = Input(INDEX_TYPES, weight=True)
@@ -144,19 +152,23 @@ class SplitV(Op):
     role = Role.MOVEMENT
 
     def infer(self, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> list[Shape]:
-        sizes = size_splits.sizes
-        axis = dims.axis_index(split_dim.ints[0], x.rank)
+        axis = dims.axis_index(split_dim.one_int, x.rank)
+        sizes = _with_rest(size_splits.sizes, x.shape[axis])
         if len(sizes) != self.num_split or dims.differ(sum(sizes), x.shape[axis]):
             raise GeError(f"cannot cut axis {axis} of {dims.show(x.shape)} into {dims.show(sizes)}")
         return [dims.with_dim(x.shape, axis, size) for size in sizes]
 
     def reference(self, x: Array, size_splits: Array, split_dim: Array) -> list[Array]:
-        return np.split(x, np.cumsum(size_splits)[:-1], split_dim.item())
+        sizes = _with_rest(tuple(size_splits.flat), x.shape[split_dim.item()])
+        return np.split(x, np.cumsum(sizes)[:-1], split_dim.item())
 
     def lower(self, g: Emitter, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> Lowered:
-        return g.nodes(
-            "Split", [x, g.flat(size_splits)], {"axis": split_dim.ints[0]}, self.num_split
-        )
+        axis = split_dim.one_int
+        sizes = g.flat(size_splits)
+        if not holds(lambda: -1 not in size_splits.ints):
+            rest = g.Sub(g.Gather(g.Shape(x), axis), g.Add(g.ReduceSum(sizes), 1))
+            sizes = g.Where(g.Equal(sizes, -1), rest, sizes)
+        return g.nodes("Split", [x, sizes], {"axis": axis}, self.num_split)
 
     def blocked_inputs(self, x: Tensor, size_splits: Tensor, split_dim: Tensor) -> list[Tensor]:
         parts = self.infer(x, size_splits, split_dim)
@@ -170,8 +182,11 @@ class SplitV(Op):
         shape = draw.shape(1)
         sizes = draw.integers(draw.integer(1, 4), 0, 4)
         axis = draw.axis(len(shape))
+        x = draw.tensor(dims.with_dim(shape, axis, sum(sizes)))
+        if draw.flag():
+            sizes[draw.axis(len(sizes))] = -1
         return {
-            "x": draw.tensor(dims.with_dim(shape, axis, sum(sizes))),
+            "x": x,
             "size_splits": draw.ints(sizes),
             "split_dim": draw.ints(axis),
             "num_split": len(sizes),
@@ -192,5 +207,7 @@ def _import_split(n: SourceNode) -> Imported:
     count = len(n.node.outputs)
     axis = np.array(n.attrs["axis"], np.int32)
     if sizes:
+        if holds(lambda: -1 in (sizes.ints if isinstance(sizes, Tensor) else sizes)):
+            raise GeError("the size of a part cannot be -1 in ONNX")
         return n.add_all(SplitV, n.input(), sizes, axis, num_split=count)
     return n.add_all(Split, axis, n.input(), num_split=count)

@@ -77,22 +77,13 @@ class Convolution(Windowed, abstract=True):
     groups = Attr(1)
     data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
     offset_x = Attr(0)  # what stands for zero in an int8 x
+    unmodelled_inputs = ("offset_w",)
     ulps = 16
     cube_ports = ("x", "filter")
     role = Role.ARITHMETIC
     is_cube_op = True
     # The axis of a channels-first filter that goes with the result's channels.
     filter_output_axis: ClassVar[int] = 0
-
-    @property
-    def filter_order(self) -> Sequence[int]:
-        """The order of the filter's axes that makes it channels first."""
-        *spatial, inner, outer = self.axes
-        return (outer, inner, *spatial) if self.channels_last else self.axes
-
-    def filter_shape(self, filter: Tensor | Array) -> Shape:
-        """The filter's shape, channels first."""
-        return tuple(filter.shape[axis] for axis in self.filter_order)
 
     def window(self, filter: Tensor | Array) -> Window:
         kernel = self.filter_shape(filter)[2:]

@@ -9,6 +9,7 @@ from ge_emu.dialect import (
     CARRIED,
     FLOAT32,
     FLOATS,
+    INDEX_TYPES,
     INT64,
     UNCOUNTED,
     Array,
@@ -37,54 +38,83 @@ def check_pooled_sizes(op: Op) -> None:
 
 
 class ROIAlign(Op):
-    """Average bilinear samples over a grid in each box (x1, y1, x2, y2) of sample `rois_n`."""
+    """Average bilinear samples over a grid in each box (x1, y1, x2, y2) of sample `rois_n`.
+
+    Without `rois_n`, each box starts with its sample. `roi_end_mode` 1 counts the far corner as
+    inside, and 2 is `half_pixel`.
+    """
 
     features = Input(FLOATS, rank=4)
     rois = Input(FLOATS, rank=2)
-    rois_n = Input([INT64], rank=1)
+    rois_n = Input(INDEX_TYPES, rank=1, optional=True)
     y = Output(like=features)
     spatial_scale = Attr(kind=float)
     pooled_height = Attr(kind=int)
     pooled_width = Attr(kind=int)
     sample_num = Attr(2)
+    roi_end_mode = Attr(1, choices=(0, 1, 2))
     half_pixel = Attr(False)
+    unmodelled = {"pool_mode": "avg"}
     needs_blocks = True
     ulps = 64
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
 
-    def infer(self, features: Tensor, rois: Tensor, rois_n: Tensor) -> Shape:
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the boxes move by half a pixel."""
+        return self.half_pixel or self.roi_end_mode == 2
+
+    @property
+    def includes_end(self) -> bool:
+        return self.roi_end_mode == 1 and not self.half_pixel
+
+    def infer(self, features: Tensor, rois: Tensor, rois_n: Tensor | None) -> Shape:
         check_pooled_sizes(self)
+        dims.check_same(rois.shape[1:], [4 if rois_n else 5], "the size of a box")
         return rois.shape[0], features.shape[1], self.pooled_height, self.pooled_width
 
     def _weights(self, start: float, end: float, bins: int, size: int) -> Array:
         """How much each pixel along one axis counts in each bin, as [bins, size]."""
-        length = end - start if self.half_pixel else max(end - start, 1)
+        length = end - start if self.is_shifted else max(end - start, 1)
         samples = self.sample_num or max(math.ceil(length / bins), 0)
         positions = start + (np.arange(bins * samples) + 0.5) * length / max(bins * samples, 1)
         near = np.maximum(1 - np.abs(positions.clip(0, size - 1)[:, None] - np.arange(size)), 0)
         near[(positions < -1) | (positions > size)] = 0
         return near.reshape(bins, samples, size).sum(1) / max(samples, 1)
 
-    def reference(self, features: Array, rois: Array, rois_n: Array) -> Array:
+    def reference(self, features: Array, rois: Array, rois_n: Array | None) -> Array:
+        if rois_n is None:
+            rois_n = rois[:, 0].astype(int)
+            rois = rois[:, 1:]
+        if self.includes_end:
+            rois = rois + np.array([0, 0, 1, 1])
         _, channels, height, width = features.shape
         y = np.zeros((len(rois), channels, self.pooled_height, self.pooled_width))
-        shift = 0.5 if self.half_pixel else 0.0
+        shift = 0.5 if self.is_shifted else 0.0
         for i, (x1, y1, x2, y2) in enumerate(rois * self.spatial_scale - shift):
             rows = self._weights(y1, y2, self.pooled_height, height)
             y[i] = rows @ features[rois_n[i]] @ self._weights(x1, x2, self.pooled_width, width).T
         return y
 
-    def lower(self, g: Emitter, features: Tensor, rois: Operand, rois_n: Operand) -> ir.Value:
+    def lower(
+        self, g: Emitter, features: Tensor, rois: Operand, rois_n: Operand | None
+    ) -> ir.Value:
+        boxes = g.cast(rois, features.dtype)
+        if rois_n is None:
+            rois_n = g.Gather(boxes, 0, axis=1)
+            boxes = g.Slice(boxes, [1], [5], [1])
+        if self.includes_end:
+            boxes = g.Add(boxes, np.array([0, 0, 1, 1], features.dtype))
         return g.RoiAlign(
             features,
-            g.cast(rois, features.dtype),
-            rois_n,
+            boxes,
+            g.cast(rois_n, INT64),
             spatial_scale=self.spatial_scale,
             output_height=self.pooled_height,
             output_width=self.pooled_width,
             sampling_ratio=self.sample_num,
-            coordinate_transformation_mode="half_pixel" if self.half_pixel else "output_half_pixel",
+            coordinate_transformation_mode="half_pixel" if self.is_shifted else "output_half_pixel",
         )
 
     def blocked_inputs(self, features: Tensor, *boxes: Tensor) -> list[Tensor]:
@@ -98,7 +128,7 @@ class ROIAlign(Op):
         count = draw.integer(0, 4)
         height, width = draw.integers(2, 1, 4)
         corners = draw.rng.integers(0, 24, (count, 2)) / 4
-        return {
+        case: Case = {
             "features": draw.tensor([2, draw.size(), 12, 13], special=False),
             "rois": np.hstack([corners, corners + draw.rng.integers(1, 20, (count, 2)) / 4]).astype(
                 draw.dtype
@@ -109,7 +139,12 @@ class ROIAlign(Op):
             "pooled_width": width,
             "sample_num": draw.integer(0, 2),
             "half_pixel": draw.flag(),
+            "roi_end_mode": draw.integer(0, 2),
         }
+        if draw.flag():
+            samples = case.pop("rois_n")
+            case["rois"] = np.column_stack([samples, case["rois"]]).astype(draw.dtype)
+        return case
 
 
 def suppress(corners: Array, scores: Array, most: int, iou: float, least: float) -> list[int]:
@@ -151,6 +186,7 @@ class NonMaxSuppressionV6(Op):
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
     is_sized_by_values = True  # unless it has a `block`
+    unmodelled = {"max_boxes_size": 0}
 
     def infer(self, boxes: Tensor, scores: Tensor, *limits: Tensor | None) -> Shape:
         rows = math.prod(scores.shape[:2]) * self.block if self.block > 0 else None
@@ -211,7 +247,7 @@ class NonMaxSuppressionV6(Op):
 
 @imports("RoiAlign")
 def _import_roi_align(n: SourceNode) -> Imported:
-    n.require(n.attrs["mode"] == "avg")
+    n.require(n.attrs["mode"] == "avg" and n.input(2).dtype == INT64)
     return n.add(
         ROIAlign,
         *n.inputs,
@@ -219,5 +255,6 @@ def _import_roi_align(n: SourceNode) -> Imported:
         pooled_height=n.attrs["output_height"],
         pooled_width=n.attrs["output_width"],
         sample_num=n.attrs["sampling_ratio"],
+        roi_end_mode=0,
         half_pixel=n.attrs.get("coordinate_transformation_mode") == "half_pixel",
     )

@@ -8,7 +8,7 @@ from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect import FLOAT16, Array, Attr, Attrs, Register, Tensor, VectorProgram
 from ge_emu.dialect.steps import StepArithmetic, StepValue, Stepwise, StepWriter
 from ge_emu.dialect.traits import Steps
-from ge_emu.op_defs.unary import Unary
+from ge_emu.op_defs.unary import PLAIN_BASE_E, Unary
 
 # The factors of x, x^3 and x^5 in the polynomial that can stand for Sigmoid.
 _SIGMOID_TERMS = (0.229270815, -0.0102459298, 0.00020769753)
@@ -25,6 +25,7 @@ class Exp(Stepwise, Unary):
     onnx = "Exp"
     opcode = "exp"
     instructions = 2
+    unmodelled = PLAIN_BASE_E
 
     def exact_reference(self, x: Array) -> Array:
         return np.exp(x)
@@ -139,6 +140,7 @@ class Elu(Stepwise, Unary):
     alpha = Attr(1.0)
     onnx = "Elu"
     instructions = 5
+    unmodelled = {"scale": 1.0, "input_scale": 1.0}
 
     @property
     def input_scale(self) -> float:
@@ -168,6 +170,7 @@ class Celu(Elu):
 
     onnx = "Celu"
     instructions = 5
+    unmodelled = {"alpha1": 1.0, "alpha2": 1.0, "alpha3": 1.0}
 
     @property
     def input_scale(self) -> float:

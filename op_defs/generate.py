@@ -69,6 +69,7 @@ class Range(Op):
     instructions = UNCOUNTED
     non_negative = NonNegative.IF_ALL_INPUTS
     magnitude = Magnitude.LARGEST
+    unmodelled = {"is_closed": False}
 
     def infer(self, start: Tensor, limit: Tensor, delta: Tensor) -> Shape:
         if holds(lambda: start.value == 0 and delta.value == 1 and limit.contents.dtype == object):

@@ -35,6 +35,7 @@ class GridSampler2D(Op):
     ulps = 64
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
+    is_channels_first = True
 
     def infer(self, x: Tensor, grid: Tensor) -> Shape:
         return (*x.shape[:2], *grid.shape[1:3])

@@ -6,7 +6,7 @@ from ge_emu.dialect import Op, SourceNode, Tensor
 
 
 class HuaweiOp(Op, abstract=True):
-    """An op that only Huawei's ONNX has. A user's op of the same name replaces it."""
+    """An op that standard ONNX lacks. A user's op of the same name replaces it."""
 
     is_replaceable = True
 

@@ -61,7 +61,7 @@ class GatherV2(Op):
     magnitude = Magnitude.FIRST
 
     def infer(self, x: Tensor, indices: Tensor, axis: Tensor) -> Shape:
-        return dims.with_dim(x.shape, axis.ints[0], *indices.shape)
+        return dims.with_dim(x.shape, axis.one_int, *indices.shape)
 
     def reference(self, x: Array, indices: Array, axis: Array) -> Array:
         return np.take(x, indices, axis.item())
@@ -135,9 +135,9 @@ class GatherNd(Op):
     """Take the slices that the last axis of `indices` points at."""
 
     x = Input(ALL_TYPES)
-    indices = Input([INT64])
+    indices = Input(INDEX_TYPES)
     y = Output(like=x)
-    onnx = "GatherND"
+    negative_index_support = Attr(False)
     role = Role.MOVEMENT
     instructions = 1
     reads_selectively = True
@@ -151,6 +151,9 @@ class GatherNd(Op):
 
     def reference(self, x: Array, indices: Array) -> Array:
         return x[tuple(np.moveaxis(indices, -1, 0))]
+
+    def lower(self, g: Emitter, x: Tensor, indices: Tensor) -> Lowered:
+        return g.GatherND(x, g.cast(indices, INT64))
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
@@ -232,9 +235,10 @@ class ScatterNd(Op, abstract=True):
     """Combines `updates` by `reduction` into the slices of `var` that `indices` points at."""
 
     var = Input(NUMBERS)
-    indices = Input([INT64])
+    indices = Input(INDEX_TYPES)
     updates = Input(like=var)
     result = Output(like=var, name="var")
+    use_locking = Attr(False)  # which changes no result
     kernel_name = "ScatterNdUpdate"
     reduction: ClassVar[str]
     role = Role.ARITHMETIC
@@ -243,8 +247,8 @@ class ScatterNd(Op, abstract=True):
     def reference(self, var: Array, indices: Array, updates: Array) -> Array:
         return _scatter(var, tuple(np.moveaxis(indices, -1, 0)), updates, self.reduction)
 
-    def lower(self, g: Emitter, *inputs: Tensor) -> Lowered:
-        return g.ScatterND(*inputs, reduction=self.reduction)
+    def lower(self, g: Emitter, var: Tensor, indices: Tensor, updates: Tensor) -> Lowered:
+        return g.ScatterND(var, g.cast(indices, INT64), updates, reduction=self.reduction)
 
     def work(self, node: SizedNode, var: Tensor, indices: Tensor, updates: Tensor) -> Work:
         """Slices of less than a burst are read, changed and written back one by one."""
@@ -290,8 +294,9 @@ class NonZero(Op):
     """The positions of the elements that are not zero: a row each, or a column if transposed."""
 
     x = Input(ALL_TYPES)
-    y = Output(INT64)
     transpose = Attr(False)
+    dtype = Attr(INT64, choices=INDEX_TYPES)
+    y = Output(dtype)
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
     is_sized_by_values = True
@@ -304,17 +309,28 @@ class NonZero(Op):
         return np.argwhere(x).T if self.transpose else np.argwhere(x)
 
     def lower(self, g: Emitter, x: Tensor) -> Lowered:
-        return g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x), perm=[1, 0])
+        y = g.NonZero(x) if self.transpose else g.Transpose(g.NonZero(x), perm=[1, 0])
+        return y if self.dtype == INT64 else g.cast(y, self.dtype)
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        return {"x": draw.tensor(draw.shape(1)), "transpose": draw.flag()}
+        return {
+            "x": draw.tensor(draw.shape(1)),
+            "transpose": draw.flag(),
+            "dtype": draw.choice(*INDEX_TYPES),
+        }
 
 
 @imports("Gather")
 def _import_gather(n: SourceNode) -> Imported:
     axis = np.array(n.attrs["axis"], np.int32)
     return n.add(GatherV2, *n.inputs, axis, negative_index_support=True)
+
+
+@imports("GatherND")
+def _import_gather_nd(n: SourceNode) -> Imported:
+    n.require(n.input(1).dtype == INT64)
+    return import_as(GatherNd, n)
 
 
 @imports("Scatter")
@@ -327,7 +343,7 @@ def _import_scatter_nd(n: SourceNode) -> Imported:
     ops = {op.reduction: op for op in ScatterNd.__subclasses__()}
     data, indices, updates = n.inputs
     reduction = n.attrs.get("reduction", "none")
-    n.require(reduction in ops)
+    n.require(reduction in ops and indices.dtype == INT64)
     return n.add(ops[reduction], n.add(TensorMove, data), indices, updates)
 
 

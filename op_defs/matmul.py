@@ -114,6 +114,7 @@ class MatrixProduct(Op, abstract=True):
     role = Role.ARITHMETIC
     is_cube_op = True
     is_matrix_product = True
+    unmodelled_inputs = ("offset_w",)
 
     @property
     def transposes(self) -> list[bool]:

@@ -119,6 +119,8 @@ class StridedSliceV2(Movement):
         count = len(begin.sizes)
         steps = strides.sizes if strides else [1] * count
         sliced = axes.ints if axes else range(count)
+        if not len(sliced) == len(end.sizes) == len(steps) == count:
+            raise GeError("begin, end, axes and strides must have one length")
         for axis, *bounds in zip(sliced, begin.sizes, end.sizes, steps):
             axis = dims.axis_index(axis, x.rank)
             shape[axis] = self._length(shape[axis], *bounds)
@@ -136,9 +138,9 @@ class StridedSliceV2(Movement):
     def reference(
         self, x: Array, begin: Array, end: Array, axes: Array | None, strides: Array | None
     ) -> Array:
-        steps = [1] * begin.size if strides is None else strides.tolist()
+        steps = [1] * begin.size if strides is None else strides.ravel().tolist()
         index = [slice(None)] * x.ndim
-        for i, axis in enumerate(range(begin.size) if axes is None else axes):
+        for i, axis in enumerate(range(begin.size) if axes is None else axes.flat):
             index[axis] = _as_slice(x.shape[axis], begin.item(i), end.item(i), steps[i])
         return x[tuple(index)]
 
@@ -264,20 +266,23 @@ class PadV3(Movement):
 
 
 class Tile(Movement):
-    """Repeat each axis."""
+    """Repeat each axis. With more multiples than axes, x gains leading axes."""
 
     multiples = Input(INDEX_TYPES, weight=True)
-    onnx = "Tile"
 
     def infer(self, x: Tensor, multiples: Tensor) -> Shape:
-        if len(multiples.sizes) != x.rank:
+        counts = multiples.sizes
+        if len(counts) < x.rank:
             raise GeError(f"{dims.show(x.shape)} needs {x.rank} multiples")
-        return tuple(size * count for size, count in zip(x.shape, multiples.sizes))
+        return tuple(size * n for size, n in zip(dims.aligned(x.shape, len(counts)), counts))
 
     def reference(self, x: Array, multiples: Array) -> Array:
         return np.tile(x, multiples)
 
     def lower(self, g: Emitter, x: Tensor, multiples: Tensor) -> Lowered:
+        if holds(lambda: len(multiples.sizes) > x.rank):
+            new_axes = list(range(len(multiples.sizes) - x.rank))
+            return g.Tile(g.Unsqueeze(x, new_axes), g.flat(multiples))
         return g.Tile(x, g.flat(multiples))
 
     @classmethod
@@ -312,72 +317,6 @@ class BroadcastTo(Expand):
     """Broadcast x to `shape`."""
 
 
-class DepthToSpace(Movement):
-    """Spread channels over blocks of pixels (NCHW)."""
-
-    x = Input(ALL_TYPES, rank=4)
-    y = Output(like=x)
-    block_size = Attr(kind=int, onnx="blocksize")
-    mode = Attr("DCR", choices=("DCR", "CRD"))
-    onnx = "DepthToSpace"
-
-    def infer(self, x: Tensor) -> Shape:
-        batch, channels, height, width = x.shape
-        b = self.block_size
-        if b < 1 or dims.differ(channels % (b * b), 0):
-            raise GeError(f"{channels} channels do not fill blocks of {b} x {b}")
-        return batch, channels // (b * b), height * b, width * b
-
-    def reference(self, x: Array) -> Array:
-        batch, channels, height, width = x.shape
-        b = self.block_size
-        depth = channels // (b * b)
-        if self.mode == "DCR":
-            spread = np.einsum("nijchw->nchiwj", x.reshape(batch, b, b, depth, height, width))
-        else:
-            spread = np.einsum("ncijhw->nchiwj", x.reshape(batch, depth, b, b, height, width))
-        return spread.reshape(batch, depth, height * b, width * b)
-
-    def work(self, node: SizedNode, x: Tensor) -> Work:
-        return Work(vector_bytes=self.vector_bytes(node), turned=node.runs(1))
-
-    @classmethod
-    def draw_case(cls, draw: CaseSampler) -> Case:
-        b = draw.integer(1, 3)
-        batch, depth, height, width = draw.integers(4, 1, 4)
-        x = draw.tensor([batch, depth * b * b, height, width])
-        return {"x": x, "block_size": b, "mode": draw.choice("DCR", "CRD")}
-
-
-class SpaceToDepth(Movement):
-    """Gather blocks of pixels into channels (NCHW)."""
-
-    x = Input(ALL_TYPES, rank=4)
-    y = Output(like=x)
-    block_size = Attr(kind=int, onnx="blocksize")
-    onnx = "SpaceToDepth"
-
-    def infer(self, x: Tensor) -> Shape:
-        batch, channels, height, width = x.shape
-        b = self.block_size
-        if b < 1 or dims.differ(height % b, 0) or dims.differ(width % b, 0):
-            raise GeError(f"{dims.show(x.shape)} does not divide into blocks of {b} x {b}")
-        return batch, channels * b * b, height // b, width // b
-
-    def reference(self, x: Array) -> Array:
-        b = self.block_size
-        return np.concatenate([x[:, :, i::b, j::b] for i in range(b) for j in range(b)], axis=1)
-
-    def work(self, node: SizedNode, x: Tensor) -> Work:
-        return Work(vector_bytes=self.vector_bytes(node), turned=node.runs(1))
-
-    @classmethod
-    def draw_case(cls, draw: CaseSampler) -> Case:
-        b = draw.integer(1, 3)
-        batch, depth, height, width = draw.integers(4, 1, 4)
-        return {"x": draw.tensor([batch, depth, height * b, width * b]), "block_size": b}
-
-
 class ReverseSequence(Movement):
     """Reverse the first `seq_lengths[b]` steps of each sequence b."""
 
@@ -410,7 +349,7 @@ class Trilu(Movement):
     """Keep a triangle of each matrix, from diagonal k up or down, and zero the rest."""
 
     k = Input([INT64], optional=True, weight=True)
-    upper = Attr(True)
+    upper = Attr(False)
     onnx = "Trilu"
     kernel_name = "SelectV2"
 
@@ -427,6 +366,14 @@ class Trilu(Movement):
 def _import_transpose(n: SourceNode) -> Imported:
     x = n.input()
     return n.add(Transpose, x, tuple(n.attrs.get("perm") or reversed(range(x.rank))))
+
+
+@imports("Tile")
+def _import_tile(n: SourceNode) -> Imported:
+    x = n.input()
+    if holds(lambda: len(n.input(1).sizes) > x.rank):
+        raise GeError(f"{dims.show(x.shape)} needs {x.rank} multiples")
+    return n.add(Tile, *n.inputs)
 
 
 @imports("Slice")

@@ -40,6 +40,7 @@ from ge_emu.dialect import (
     import_as,
     imports,
 )
+from ge_emu.graph.dtypes import carrier
 
 
 def _per_channel(values: Array, rank: int, channels_last: bool = False) -> Array:
@@ -58,6 +59,7 @@ class BNInfer(Elementwise):
     y = Output(like=x)
     epsilon = Attr(kind=float)
     instructions = 2
+    is_channels_first = True
 
     @property
     def channels_last(self) -> bool:
@@ -138,6 +140,14 @@ class BatchNorm(BNInfer):
     is_training = Attr(True)
     unmodelled = {"exponential_avg_factor": 1.0}
     instructions = 2
+    is_channels_first = False
+    repeated_inputs = {
+        "batch_mean": "mean",
+        "batch_variance": "variance",
+        "reserve_space_1": "mean",
+        "reserve_space_2": "variance",
+    }
+    unmodelled_outputs = ("reserve_space_3",)
 
     def infer(self, x: Tensor, *statistics: Tensor | None) -> Shape:
         if self.is_training:
@@ -156,8 +166,8 @@ class Standardizing(Op, abstract=True):
     """(x - mean) / sqrt(variance + epsilon) gamma + beta, with x's own mean and variance."""
 
     x = Input(FLOATS)
-    gamma = Input(like=x, weight=True)
-    beta = Input(like=x, weight=True)
+    gamma = Input(FLOATS, weight=True)
+    beta = Input(like=gamma, weight=True)
     y = Output(like=x)
     mean = Output(like=x)
     variance = Output(like=x)
@@ -174,8 +184,10 @@ class Standardizing(Op, abstract=True):
         """How many axes of x follow those of gamma and beta."""
         return 0
 
-    def output_shapes(self, x: Tensor) -> list[Shape]:
-        """The shapes of y, the mean and the variance."""
+    def output_shapes(self, x: Tensor, gamma: Tensor) -> list[Shape]:
+        """The shapes of y, the mean and the variance. Beside a narrow x, gamma may be fp32."""
+        if gamma.dtype not in (x.dtype, carrier(x.dtype)):
+            raise GeError(f"input gamma is {gamma.dtype}, but must be {x.dtype} like the rest")
         axes = self.normalized_axes(x.rank)
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         return [x.shape, kept, kept]
@@ -231,7 +243,7 @@ class LayerNorm(Standardizing):
     def infer(self, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Shape]:
         dims.check_same(gamma.shape, x.shape[self.begin_params_axis :], "gamma")
         dims.check_same(beta.shape, x.shape[self.begin_params_axis :], "beta")
-        return self.output_shapes(x)
+        return self.output_shapes(x, gamma)
 
     def work(self, node: SizedNode, *inputs: Tensor) -> Work:
         return node.row_work(self.vector_bytes(node))
@@ -291,7 +303,7 @@ class InstanceNorm(Standardizing):
         channels = (x.shape[-1 - self.trailing_ones(x.rank)],)
         dims.check_same(gamma.shape, channels, "gamma")
         dims.check_same(beta.shape, channels, "beta")
-        return self.output_shapes(x)
+        return self.output_shapes(x, gamma)
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
@@ -320,6 +332,8 @@ class LRN(Op):
     role = Role.ARITHMETIC
     instructions = 16
     widens_inside = True
+    unmodelled = {"norm_region": "ACROSS_CHANNELS"}
+    is_channels_first = True
 
     def infer(self, x: Tensor) -> Shape:
         if self.depth_radius < 0:
@@ -395,8 +409,17 @@ def _import_batch_norm(n: SourceNode) -> Imported:
     return n.add("Reshape", y, n.add("Shape", x, dtype=INT64))
 
 
+def _check_one_dtype(n: SourceNode) -> None:
+    """Refuse a scale of another dtype than x's, which GE's op takes and ONNX's does not."""
+    x = n.input(0)
+    gamma = n.input(1)
+    if gamma.dtype != x.dtype:
+        raise GeError(f"input gamma is {gamma.dtype}, but must be {x.dtype} like the rest")
+
+
 @imports("LayerNormalization")
 def _import_layer_norm(n: SourceNode) -> Imported:
+    _check_one_dtype(n)
     x = n.input()
     axis = n.attrs["axis"]
     epsilon = n.attrs["epsilon"]
@@ -423,6 +446,7 @@ def _import_layer_norm(n: SourceNode) -> Imported:
 
 @imports("InstanceNormalization")
 def _import_instance_norm(n: SourceNode) -> Imported:
+    _check_one_dtype(n)
     return import_as(InstanceNorm, n, data_format="NCHW")[0]
 
 

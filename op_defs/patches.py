@@ -19,6 +19,7 @@ from ge_emu.dialect import (
     Imported,
     Input,
     Lowered,
+    Operand,
     Output,
     Role,
     Shape,
@@ -34,11 +35,11 @@ from ge_emu.dialect import (
 from ge_emu.graph.layouts import TILE_ROWS
 from ge_emu.op_defs.huawei_ops import HuaweiOp, import_huawei
 from ge_emu.op_defs.resize import Resize
-from ge_emu.op_defs.window import Window
+from ge_emu.op_defs.window import Window, Windowed
 
 
-class DeformableConv2D(HuaweiOp):
-    """A Conv2D of NCHW whose taps are moved, and weighted by a mask.
+class DeformableConv2D(HuaweiOp, Windowed):
+    """A Conv2D whose taps are moved, and weighted by a mask.
 
     The channels of `offsets` are all x offsets, all y offsets and the mask, each by group and tap.
     """
@@ -53,7 +54,8 @@ class DeformableConv2D(HuaweiOp):
     dilations = Attr([1, 1, 1, 1])
     groups = Attr(1)
     deformable_groups = Attr(1)
-    unmodelled = {"data_format": "NCHW", "modulated": True}
+    data_format = Attr("NHWC", choices=("NCHW", "NHWC"))
+    unmodelled = {"modulated": True}
     kernel_name = "Conv2D"
     ulps = 128
     cube_ports = ("x", "filter")
@@ -62,14 +64,14 @@ class DeformableConv2D(HuaweiOp):
     def window(self, filter: Tensor | Array) -> Window:
         if not dims.is_static(*filter.shape):
             raise Unknown
-        self.check_lengths(strides=4, pads=4, dilations=4)
-        pads = list(zip(self.pads[::2], self.pads[1::2]))
-        return Window(filter.shape[2:], self.strides[2:], self.dilations[2:], pads)
+        kernel = self.filter_shape(filter)[2:]
+        return Window(kernel, self.spatial("strides"), self.spatial("dilations"), self.pad_pairs())
 
     def infer(self, x: Tensor, filter: Tensor, offsets: Tensor, bias: Tensor | None) -> Shape:
         window = self.window(filter)
-        filters, depth, *kernel = filter.shape
-        sizes = window.output_sizes(x.shape[2:])
+        filters, depth, *kernel = self.filter_shape(filter)
+        batch, given, *plane = self.to_first(x.shape)
+        sizes = window.output_sizes(tuple(plane))
         channels = depth * self.groups
         if (
             min(self.groups, self.deformable_groups) < 1
@@ -77,14 +79,16 @@ class DeformableConv2D(HuaweiOp):
             or channels % self.deformable_groups
         ):
             raise GeError(f"its groups do not divide the filter {dims.show(filter.shape)}")
-        dims.check_same(x.shape[1:2], (channels,), "the input's channels")
+        dims.check_same((given,), (channels,), "the input's channels")
         moves = 3 * self.deformable_groups * math.prod(kernel)
-        dims.check_same(offsets.shape, (x.shape[0], moves, *sizes), "offsets")
+        dims.check_same(offsets.shape, self.from_first([batch, moves, *sizes]), "offsets")
         dims.check_same(bias.shape if bias else (filters,), (filters,), "the bias")
-        return x.shape[0], filters, *sizes
+        return self.from_first([batch, filters, *sizes])
 
     def reference(self, x: Array, filter: Array, offsets: Array, bias: Array | None) -> Array:
         window = self.window(filter)
+        x, offsets = (tensor.transpose(self.to_first(self.axes)) for tensor in (x, offsets))
+        filter = filter.transpose(self.filter_order)
         batch, _, height, width = x.shape
         plane = offsets.shape[2:]
         parts = self.deformable_groups
@@ -107,14 +111,16 @@ class DeformableConv2D(HuaweiOp):
             )
         matrices = filter.reshape(self.groups, len(filter) // self.groups, -1)
         y = matrices @ np.reshape(taps, (batch, self.groups, matrices.shape[2], -1))
-        return y.reshape(batch, len(filter), *plane) + (0 if bias is None else bias[:, None, None])
+        y = y.reshape(batch, len(filter), *plane) + (0 if bias is None else bias[:, None, None])
+        return y.transpose(self.from_first(self.axes))
 
     def lower(
-        self, g: Emitter, x: Tensor, filter: Tensor, offsets: Tensor, bias: Tensor | None
+        self, g: Emitter, x: Operand, filter: Tensor, offsets: Operand, bias: Tensor | None
     ) -> Lowered:
         """GridSample reads the taps, and a 1 x 1 Conv sums them."""
         window = self.window(filter)
-        filters, depth, *kernel = filter.shape
+        x, offsets = (self.transposed(g, t, self.to_first(self.axes)) for t in (x, offsets))
+        filters, depth, *kernel = self.filter_shape(filter)
         taps = math.prod(kernel)
         parts = self.deformable_groups
         plane = g.sizes(offsets, 2)
@@ -136,21 +142,24 @@ class DeformableConv2D(HuaweiOp):
         image = g.Reshape(x, g.join([-1, depth * self.groups // parts], g.sizes(x, 2)))
         read = g.Mul(g.GridSample(image, grid), g.Reshape(mask, [0, 1, taps, -1]))
         columns = g.Reshape(read, g.join([-1, depth * self.groups * taps], plane))
-        matrices = g.Reshape(filter, [filters, depth * taps, 1, 1])
-        return g.Conv(columns, matrices, bias, group=self.groups, kernel_shape=[1, 1])
+        weights = self.transposed(g, filter, self.filter_order)
+        matrices = g.Reshape(weights, [filters, depth * taps, 1, 1])
+        y = g.Conv(columns, matrices, bias, group=self.groups, kernel_shape=[1, 1])
+        return self.transposed(g, y, self.from_first(self.axes))
 
     def work(self, node: SizedNode, x: Tensor, filter: Tensor, *rest: Tensor | None) -> Work:
         """The vector unit samples every tap, as a linear Resize would, and the cube sums them."""
-        batch, _, *plane = node.outputs[0].shape
+        batch, _, *plane = self.to_first(node.outputs[0].shape)
+        shape = self.filter_shape(filter)
         pixel_tiles = batch * dims.ceil_div(math.prod(plane), TILE_ROWS)
-        tiles = pixel_tiles * math.prod(cost.filter_grid(filter.shape, self.groups, x.dtype))
+        tiles = pixel_tiles * math.prod(cost.filter_grid(shape, self.groups, x.dtype))
         sums = node.cube_work(tiles, x.dtype)
-        samples = batch * x.shape[1] * math.prod(filter.shape[2:]) * math.prod(plane)
+        samples = batch * self.to_first(x.shape)[1] * math.prod(shape[2:]) * math.prod(plane)
         sampling = samples * x.dtype.itemsize * Resize.instructions
         return Work(sums.cube_cycles, sums.vector_bytes + sampling)
 
     def error_scale(self, x: Array, filter: Array, offsets: Array, bias: Array | None) -> float:
-        weights = np.abs(filter).sum((1, 2, 3)).max()
+        weights = np.abs(filter).transpose(self.filter_order).sum((1, 2, 3)).max()
         largest_bias = 0 if bias is None else np.abs(bias).max()
         return weights * np.abs(x).max() * np.abs(offsets).max() + largest_bias
 
@@ -169,13 +178,14 @@ class DeformableConv2D(HuaweiOp):
         filter = draw.tensor(
             [groups * draw.integer(1, 3), 2 * draw.integer(1, 3), *kernel], special=False
         )
-        plane = cls(attrs).window(filter).output_sizes(tuple(sizes))
-        return attrs | {
+        plane = cls(attrs | {"data_format": "NCHW"}).window(filter).output_sizes(tuple(sizes))
+        case = attrs | {
             "x": draw.tensor([batch, groups * filter.shape[1], *sizes], special=False),
             "filter": filter,
             "offsets": draw.uniform([batch, 3 * parts * math.prod(kernel), *plane], -2, 2),
             "bias": draw.maybe(draw.tensor([len(filter)], special=False)),
         }
+        return cls.in_drawn_format(draw, case)
 
 
 class Col2im(HuaweiOp):
@@ -245,7 +255,8 @@ def _import_deformable_conv(n: SourceNode) -> Imported:
     strides = [1, 1, *pair("strides")]
     dilations = [1, 1, *pair("dilations", [1])]
     pads = [amount for amount in pair("pads") for _ in range(2)]
-    return import_huawei(DeformableConv2D, n, strides=strides, dilations=dilations, pads=pads)
+    window = {"strides": strides, "dilations": dilations, "pads": pads}
+    return import_huawei(DeformableConv2D, n, data_format="NCHW", **window)
 
 
 @imports_huawei("Col2im")

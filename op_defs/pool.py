@@ -91,7 +91,7 @@ class Pool(Windowed, abstract=True):
             return Window(sizes, ones, ones, unpadded)
         auto_pad = _AUTO_PADS[self.padding_mode]
         pads = self.pad_pairs() if auto_pad == "NOTSET" else unpadded
-        steps = self.spatial("strides"), self.spatial("dilations")
+        steps = self.spatial("strides"), self.spatial(type(self).dilations.name)
         return Window(
             self.spatial("ksize"),
             *steps,
@@ -198,6 +198,12 @@ class Pool(Windowed, abstract=True):
         return case
 
 
+def _in_own_names(op: type[Pool], attrs: Attrs) -> Attrs:
+    """A pool's attributes under the op's own names, which differ for MaxPool3D."""
+    names = {"padding_mode": op.padding_mode.name, "dilations": op.dilations.name}
+    return {names.get(name, name): value for name, value in attrs.items()}
+
+
 class MaxPoolV3(Pool):
     """The largest value in each window. Padding is never the largest."""
 
@@ -207,13 +213,16 @@ class MaxPoolV3(Pool):
 class Average(Pool, abstract=True):
     """The mean of each window. From int8 it gives the sum, which AscendDequant then scales."""
 
-    exclusive = Attr(True)
     offset_x = Attr(0)  # what stands for zero in an int8 x
     ulps = 16
 
     @property
+    def counts_padding(self) -> bool:
+        raise NotImplementedError
+
+    @property
     def kind(self) -> str:
-        return "mean" if self.exclusive else "padded_mean"
+        return "padded_mean" if self.counts_padding else "mean"
 
     def infer(self, x: Tensor) -> Shape:
         check_offset(self, x)
@@ -234,7 +243,9 @@ class Average(Pool, abstract=True):
         sizes = self.to_first(x.shape)[2:]
         area = math.prod(window.kernel)
         is_padded = window.auto_pad in SAME_MODES or any(map(any, window.pads))
-        if not (window.ceil_mode or (is_padded and self.exclusive) or dims.is_static(*sizes)):
+        if not (
+            window.ceil_mode or (is_padded and not self.counts_padding) or dims.is_static(*sizes)
+        ):
             return area, None
         if not dims.is_static(*sizes):
             raise Unknown
@@ -262,7 +273,8 @@ class Average(Pool, abstract=True):
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        return with_full_range(draw, super().draw_case(draw) | {"exclusive": draw.flag()})
+        flag = "exclusive" if "exclusive" in cls.declared else "count_include_pad"
+        return with_full_range(draw, super().draw_case(draw) | {flag: draw.flag()})
 
 
 class AvgPoolV2(Average):
@@ -270,7 +282,12 @@ class AvgPoolV2(Average):
 
     x = Input(FLOATS_OR_INT8, rank=4)
     y = Output(like=x, widens=WIDER)
+    exclusive = Attr(True)
     unmodelled = {"divisor_override": 0}
+
+    @property
+    def counts_padding(self) -> bool:
+        return not self.exclusive
 
 
 class Pool3D(Pool, abstract=True):
@@ -287,7 +304,13 @@ class Pool3D(Pool, abstract=True):
 class MaxPool3D(Pool3D):
     """MaxPoolV3 in three dimensions."""
 
+    padding_mode = Attr(kind=str, choices=tuple(_AUTO_PADS), name="padding")
+    dilations = Attr([1] * 5, name="dilation")
     kind = "max"
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        return _in_own_names(cls, super().draw_case(draw))
 
 
 class AvgPool3D(Average, Pool3D):
@@ -295,6 +318,12 @@ class AvgPool3D(Average, Pool3D):
 
     x = Input(FLOATS_OR_INT8, rank=5)
     y = Output(like=x, widens=WIDER)
+    count_include_pad = Attr(True)
+    unmodelled = {"divisor_override": 0}
+
+    @property
+    def counts_padding(self) -> bool:
+        return self.count_include_pad
 
 
 @imports("MaxPool", "AveragePool")
@@ -310,8 +339,13 @@ def _import_pool(n: SourceNode) -> Imported:
         "ceil_mode": n.attrs.get("ceil_mode"),
     }
     if not is_max:
-        attrs["exclusive"] = not n.attrs.get("count_include_pad")
+        counts_padding = bool(n.attrs.get("count_include_pad"))
+        if rank == 3:
+            attrs["count_include_pad"] = counts_padding
+        else:
+            attrs["exclusive"] = not counts_padding
         attrs["offset_x"] = imported_offset(n.input())
     planar, cubic = (MaxPoolV3, MaxPool3D) if is_max else (AvgPoolV2, AvgPool3D)
-    y = n.add(cubic if rank == 3 else planar, with_height(n, n.input(), rank), **attrs)
+    op = cubic if rank == 3 else planar
+    y = n.add(op, with_height(n, n.input(), rank), **_in_own_names(op, attrs))
     return without_height(n, y, rank)

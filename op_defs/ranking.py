@@ -35,7 +35,7 @@ from ge_emu.graph.dtypes import FLOAT64
 from ge_emu.op_defs.huawei_ops import HuaweiOp, import_huawei
 
 
-def _draw_along_an_axis(draw: CaseSampler) -> tuple[Array, int]:
+def draw_along_an_axis(draw: CaseSampler) -> tuple[Array, int]:
     """A tensor and one of its axes. It has no NaN, which has no position in an order."""
     x = draw.tensor(draw.shape(1, 3, empty=False), special=False)
     return x, draw.axis(x.ndim)
@@ -54,7 +54,7 @@ class ArgMaxV2(Op):
     index_output = 0
 
     def infer(self, x: Tensor, dimension: Tensor) -> Shape:
-        return dims.with_dim(x.shape, dimension.ints[0])
+        return dims.with_dim(x.shape, dimension.one_int)
 
     def reference(self, x: Array, dimension: Array) -> Array:
         return x.argmax(dimension.item())
@@ -66,7 +66,7 @@ class ArgMaxV2(Op):
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        x, axis = _draw_along_an_axis(draw)
+        x, axis = draw_along_an_axis(draw)
         return {"x": x, "dimension": draw.ints(axis), "dtype": draw.choice(*INDEX_TYPES)}
 
 
@@ -120,7 +120,7 @@ class TopK(Op):
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        x, axis = _draw_along_an_axis(draw)
+        x, axis = draw_along_an_axis(draw)
         k = draw.ints(draw.integer(1, x.shape[axis]))
         return {"x": x, "k": k, "largest": draw.flag(), "dim": axis}
 
@@ -150,7 +150,7 @@ class Cumsum(Op):
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
-        x, axis = _draw_along_an_axis(draw)
+        x, axis = draw_along_an_axis(draw)
         return {"x": x, "axis": draw.ints(axis), "exclusive": draw.flag(), "reverse": draw.flag()}
 
 
@@ -162,6 +162,7 @@ class Bucketize(HuaweiOp):
     boundaries = Attr(kind=list[float])
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
+    unmodelled = {"dtype": INT32, "right": True}
 
     def reference(self, x: Array) -> Array:
         return np.searchsorted(self.boundaries, x, side="right")

@@ -53,6 +53,7 @@ class Recurrent(Op, abstract=True):
     ulps = 64
     gates: ClassVar[int]
     role = Role.ARITHMETIC
+    unmodelled = {"activation_alpha": [], "activation_beta": [], "activations": [], "clip": -1.0}
 
     def step(
         self, from_x: Array, r: Array, bias: Array, state: list[Array], *extra: Array
@@ -149,6 +150,7 @@ class CommonLSTM(Recurrent):
     onnx = "LSTM"
     kernel_name = "DynamicRNN"
     gates = 4
+    unmodelled = Recurrent.unmodelled | {"input_forget": 0}
 
     def step(
         self, from_x: Array, r: Array, bias: Array, state: list[Array], *extra: Array

@@ -1,5 +1,6 @@
 """Reductions over any set of axes."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -33,8 +34,10 @@ from ge_emu.dialect import (
     SizedNode,
     SourceNode,
     Tensor,
+    Unknown,
     Work,
     dims,
+    holds,
     imports,
 )
 from ge_emu.dialect.vector import UNROUNDED
@@ -71,6 +74,8 @@ class Reduction(Op, abstract=True):
         """The axes that are reduced, counted from the front and in order."""
         stated = self.stated_axes(x, *rest)
         rank = len(x.shape)
+        if not rank and set(stated or ()) <= {0, -1}:  # GE lets a scalar name its axis 0
+            return ()
         return tuple(range(rank)) if stated is None else dims.axis_indices(stated, rank)
 
     def infer(self, x: Tensor, *rest: Tensor) -> Shape:
@@ -86,7 +91,8 @@ class Reduction(Op, abstract=True):
 
     def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Lowered:
         g.require_dtype(self.lowered, x)
-        return g.node(self.lowered, [x, self.stated_axes(x, *rest)], {"keepdims": self.keeps_axes})
+        axes = None if holds(lambda: x.rank == 0) else self.stated_axes(x, *rest)
+        return g.node(self.lowered, [x, axes], {"keepdims": self.keeps_axes})
 
     def work(self, node: SizedNode, x: Tensor, *rest: Tensor) -> Work:
         """In NC1HWC0, an instruction takes one pixel's block: an eighth of the unit, in fp32."""
@@ -159,7 +165,8 @@ class AxesAsInput(Reduction, abstract=True):
     def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Lowered:
         attrs = {"keepdims": self.keep_dims, "noop_with_empty_axes": self.noop_with_empty_axes}
         g.require_dtype(self.lowered, x)
-        return g.node(self.lowered, [x, g.flat(*rest)], attrs)
+        is_scalar = holds(lambda: x.rank == 0)
+        return g.node(self.lowered, [x, None if is_scalar else g.flat(*rest)], attrs)
 
     @classmethod
     def draw_axes(cls, draw: CaseSampler, axes: list[int]) -> Case:
@@ -292,6 +299,7 @@ class ReduceLogSumExp(AxesAsInput):
 
     x = Input(FLOATS)
     y = Output(like=x)
+    noop_with_empty_axes = Attr(False)
     lowered = "ReduceLogSumExp"
     ulps = 64
     instructions = UNCOUNTED
@@ -326,6 +334,7 @@ class SquareSumV1(Norm):
     axis = Attr(kind=list[int])
     keep_dims = Attr(False)
     lowered = "ReduceSumSquare"
+    unmodelled = {"noop_with_empty_axes": False}
 
     def stated_axes(self, x: Tensor | Array, *rest: Tensor | Array) -> Sequence[int] | None:
         return self.axis or None
@@ -342,34 +351,50 @@ class SquareSumV1(Norm):
 
 
 class LpNormV2(Norm):
-    """The L1 or L2 norm. No axes means all."""
+    """The L1 or L2 norm, or `epsilon` if that is more. No axes means all."""
 
     p = Attr(2.0, choices=(1.0, 2.0))
     axes = Attr([], kind=list[int])
     keepdim = Attr(False)
+    epsilon = Attr(1e-12)
 
     def stated_axes(self, x: Tensor | Array, *rest: Tensor | Array) -> Sequence[int] | None:
         return self.axes or None
 
     def reduce(self, x: Array, axes: Axes) -> Array:
-        return (np.abs(x) ** self.p).sum(axes, keepdims=True) ** (1 / self.p)
+        norm = (np.abs(x) ** self.p).sum(axes, keepdims=True) ** (1 / self.p)
+        return np.maximum(norm, self.epsilon)
+
+    def _at_least_epsilon(self, g: Emitter, norm: ir.Value) -> ir.Value:
+        return g.Where(g.Less(norm, self.epsilon), self.epsilon, norm) if self.epsilon else norm
 
     def lower(self, g: Emitter, x: Tensor, *rest: Tensor) -> Lowered:
-        return g.node(f"ReduceL{self.p:.0f}", [x, self.axes or None], {"keepdims": self.keepdim})
+        axes = None if holds(lambda: x.rank == 0) else self.axes or None
+        norm = g.node(f"ReduceL{self.p:.0f}", [x, axes], {"keepdims": self.keepdim})
+        return self._at_least_epsilon(g, norm)
 
     def native(self, g: Emitter, epilogue: Epilogue, x: Tensor, *rest: Tensor) -> Lowered:
         total = self.power_sum(g, x, square=self.p == 2)
-        return g.round(g.Sqrt(total) if self.p == 2 else total)
+        return g.round(self._at_least_epsilon(g, g.Sqrt(total) if self.p == 2 else total))
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         # No square of an fp16 value overflows fp32.
         x = draw.tensor(draw.shape(empty=False), special=draw.dtype == FLOAT16)
-        return {"x": x, "p": draw.choice(1, 2), "axes": draw.axes(x.ndim), "keepdim": draw.flag()}
+        case = {"x": x, "p": draw.choice(1, 2), "axes": draw.axes(x.ndim), "keepdim": draw.flag()}
+        return case | {"epsilon": draw.choice(None, 0.0, 0.5)}
+
+
+def _check_axes(n: SourceNode) -> None:
+    """Refuse an axis of a scalar, which GE's ops take and ONNX's do not."""
+    stated = n.ints("axes", 1) or ()
+    with contextlib.suppress(Unknown):
+        dims.axis_indices(stated.ints if isinstance(stated, Tensor) else stated, n.input().rank)
 
 
 @imports("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
 def _import_reduction(n: SourceNode) -> Imported:
+    _check_axes(n)
     noop = n.attrs.get("noop_with_empty_axes", False)
     inputs = n.input(), n.ints("axes", 1) or ()
     return n.add(n.node.op_type, *inputs, keep_dims=n.attrs["keepdims"], noop_with_empty_axes=noop)
@@ -377,6 +402,7 @@ def _import_reduction(n: SourceNode) -> Imported:
 
 @imports("ReduceL1", "ReduceL2", "ReduceSumSquare")
 def _import_norm(n: SourceNode) -> Imported:
+    _check_axes(n)
     x = n.input()
     stated = n.ints("axes", 1) or ()
     keep = n.attrs["keepdims"]
@@ -384,7 +410,7 @@ def _import_norm(n: SourceNode) -> Imported:
     n.require(axes or not n.attrs.get("noop_with_empty_axes"))
     if n.node.op_type == "ReduceSumSquare":
         return n.add(SquareSumV1, x, axis=axes, keep_dims=keep)
-    return n.add(LpNormV2, x, p=float(n.node.op_type[-1]), axes=axes, keepdim=keep)
+    return n.add(LpNormV2, x, p=float(n.node.op_type[-1]), axes=axes, keepdim=keep, epsilon=0.0)
 
 
 @imports("GlobalMaxPool")

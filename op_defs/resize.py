@@ -259,6 +259,8 @@ class ResizeNearestNeighborV2(Op):
     ties = Attr("up", choices=("up", "even"))
     role = Role.MOVEMENT
     instructions = 1
+    unmodelled = {"scales": [0.0, 0.0]}
+    is_channels_first = True
 
     def infer(self, x: Tensor, size: Tensor) -> Shape:
         dims.check_same(size.shape, (2,), "the shape of size")

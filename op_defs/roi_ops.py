@@ -48,6 +48,8 @@ class RoiExtractor(HuaweiOp):
     ulps = 64
     role = Role.ARITHMETIC
     instructions = UNCOUNTED
+    unmodelled = {"roi_scale_factor": 0.0}
+    unmodelled_inputs = ("index",)
 
     def infer(self, features: list[Tensor], rois: Tensor) -> Shape:
         if not 0 < len(features) <= len(self.spatial_scale):
@@ -62,7 +64,12 @@ class RoiExtractor(HuaweiOp):
         """The ROIAlign for one level of the pyramid."""
         attrs = {name: self.attrs[name] for name in ("pooled_height", "pooled_width", "sample_num")}
         return ROIAlign(
-            attrs | {"spatial_scale": self.spatial_scale[level], "half_pixel": self.aligned}
+            attrs
+            | {
+                "spatial_scale": self.spatial_scale[level],
+                "half_pixel": self.aligned,
+                "roi_end_mode": 0,
+            }
         )
 
     def reference(self, features: list[Array], rois: Array) -> Array:

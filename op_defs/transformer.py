@@ -40,7 +40,7 @@ _HIDDEN = float(np.finfo(np.float32).min)  # the score of a key that is masked o
 
 
 class RootMeanSquare(HuaweiOp, abstract=True):
-    """An RMS norm. The ops keep their ONNX names, since users' ops are often called RmsNorm."""
+    """An RMS norm. The ops have their ONNX names, and GE's names are forms of them."""
 
     epsilon = Attr(1e-6)
     ulps = 32
@@ -125,11 +125,19 @@ class PromptFlashAttention(HuaweiOp):
     attention_out = Output(like=query)
     num_heads = Attr(kind=int)
     scale_value = Attr(1.0)
-    pre_tokens = Attr(0)
+    pre_tokens = Attr(214748647)  # GE's default, which is not 2^31 - 1
     next_tokens = Attr(0)
     input_layout = Attr("BSH", choices=("BSH", "BNSD", "BSND"))
     num_key_value_heads = Attr(0)
+    inner_precise = Attr(1, choices=(0, 1))  # the kernel's precision; both are fp32 here
     unmodelled = {"sparse_mode": 0}
+    unmodelled_inputs = (
+        "deq_scale1",
+        "quant_scale1",
+        "deq_scale2",
+        "quant_scale2",
+        "quant_offset2",
+    )
     ulps = 64
     role = Role.ARITHMETIC
 
@@ -306,4 +314,6 @@ def _import_rms_norm(n: SourceNode) -> Imported:
 def _import_attention(n: SourceNode) -> Imported:
     if "input_layout" not in n.attrs:
         raise GeError("attribute input_layout is required", code="E11010")
-    return import_huawei(PromptFlashAttention, n)
+    # The ONNX plugin has a default of its own.
+    pre_tokens = n.attrs.get("pre_tokens", 0)
+    return import_huawei(PromptFlashAttention, n, pre_tokens=pre_tokens, inner_precise=None)

@@ -62,6 +62,8 @@ def erf(x: Array) -> Array:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
+# The attributes of Exp and Log that leave x as it is. A base of -1 means e.
+PLAIN_BASE_E = {"base": -1.0, "scale": 1.0, "shift": 0.0}
 _SIGNED = tuple(dtype for dtype in NUMBERS if dtype.kind != "u")
 
 Abs = unary(
@@ -76,11 +78,17 @@ Abs = unary(
 Neg = unary("Neg", "-x", np.negative, _SIGNED, instructions=1, magnitude=Magnitude.FIRST)
 Sign = unary("Sign", "-1, 0 or 1.", np.sign, NUMBERS, instructions=UNCOUNTED)
 Sqrt = unary("Sqrt", "Square root.", np.sqrt, instructions=2)
-Log = unary("Log", "Natural logarithm.", np.log, instructions=2)
+Log = unary("Log", "Natural logarithm.", np.log, instructions=2, unmodelled=PLAIN_BASE_E)
 Erf = unary("Erf", "The error function.", erf, instructions=10)
 Floor = unary("Floor", "Round down.", np.floor, instructions=1)
 Ceil = unary("Ceil", "Round up.", np.ceil, instructions=1)
-Round = unary("Round", "Round to the nearest integer, ties to even.", np.rint, instructions=1)
+Round = unary(
+    "Round",
+    "Round to the nearest integer, ties to even.",
+    np.rint,
+    instructions=1,
+    unmodelled={"decimals": 0},
+)
 Sin = unary("Sin", "Sine.", np.sin, instructions=10)
 Cos = unary("Cos", "Cosine.", np.cos, instructions=10)
 Tan = unary("Tan", "Tangent.", np.tan, instructions=UNCOUNTED)

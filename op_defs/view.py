@@ -103,7 +103,7 @@ class Reshape(View):
         return [shape[i] if s == 0 and not self.allowzero else s for i, s in enumerate(sizes)]
 
     def reference(self, x: Array, shape: Array) -> Array:
-        return x.reshape(self._with_copies(shape.tolist(), x.shape))
+        return x.reshape(self._with_copies(shape.ravel().tolist(), x.shape))
 
     def lower(self, g: Emitter, x: Tensor, shape: Tensor) -> Lowered:
         return g.Reshape(x, g.flat(shape), allowzero=self.allowzero)

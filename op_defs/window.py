@@ -171,6 +171,16 @@ class Windowed(Op, abstract=True):
     def axes(self) -> range:
         return range(self.spatial_rank + 2)
 
+    @property
+    def filter_order(self) -> Sequence[int]:
+        """The order of the filter's axes that makes it channels first."""
+        *spatial, inner, outer = self.axes
+        return (outer, inner, *spatial) if self.channels_last else self.axes
+
+    def filter_shape(self, filter: Tensor | Array) -> Shape:
+        """The filter's shape, channels first."""
+        return tuple(filter.shape[axis] for axis in self.filter_order)
+
     def transposed(self, g: Emitter, x: Operand, order: Sequence[int]) -> Operand:
         """Write a Transpose of x if the op is channels last. Otherwise x stays as it is."""
         return g.Transpose(x, perm=order) if self.channels_last else x
@@ -190,6 +200,8 @@ class Windowed(Op, abstract=True):
             case[name] = [1 if name != "output_padding" else 0, *case[name][2:], case[name][1]]
         if "filter" in case:
             case["filter"] = np.moveaxis(case["filter"], (0, 1), (-1, -2))
+        if "offsets" in case:
+            case["offsets"] = np.moveaxis(case["offsets"], 1, -1)
         return case | {"x": np.moveaxis(case["x"], 1, -1), "data_format": last}
 
 

@@ -164,8 +164,8 @@ def check_definition(signature: OpSignature) -> list[Finding]:
     """
     op = find_op(signature.name)
     differences = [
-        *_port_differences("input", op.signature.inputs, signature.inputs),
-        *_port_differences("output", op.signature.outputs, signature.outputs),
+        *_port_differences("input", op.signature.inputs, signature.inputs, op),
+        *_port_differences("output", op.signature.outputs, signature.outputs, op),
         *_attribute_differences(op, signature),
     ]
     return [Finding(signature.name, severity, text, "signature") for severity, text in differences]
@@ -176,7 +176,7 @@ def _where(here: bool) -> str:
 
 
 def _port_differences(
-    side: str, ours: Sequence[Input | Output], theirs: Sequence[PortSignature]
+    side: str, ours: Sequence[Input | Output], theirs: Sequence[PortSignature], op: type[Op]
 ) -> Iterator[tuple[str, str]]:
     """Yield a severity and a sentence for each difference between two lists of ports."""
     for index, (port, declared) in enumerate(zip(ours, theirs)):
@@ -191,8 +191,13 @@ def _port_differences(
             if lacking:
                 yield INFO, f"input {port.name} is not modelled for {', '.join(lacking)}"
     for declared in theirs[len(ours) :]:
-        severity = ERROR if side == "input" and not declared.optional else INFO
-        yield severity, f"{side} {declared.name} is not modelled"
+        if declared.name in op.unmodelled_inputs:
+            yield INFO, f"input {declared.name} is taken only if it is absent"
+        elif declared.name in op.unmodelled_outputs:
+            yield INFO, f"output {declared.name} is taken only if nothing reads it"
+        elif declared.name not in op.repeated_inputs:
+            severity = ERROR if side == "input" and not declared.optional else INFO
+            yield severity, f"{side} {declared.name} is not modelled"
     for port in ours[len(theirs) :]:
         severity = INFO if getattr(port, "optional", False) else ERROR
         yield severity, f"{side} {port.name} is not in the header"

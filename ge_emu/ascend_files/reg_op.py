@@ -225,6 +225,7 @@ def _as_python(source: str) -> ast.expr:
 
     number = r"\b(\d+\.?\d*(?:[eE][-+]?\d+)?)[fFuUlL]+\b"
     pattern = rf"({_STRING})|{number}|[{{}}\uff0c]|\w+::"
+    source = re.sub(r"static_cast\s*<\s*\w+\s*>", "", source)
     return ast.parse(f"({re.sub(pattern, translate, source)})", mode="eval").body
 
 

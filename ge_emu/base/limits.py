@@ -2,6 +2,8 @@
 
 MAX_NODES = 1_000_000  # with every function call written out
 MAX_NESTING = 24  # of bodies and function calls
+MAX_OUTPUTS = 2**16  # of one node
+MAX_RANK = 32  # of a tensor in one of Huawei's files
 MAX_TENSOR_ELEMENTS = 2**40
 # Larger results are left to run time, unless they are no larger than what they are made from.
 MAX_FOLDED_ELEMENTS = 2**28

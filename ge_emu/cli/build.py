@@ -126,9 +126,10 @@ def compile(
 def compiled_model(path: Path, options: Options, default_soc: str | None = None) -> "CompiledModel":
     """Load a compiled model, or compile a source model with these options."""
     from ge_emu.compiler.saved import FORMAT_KEY
+    from ge_emu.frontend.air_file import is_air
     from ge_emu.frontend.onnx_file import read_outline
 
-    if all(entry.key != FORMAT_KEY for entry in read_outline(path)[0].metadata_props):
+    if is_air(path) or all(e.key != FORMAT_KEY for e in read_outline(path)[0].metadata_props):
         return ge_emu.compile(path, **(options | {"soc": options.get("soc") or default_soc}))
     if options:
         raise GeError(f"{path} is compiled already, so {next(iter(options))} cannot be changed")

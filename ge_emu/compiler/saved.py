@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from ge_emu.base.errors import GeError, check_version
 from ge_emu.base.findings import Finding, NearMiss, ordered
 from ge_emu.chips.catalogue import find_chip
+from ge_emu.compiler.migrations import upgrade_nodes
 from ge_emu.compiler.shapes import BATCH_GEARS, DIMS_GEARS, IMAGE_GEARS, Ranges
 from ge_emu.dialect.inference import infer_graph
 from ge_emu.frontend.onnx_file import Source, read_model, sort
@@ -24,7 +25,7 @@ from ge_emu.passes.base import FIXES_BY_KIND, Context
 from ge_emu.rules.engine import RULES
 
 FORMAT_KEY = "ge_emu.format_version"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _RECORD_KEY = "ge_emu.compile"
 _GEARS_KEY = "ge_emu.gears"
 # What reading the metadata raises, if its JSON, base64 or protobuf is not what was written.
@@ -120,7 +121,7 @@ def read_gears(source: Source, data: ExternalData | None = None) -> list[Compile
     version = model.metadata_props.get(FORMAT_KEY)
     if version is None:
         raise GeError(f"{name} is not a compiled model: compile it first")
-    if version not in ("1", "2"):
+    if version not in ("1", "2", "3"):
         check_version(name, version, FORMAT_VERSION)
     try:
         gears = [_read_record(gear_model) for gear_model in _gear_models(model)]
@@ -130,8 +131,7 @@ def read_gears(source: Source, data: ExternalData | None = None) -> list[Compile
         raise _damaged(name, error) from error
     for gear in gears:
         sort(gear.graph)
-        if version in ("1", "2"):
-            _upgrade_clips(gear.graph)
+        upgrade_nodes(gear.graph, int(version))
         try:
             infer_graph(gear.graph, gear.context.opsets)
         except onnx.shape_inference.InferenceError as error:  # a node that no compile wrote
@@ -204,14 +204,7 @@ def _decode_ranges(stored: dict[str, Any], graph: ir.Graph) -> Ranges:
     }
 
 
-# ---- Format versions 1 and 2
-
-
-def _upgrade_clips(graph: ir.Graph) -> None:
-    """Have each ClipByValue give its high bound where the two cross, as it did in those."""
-    for node in graph.all_nodes():
-        if graphs.is_ge(node, "ClipByValue"):
-            node.attributes.add(ir.AttrString("crossed", "high"))
+# ---- Format version 1
 
 
 def _options_of_version_1(record: dict[str, Any]) -> dict[str, Any]:

@@ -308,7 +308,7 @@ def check(model: Source, **options: Unpack[Options]) -> Findings:
 
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
-    """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
+    """Compile an ONNX file, a ModelProto or an AIR file, as `atc` would for a chip."""
     compiled = Compilation(model, options, is_streamed=True).compile()
     warn(compiled.findings)
     return compiled

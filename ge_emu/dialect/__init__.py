@@ -7,6 +7,7 @@ import numpy as np
 from ge_emu.base.errors import GeError
 from ge_emu.dialect.cost import UNCOUNTED, SizedNode, Work
 from ge_emu.dialect.emitter import Emitter
+from ge_emu.dialect.form import Form
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import Attrs, Lowered, Op, op_of
 from ge_emu.dialect.sampler import CaseSampler
@@ -59,6 +60,7 @@ __all__ = [
     "Elementwise",
     "Emitter",
     "Epilogue",
+    "Form",
     "GeError",
     "Imported",
     "Input",

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError, Unsupported
-from ge_emu.base.limits import MAX_TENSOR_ELEMENTS
+from ge_emu.base.limits import MAX_OUTPUTS, MAX_TENSOR_ELEMENTS
 from ge_emu.dialect.op import REGISTRY, find_op, is_builtin
 from ge_emu.dialect.signature import Attr, Input, Output
 from ge_emu.dialect.traits import Role
@@ -125,7 +125,10 @@ class OpNode:
 
         def count(port: Output) -> int:
             if isinstance(port.count, Attr):
-                return self.op.attrs[port.count.name]
+                stated = self.op.attrs[port.count.name]
+                if not 0 <= stated <= MAX_OUTPUTS:
+                    raise GeError(f"{port.count.name} is {stated}, but must be up to {MAX_OUTPUTS}")
+                return stated
             return 1 if port.count is None else self.input_ports.count(port.count)
 
         return [port for port in self.signature.outputs for _ in range(count(port))]

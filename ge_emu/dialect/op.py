@@ -72,6 +72,14 @@ class Op:
     onnx: ClassVar[str] = ""
     # Attributes that GE's op has besides, with the one value of each that is modelled.
     unmodelled: ClassVar[Attrs] = {}
+    # Optional inputs that GE's op has behind these. A node may list them, but not feed them.
+    unmodelled_inputs: ClassVar[tuple[str, ...]] = ()
+    # Outputs that GE's op has behind these. A node may list them, but nothing may read them.
+    unmodelled_outputs: ClassVar[tuple[str, ...]] = ()
+    # Outputs that GE's op has behind these, and the input that each repeats. They come first.
+    repeated_inputs: ClassVar[dict[str, str]] = {}
+    # Whether it takes NCHW, where GE's op goes by its tensor's format and has no attribute for it.
+    is_channels_first: ClassVar[bool] = False
     # Whether it reads or changes something outside the graph. Its result is then never folded.
     stateful: ClassVar[bool] = False
     # Whether a user's op may take its name. Users have had to define such ops themselves.
@@ -145,7 +153,7 @@ class Op:
         self.attrs: Attrs = self._defaults.copy()
         for name, value in attrs.items():
             if name in self.unmodelled:
-                if value != self.unmodelled[name]:
+                if value is not None and not _is_same(value, self.unmodelled[name]):
                     raise Unsupported(
                         f"attribute {name} is modelled only as {self.unmodelled[name]}"
                     )
@@ -277,6 +285,13 @@ class Op:
     def draw_case(cls, draw: "CaseSampler") -> dict[str, Any]:
         """The inputs and attributes of one conformance case, by name."""
         return draw.from_signature(cls.signature)
+
+
+def _is_same(given: object, modelled: object) -> bool:
+    """Whether an attribute has the modelled value, however it spells a list or a dtype."""
+    if isinstance(modelled, np.dtype):
+        return Attr(modelled).convert(given) == modelled
+    return np.asarray(given, object).tolist() == modelled
 
 
 def flatten(ports: Iterable[Any]) -> list[Any]:

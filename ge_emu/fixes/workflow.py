@@ -18,6 +18,7 @@ from ge_emu.fixes.fix import FIXES
 from ge_emu.fixes.fixer import Fixer
 from ge_emu.fixes.result import Mended
 from ge_emu.fixes.wording import NotApplied
+from ge_emu.frontend.air_file import refuse_air
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.graph import graphs
 from ge_emu.options import Options
@@ -38,6 +39,7 @@ def fix(
     **options: Unpack[Options],
 ) -> Mended:
     """Return a model that works on the chip, with the proof. With no feeds, it draws some."""
+    refuse_air(model, "fix")
     criteria = Criteria.of(thresholds, task, task_options, labels)
     choice = FixChoice.of(only, skip)
     check_threads(threads)

@@ -38,6 +38,7 @@ class GeInput:
     name: str
     dtype: DType
     shape: Sequence[int] | None
+    format: str = "ND"  # the order of its axes
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class GeNode:
     type: str
     inputs: Sequence[Edge | None]
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    # The order of each input's axes, such as NCHW, NHWC or HWCN. ND, or no entry, says nothing.
-    # It prevails over the attribute `data_format`, as in GE.
+    # The order of each input's axes, such as NCHW, NHWC or HWCN. It prevails over the attribute
+    # `data_format`, as in GE. With ND, or no entry, a tensor that was made as NHWC stays so.
     input_formats: Sequence[str] = ()
     input_names: Sequence[object] = ()  # if given, one that is a port's name must be at that port
     origin: Sequence[str] = ()  # the source nodes that it stands for; by default, itself
@@ -67,4 +68,5 @@ class GeGraph:
     inputs: list[GeInput] = field(default_factory=list)
     constants: dict[str, np.ndarray | ir.TensorProtocol] = field(default_factory=dict)
     nodes: list[GeNode] = field(default_factory=list)
-    outputs: dict[str, Edge] = field(default_factory=dict)  # by the names that they are to have
+    # By the names that they are to have. With none, they are the last node's.
+    outputs: dict[str, Edge] = field(default_factory=dict)

@@ -1,9 +1,9 @@
 """Turns a graph of GE's own, as `ge_graph.py` describes it, into our graph of GE ops."""
 
 import graphlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,20 +11,27 @@ import onnx_ir as ir
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.base.errors import GeError, Unsupported, counted, listing
 from ge_emu.base.plugins import load_entry_points
-from ge_emu.dialect.op import REGISTRY, Op
+from ge_emu.dialect.op import REGISTRY
 from ge_emu.dialect.writer import Writer, can_become_output
 from ge_emu.frontend.ge_graph import Edge, GeGraph, GeInput, GeNode
+from ge_emu.frontend.ge_ports import CHANNELS_LAST, by_port, write_node
+from ge_emu.frontend.replacing import rewrite_form
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.dtypes import onnx_type
-from ge_emu.graph.tensor import Tensor
-from ge_emu.op_defs.conv import Convolution
+from ge_emu.graph.tensor import Tensor, holds
+
+# The ops whose result does not have the format of their input.
+_REORDERING = ("Transpose", "Permute", "Reshape", "TransData")
 
 
-def import_ge_graph(described: GeGraph) -> ir.Graph:
+def import_ge_graph(described: GeGraph, keeps_forms: bool = False) -> ir.Graph:
     """Build our graph, and infer every dtype and shape. No pass runs, and no chip is involved.
 
     Each output of a node is named `node:port`, unless it is an output of the graph. An op, a port,
     a dtype or an attribute's value that is not modelled raises a GeError that names it.
+
+    An op that is a `Form` of others becomes those. With `keeps_forms` that is left to the compile,
+    which may be given other shapes.
     """
     load_entry_points()
     _check_names(described)
@@ -32,8 +39,11 @@ def import_ge_graph(described: GeGraph) -> ir.Graph:
     importer = _GeImporter(described)
     for node in _in_order(described.nodes):
         importer.add_node(node)
-    for name, edge in described.outputs.items():
+    for name, edge in (described.outputs or importer.last_outputs).items():
         importer.add_output(name, edge)
+    if not keeps_forms:
+        for written in list(importer.graph):
+            rewrite_form(written)
     edits.remove_unused_constants(importer.graph)
     edits.make_names_unique(importer.graph)
     return importer.graph
@@ -87,6 +97,12 @@ class _GeImporter:
         opsets = {"": standard.BASE_OPSET, graphs.DOMAIN: 1}
         inputs = list(map(_input_value, described.inputs))
         self.graph = ir.Graph(inputs, [], nodes=[], name=described.name, opset_imports=opsets)
+        self.last_outputs: dict[str, Edge] = {}
+        self._unmodelled: dict[Edge, str] = {}  # the names of the outputs that cannot be read
+        # The tensors that have their channels last.
+        self._formats = {
+            Edge(x.name): x.format for x in described.inputs if x.format in CHANNELS_LAST
+        }
         self._tensors = {Edge(value.name or ""): Tensor(value) for value in inputs}
         for name, constant in described.constants.items():
             if isinstance(constant, np.ndarray):
@@ -96,35 +112,55 @@ class _GeImporter:
             self._tensors[Edge(name)] = Tensor(value)
 
     def _tensor(self, edge: Edge) -> Tensor:
+        if edge in self._unmodelled:
+            port = self._unmodelled[edge]
+            raise Unsupported(f"the output {port} of {edge.producer!r} is not modelled")
         if edge not in self._tensors:
             raise GeError(f"it reads {edge.producer}:{edge.port}, which nothing here makes")
         return self._tensors[edge]
 
     def add_node(self, node: GeNode) -> None:
-        """Write one node, with any others that it needs. The one that does its work has its name."""
+        """Write one node, and any helpers that it needs, whose names start with its own."""
+        op = REGISTRY[node.type]
         writer = Writer(self.graph, node.name, node.origin or [node.name])
+        formats = self._input_formats(node)
         try:
-            results = self._write(node, writer)
+            inputs = [edge and self._tensor(edge) for edge in node.inputs]
+            ports = by_port(op, inputs, node.input_names)
+            results = write_node(writer, op, ports, node.attrs, formats)
         except GeError as error:
             raise _said_of(node, error) from error.__cause__
-        for helper in writer.written[:-1]:
-            helper.name = f"{node.name}_{helper.op_type}"
-        for port, result in enumerate(results):
+        for written in writer.written:
+            if written.op_type != node.type:
+                written.name = f"{node.name}_{written.op_type}"
+        self.last_outputs = {f"output{port}": Edge(node.name, port) for port in range(len(results))}
+        for edge, result in zip(self.last_outputs.values(), results):
             if result.source.producer() in writer.written:
-                result.source.name = f"{node.name}:{port}"
-            self._tensors[Edge(node.name, port)] = result
+                result.source.name = f"{node.name}:{edge.port}"
+            self._tensors[edge] = result
+        for port, name in enumerate(op.unmodelled_outputs, len(results)):
+            self._unmodelled[Edge(node.name, port)] = name
+        self._pass_on_format(node, formats, results)
 
-    def _write(self, node: GeNode, writer: Writer) -> list[Tensor]:
-        op = REGISTRY[node.type]
-        inputs = [edge and self._tensor(edge) for edge in node.inputs]
-        ports = op.signature.spread(inputs, node.input_names)
-        attrs = dict(node.attrs)
-        _follow_formats(op, node.input_formats, ports, attrs, writer)
-        arguments = [
-            [member for member in given if member] if isinstance(given, list) else given
-            for given in ports.values()
-        ]
-        return writer.add_all(op, *arguments, **attrs)
+    def _input_formats(self, node: GeNode) -> list[str]:
+        """Each input's stated format or, if that says nothing, the one that it was made in."""
+        formats = []
+        for edge, stated in zip(
+            node.inputs, itertools.chain(node.input_formats, itertools.repeat(""))
+        ):
+            says_nothing = stated in ("", "ND")
+            formats.append(self._formats.get(edge, stated) if edge and says_nothing else stated)
+        return formats
+
+    def _pass_on_format(self, node: GeNode, formats: list[str], results: list[Tensor]) -> None:
+        """Note the outputs that have their channels last, as the node's data has."""
+        own = next((name for name in formats if name in (*CHANNELS_LAST, "NCHW", "NCDHW")), None)
+        own = own or node.attrs.get("data_format")
+        if not isinstance(own, str) or own not in CHANNELS_LAST or node.type in _REORDERING:
+            return
+        for port, result in enumerate(results):
+            if holds(lambda: result.rank == len(own)):
+                self._formats[Edge(node.name, port)] = own
 
     def add_output(self, name: str, edge: Edge) -> None:
         try:
@@ -149,27 +185,3 @@ def _said_of(node: GeNode, error: GeError) -> GeError:
     """The error, said of the node as the file has it and not of what it became."""
     bare = type(error)(error.reason, code=error.code, advice=error.advice)
     return bare.at(f"node {node.name!r} ({node.type})", node=node.name)
-
-
-def _follow_formats(
-    op: type[Op],
-    formats: Sequence[str],
-    ports: dict[str, Any],
-    attrs: dict[str, Any],
-    writer: Writer,
-) -> None:
-    """Set `data_format` from the inputs' own formats, and bring a filter into the matching one."""
-    if "data_format" not in op.declared:
-        return
-    choices = op.declared["data_format"].choices
-    stated = dict(zip(ports, formats))
-    known = [name for port, name in stated.items() if name in choices and port != "filter"]
-    if known:
-        attrs["data_format"] = known[0]
-    data_format = attrs.get("data_format", op.declared["data_format"].default)
-    if issubclass(op, Convolution) and data_format in choices and ports["filter"]:
-        stored = stated.get("filter", "")
-        wanted = data_format if data_format[1] == "C" else f"{data_format[1:-1]}CN"
-        if stored != wanted and sorted(stored) == sorted(wanted):
-            order = tuple(stored.index(axis) for axis in wanted)
-            ports["filter"] = writer.add("Transpose", ports["filter"], order)

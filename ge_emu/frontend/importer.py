@@ -15,11 +15,12 @@ import ge_emu.op_defs  # noqa: F401
 from ge_emu.base.errors import GeError, Unsupported, counted, listing
 from ge_emu.dialect import inference
 from ge_emu.dialect.node import OpNode
-from ge_emu.dialect.op import REGISTRY, Role, is_builtin
+from ge_emu.dialect.op import REGISTRY, is_builtin
 from ge_emu.dialect.source import HUAWEI_OPS, IMPORTERS, Importer, SourceNode, is_huawei_op
 from ge_emu.dialect.writer import Writer
 from ge_emu.frontend import opsets as opset_moves
 from ge_emu.frontend.onnx_file import set_constant, sort
+from ge_emu.frontend.replacing import replace_node, rewrite_form
 from ge_emu.graph import dims, edits, graphs, standard
 from ge_emu.graph.dtypes import ALL_TYPES, HALVES, onnx_type
 from ge_emu.graph.graphs import DOMAIN, blaming
@@ -219,6 +220,7 @@ class _Importer:
             node.domain = DOMAIN
             node.version = None
             OpNode(node).infer()
+            rewrite_form(node)
             return
         schema = standard.onnx_schema(node, source)
         if schema is not None and standard.onnx_schema(node, self.opsets) is None:
@@ -234,7 +236,7 @@ class _Importer:
             self._import_control_flow(node, source)
         elif is_huawei_op(node):
             self._hook(node, None)
-            _import_op(SourceNode(node, None), HUAWEI_OPS[node.op_type].importer)
+            replace_node(SourceNode(node, None), HUAWEI_OPS[node.op_type].importer)
         elif schema is None or node.domain != "":
             standard.infer(node, self.opsets)
         elif self._is_too_old(node, source) or not self._import_known(node, schema, is_stated):
@@ -249,7 +251,7 @@ class _Importer:
         hooked = self._hook(node, schema) if is_stated else None
         for importer in filter(None, (hooked, IMPORTERS.get(node.op_type))):
             with contextlib.suppress(Unknown, Unsupported):
-                _import_op(SourceNode(node, schema), importer)
+                replace_node(SourceNode(node, schema), importer)
                 return True
         return False
 
@@ -350,37 +352,6 @@ def _check_dtypes(node: ir.Node, opsets: Mapping[str, int]) -> None:
         name = f"tensor({onnx_type(dtype).name.lower()})"
         if name not in variables.get(port.type_str, [port.type_str]):
             raise graphs.error_at(node, f"its input {port.name} cannot be {dtype}")
-
-
-def _import_op(n: SourceNode, importer: Importer) -> None:
-    """Replace a source node by what its importer writes. If that raises, nothing has changed."""
-    node = n.node
-    writer = n.writer
-    try:
-        results = importer(n)
-    except (Unknown, GeError) as error:
-        edits.remove(*writer.written)
-        if isinstance(error, GeError) and error.node is None:
-            raise graphs.error_at(node, error) from error
-        raise
-    for value, result in zip(node.outputs, results if isinstance(results, list) else [results]):
-        if value.name:
-            writer.replace(value, result)
-    edits.remove(node)
-    for written in reversed(writer.written):
-        if any(map(graphs.is_used, written.outputs)) or written is writer.written[-1]:
-            continue
-        edits.remove(written)
-    helpers = [written for written in writer.written if written.graph is not None]
-    main = max(reversed(helpers), key=_importance, default=None)
-    for helper in helpers:
-        helper.name = node.name if helper is main else f"{node.name}_{helper.op_type}"
-
-
-def _importance(node: ir.Node) -> int:
-    """A rank among the nodes that one source node becomes. The highest keeps its name."""
-    op = REGISTRY[node.op_type]
-    return (op.role is not Role.VIEW) + (op.needs_blocks or op.is_matrix_product)
 
 
 def _import_constant(node: ir.Node) -> None:

@@ -3,6 +3,7 @@
 import copy
 import io
 import mmap
+import os
 from pathlib import Path
 
 import onnx
@@ -13,6 +14,7 @@ from ge_emu.base.errors import GeError, listing
 from ge_emu.base.files import PathLike, reading
 from ge_emu.base.outputs import as_destination, together, writing
 from ge_emu.frontend import weights
+from ge_emu.frontend.air_file import is_air, read_air
 from ge_emu.frontend.lazy_load import LARGE_BYTES, parse_without_large_weights
 from ge_emu.frontend.screening import screen
 from ge_emu.frontend.sidecar import remove_unused_sidecars, write_sidecar
@@ -110,7 +112,7 @@ def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, d
 def read_model(
     source: Source, data: weights.ExternalData | None = None, is_streamed: bool = False
 ) -> ir.Model:
-    """Read a model into onnx-ir, with its weights in memory.
+    """Read an ONNX model or an AIR file into onnx-ir, with its weights in memory.
 
     If `is_streamed`, the large weights are LazyWeights instead, which are read from their files
     each time that they are needed. `data` reads the external weights; by default it looks beside
@@ -118,6 +120,8 @@ def read_model(
     """
     if isinstance(source, InMemory):
         return source.as_model()
+    if isinstance(source, str | os.PathLike) and is_air(source):
+        return read_air(Path(source), is_streamed)
     proto, offsets = read_outline(source)
     if data is None:
         data = weights.ExternalData(None if isinstance(source, onnx.ModelProto) else Path(source))

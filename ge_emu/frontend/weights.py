@@ -135,6 +135,13 @@ class ExternalData:
             return ir.serde.deserialize_tensor(packed)
         return ir.Tensor(data.view(tensor.dtype.numpy()).reshape(shape), name=tensor.name)
 
+    def weight(self, tensor: ir.ExternalTensor, is_streamed: bool) -> ir.TensorProtocol:
+        """The tensor in memory or, if it is large and `is_streamed`, as a LazyWeight."""
+        if not (is_streamed and _is_large(tensor)):
+            return self.loaded(tensor)
+        path, start, _ = self._range(tensor)
+        return _in_file(tensor, path, start, is_streamed)
+
     def load_all(self, model: ir.Model, offsets: Mapping[str, int], is_streamed: bool) -> None:
         """Load every initializer and tensor attribute, also those of subgraphs and functions.
 
@@ -145,9 +152,8 @@ class ExternalData:
             assert tensor is not None
             if name in offsets and self._model_path:
                 value.const_value = _in_file(tensor, self._model_path, offsets[name], is_streamed)
-            elif is_streamed and isinstance(tensor, ir.ExternalTensor) and _is_large(tensor):
-                path, start, _ = self._range(tensor)
-                value.const_value = _in_file(tensor, path, start, is_streamed)
+            elif isinstance(tensor, ir.ExternalTensor):
+                value.const_value = self.weight(tensor, is_streamed)
         functions = list(model.functions.values())
         attribute_sets = [function.attributes for function in functions]
         for top in (model.graph, *(function.graph for function in functions)):

@@ -26,6 +26,7 @@ COMMAND = "ge_emu.atc_line"  # on the main graph of a model that `atc` compiled
 COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
 FIXES = "ge_emu.fixes"  # on a fixed model: the fixes that changed it
 CLIPS = "ge_emu.clips"  # on a graph whose AscendQuants also stand for its Relus and Clips
+FROM_AIR = "ge_emu.from_air"  # on the main graph of an AIR file
 WANTS_BLOCKS = "ge_emu.wants_blocks"  # on a node that is to run in NC1HWC0 if it can
 
 # Keys in `meta`, which last for one compile.

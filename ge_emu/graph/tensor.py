@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.base.errors import GeError
 from ge_emu.graph import dims
 from ge_emu.graph.dtypes import DType
 from ge_emu.graph.layouts import Layout
@@ -111,6 +112,15 @@ class Tensor:
     def ints(self) -> list[int]:
         """The elements as a flat list of Python ints."""
         return [int(element) for element in self.value.flat]
+
+    @property
+    def one_int(self) -> int:
+        """The one element, such as an axis. More or fewer are a GeError."""
+        if self.value.size != 1:
+            raise GeError(
+                f"{self.source.name!r} must be one number, but is {dims.show(self.shape)}"
+            )
+        return int(self.value.item())
 
     @property
     def sizes(self) -> dims.Shape:

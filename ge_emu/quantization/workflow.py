@@ -17,6 +17,7 @@ from ge_emu.ascend_files.quant_config import QuantConfig, read_quant_config
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import Lines
 from ge_emu.base.progress import ProgressLog
+from ge_emu.frontend.air_file import refuse_air
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.graph import graphs
 from ge_emu.options import File, Options
@@ -43,6 +44,7 @@ def quantize(
     """Make a deploy model that passes on the chip. Without `fallback`, only calibrate and judge."""
     if batches is None:
         raise GeError("calibration needs real inputs: give some")
+    refuse_air(model, "quantize")
     criteria = Criteria.of(thresholds, task, task_options, labels)
     settings = quant_config(config)
     check_threads(threads)

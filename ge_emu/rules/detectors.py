@@ -190,7 +190,7 @@ def narrow_boxes(node: CompiledNode) -> bool:
         """),
 )
 def unshifted_roi_align(node: CompiledNode) -> bool:
-    return bool(node.op(ROIAlign).half_pixel) and not node.is_open
+    return node.op(ROIAlign).is_shifted and not node.is_open
 
 
 @rule(
@@ -212,7 +212,7 @@ def unshifted_roi_align(node: CompiledNode) -> bool:
         """),
 )
 def roi_align_wants_fp32(node: CompiledNode) -> bool:
-    is_shifted = bool(node.op(ROIAlign).half_pixel)
+    is_shifted = node.op(ROIAlign).is_shifted
     return is_shifted and not node.is_open and node.input("features").dtype != FLOAT32
 
 

@@ -245,6 +245,27 @@ def parser_opset(node: FileNode) -> Details | None:
 
 
 @rule(
+    "rotary-parser",
+    on=FileNode,
+    ops=["NPURotaryPositionEmbedding"],
+    cann=Releases(last="8.5"),
+    effect="warn",
+    standing="inferred",
+    source="Captainphiora/qwen-ascend-llm, which ran it with CANN 9.0. The parser is not public",
+    kind="hazard",
+    message="a parser for {op_type} is known only in CANN 9.0, and atc may lack it here",
+    sample=SampleModel(
+        "y = NPURotaryPositionEmbedding(x, x, x)",
+        shape="1,2,1,4",
+        soc="Ascend910B3",
+        options={"cann": "8.5"},
+    ),
+)
+def rotary_parser(node: FileNode) -> bool:
+    return not node.is_defined_here
+
+
+@rule(
     "no-such-op",
     on=FileNode,
     ops=[

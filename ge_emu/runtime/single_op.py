@@ -15,6 +15,7 @@ from ge_emu.compiler.settings import resolve
 from ge_emu.dialect.node import OpNode
 from ge_emu.dialect.op import find_op
 from ge_emu.dialect.writer import Writer
+from ge_emu.frontend.ge_ports import refuse_unmodelled_inputs, write_node
 from ge_emu.graph import graphs, standard
 from ge_emu.graph.dtypes import ALL_TYPES, onnx_type
 from ge_emu.graph.graphs import DOMAIN
@@ -26,7 +27,10 @@ _OPSET = 21
 
 
 class SingleOp:
-    """A model of one GE node. No graph pass runs, so that op's own kernel computes the result."""
+    """A model of one GE node. No graph pass runs, so that op's own kernel computes the result.
+
+    With `is_as_in_ge`, it takes all that GE's op takes, through helping nodes where ours does not.
+    """
 
     def __init__(
         self,
@@ -37,11 +41,14 @@ class SingleOp:
         constant_weights: bool = True,
         fixed_shapes: bool = True,
         blocked: bool = False,
+        is_as_in_ge: bool = False,
     ) -> None:
         load_entry_points()
-        signature = find_op(op_type).signature
+        op = find_op(op_type)
+        signature = op.signature
         ports = [port.name for port in signature.inputs]
-        if unknown := sorted(inputs.keys() - set(ports)):
+        refuse_unmodelled_inputs(op, inputs)
+        if unknown := sorted(inputs.keys() - {*ports, *op.unmodelled_inputs}):
             raise unknown_name(f"input of {op_type}:", unknown[0], ports)
         opsets = {"": standard.runnable_opset(_OPSET), DOMAIN: 1}
         self._graph = ir.Graph([], [], nodes=[], name=op_type, opset_imports=opsets)
@@ -68,8 +75,11 @@ class SingleOp:
                 arguments.append([value(x, f"{port.name}.{i}", is_constant) for i, x in members])
             else:
                 arguments.append(None if given is None else value(given, port.name, is_constant))
-        writer.add(op_type, *arguments, **(attrs or {}))
-        self.node = OpNode(writer.written[0])
+        if is_as_in_ge:
+            write_node(writer, op, dict(zip(ports, arguments)), attrs or {})
+        else:
+            writer.add(op, *arguments, **(attrs or {}))
+        self.node = OpNode(writer.written[-1])
         self._graph.outputs.extend(self.node.node.outputs)
         if blocked:
             self.node.node.metadata_props[graphs.WANTS_BLOCKS] = "1"
@@ -103,5 +113,6 @@ def run_op(
     """Run one GE op on `ideal`. Inputs and outputs go by port name; a list port has a list."""
     if not isinstance(inputs, Mapping) or not isinstance(attrs, Mapping | None):
         raise GeError("run_op takes its inputs and its attributes as dicts, by name")
-    op = SingleOp(op_type, inputs, attrs)
-    return op.by_port(op.run(backend))
+    op = SingleOp(op_type, inputs, attrs, is_as_in_ge=True)
+    repeated = {name: np.array(inputs[port]) for name, port in op.node.op.repeated_inputs.items()}
+    return op.by_port(op.run(backend)) | repeated

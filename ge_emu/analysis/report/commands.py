@@ -10,6 +10,7 @@ from ge_emu.analysis.deployment import Deployment
 from ge_emu.analysis.inputs import AnyFeeds, InputSource
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.base import plugins
+from ge_emu.frontend.air_file import is_air
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.options import TABLE
 from ge_emu.runtime.pictures import Pictures
@@ -87,7 +88,7 @@ class Invocation:
         options = self.options
         flags: dict[str, object] = {
             "model": self.model,
-            "framework": 5,
+            "framework": 1 if is_air(self.model) else 5,
             "output": self.model.with_suffix(""),
             "soc_version": soc,
         }

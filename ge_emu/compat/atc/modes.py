@@ -24,6 +24,7 @@ from ge_emu.compiler.dump import ge_graph
 from ge_emu.compiler.model import CompiledModel
 from ge_emu.compiler.stages import Compilation
 from ge_emu.compiler.verdict import Findings
+from ge_emu.frontend.air_file import is_air
 from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
 from ge_emu.options import TABLE
@@ -41,6 +42,7 @@ class AtcMode(enum.StrEnum):
     MODEL_INFO = "6"
 
 
+_AIR_FRAMEWORK = "1"
 _ONNX_FRAMEWORK = "5"
 _INPUT_FILE_FLAGS = (
     *("model", "om", "singleop", "plugin", "compression_optimize_conf"),
@@ -99,12 +101,8 @@ def _check_input_files(flags: Flags) -> None:
 
 def _checked_mode(flags: Flags, say_on_stderr: Printer) -> AtcMode:
     """The mode, if it and the framework are emulated. Each flag that it ignores gets a note."""
-    if flags.get("framework", _ONNX_FRAMEWORK) != _ONNX_FRAMEWORK:
-        raise GeError(
-            "ge-emu reads ONNX alone, which is --framework=5",
-            code="E10001",
-            advice="Give that flag, with the model as an ONNX file.",
-        )
+    if "framework" in flags:
+        _check_framework(flags["framework"], flags.get("model", flags.get("om")))
     value = flags.get("mode", AtcMode.OFFLINE_MODEL)
     if value not in _FLAGS_OF_MODE:
         raise GeError(f"--mode={value} is not emulated; 0, 1, 3 and 6 are", code="E10001")
@@ -113,6 +111,22 @@ def _checked_mode(flags: Flags, say_on_stderr: Printer) -> AtcMode:
         if name in MODELLED and name not in {*_FLAGS_OF_MODE[mode], "mode", "plugin"}:
             say_on_stderr(f"note: --{name} has no effect in mode {mode}")
     return mode
+
+
+def _check_framework(framework: str, model: str | None) -> None:
+    """Refuse a framework that is not emulated, or that is not the model's."""
+    if framework not in (_AIR_FRAMEWORK, _ONNX_FRAMEWORK):
+        raise GeError(
+            "ge-emu reads ONNX, which is --framework=5, and AIR, which is --framework=1",
+            code="E10001",
+            advice="Give one of those flags, with the model as such a file.",
+        )
+    if model is not None and is_air(model) != (framework == _AIR_FRAMEWORK):
+        raise GeError(
+            f"--framework={framework} does not fit {model}",
+            code="E10001",
+            advice="Give --framework=1 for an AIR file, and --framework=5 for ONNX.",
+        )
 
 
 def _options(flags: Flags, say_on_stderr: Printer) -> dict[str, Any]:
@@ -244,7 +258,7 @@ def _single_ops(flags: Flags, options: dict[str, Any], say_on_stderr: Printer) -
 
 
 def _to_json(flags: Flags) -> None:
-    """Write the ops of each gear of --om or, with --framework, of an ONNX file."""
+    """Write the ops of each gear of --om or, with --framework, of a source model."""
     require(flags, "om", "json")
     json_file = destination(flags["json"], f"{Path(flags['om']).stem}.json")
     if "framework" in flags:

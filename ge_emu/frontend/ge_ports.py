@@ -1,0 +1,114 @@
+"""Writes one node as GE takes it, where that is more than our op takes.
+
+GE's ops go by their tensors' formats, mix some dtypes, and have ports that ours leave out. The
+helping nodes that this needs are written here, so that ONNX's stricter rules hold for ONNX.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ge_emu.base.errors import Unsupported
+from ge_emu.dialect.op import Op, is_builtin
+from ge_emu.dialect.writer import Writer
+from ge_emu.graph import dims
+from ge_emu.graph.dtypes import CARRIED, FLOAT32, INDEX_TYPES, INT64, DType
+from ge_emu.graph.tensor import Tensor, holds
+from ge_emu.op_defs.window import Windowed
+
+Ports = dict[str, Any]  # by name: a Tensor, None for an absent one, or a list for a list port
+
+CHANNELS_LAST = ("NHWC", "NDHWC")
+# The ops whose inputs may have any mixture of these dtypes, and the dtype that they then all get.
+_MIXED_DTYPES: dict[str, tuple[tuple[DType, ...], DType]] = {
+    "Add": (CARRIED, FLOAT32),
+    "Mul": (CARRIED, FLOAT32),
+    "Range": (INDEX_TYPES, INT64),
+}
+
+
+def by_port(op: type[Op], inputs: Sequence[Tensor | None], names: Sequence[object] = ()) -> Ports:
+    """Assign a node's inputs to the op's ports. One that feeds an unmodelled port is refused."""
+    given = list(inputs)
+    if not op.signature.has_input_list:
+        further = dict(zip(op.unmodelled_inputs, given[len(op.signature.inputs) :]))
+    else:  # only its name, or its absence, tells such a port from a member of the list
+        further = {str(n): x for n, x in zip(names, given) if n in op.unmodelled_inputs}
+    refuse_unmodelled_inputs(op, further)
+    while given and given[-1] is None:
+        given.pop()
+    return op.signature.spread(given, names[: len(given)])
+
+
+def refuse_unmodelled_inputs(op: type[Op], inputs: Mapping[str, object]) -> None:
+    if fed := [name for name in op.unmodelled_inputs if inputs.get(name) is not None]:
+        raise Unsupported(f"input {fed[0]} is modelled only as absent")
+
+
+def write_node(
+    out: Writer, op: type[Op], ports: Ports, attrs: Mapping[str, Any], formats: Sequence[str] = ()
+) -> list[Tensor]:
+    """Add the node and its helpers. Return its outputs, without the unmodelled ones."""
+    ports = dict(ports)
+    attrs = dict(attrs)
+    stated = dict(zip(ports, formats))
+    first = op.signature.inputs[0].name if op.signature.inputs else ""
+    is_turned = op.is_channels_first and stated.get(first) in CHANNELS_LAST and ports[first]
+    if is_turned:
+        rank = len(stated[first])
+        ports[first] = out.add("Transpose", ports[first], (0, rank - 1, *range(1, rank - 1)))
+    if is_builtin(op):
+        _follow_formats(out, op, ports, attrs, stated)
+        _widen_mixture(out, op, ports)
+        if op.signature.name == "PRelu" and stated.get("x") not in CHANNELS_LAST:
+            _spread_slopes(out, ports)
+    arguments = [
+        [member for member in given if member] if isinstance(given, list) else given
+        for given in ports.values()
+    ]
+    results = out.add_all(op, *arguments, **attrs)
+    if is_turned:
+        results[0] = out.add("Transpose", results[0], (0, *range(2, rank), 1))
+    return results + [ports[name] for name in op.repeated_inputs.values()]
+
+
+def _follow_formats(
+    out: Writer, op: type[Op], ports: Ports, attrs: dict[str, Any], stated: Mapping[str, str]
+) -> None:
+    """Set `data_format` from the data's own format, and bring a filter into the matching one."""
+    declared = op.declared.get("data_format")
+    if declared is None or op.signature.name == "BiasAdd":  # which goes by its attribute alone
+        return
+    own = stated.get("x", stated.get("images"))
+    if own in declared.choices:
+        attrs["data_format"] = own
+    elif own in CHANNELS_LAST:
+        raise Unsupported(f"input x is modelled only as {' or '.join(declared.choices)}, not {own}")
+    data_format = attrs.get("data_format") or declared.default
+    if issubclass(op, Windowed) and data_format in declared.choices and ports.get("filter"):
+        stored = stated.get("filter", "")
+        wanted = data_format if data_format[1] == "C" else f"{data_format[1:-1]}CN"
+        if stored != wanted and sorted(stored) == sorted(wanted):
+            order = tuple(stored.index(axis) for axis in wanted)
+            ports["filter"] = out.add("Transpose", ports["filter"], order)
+
+
+def _widen_mixture(out: Writer, op: type[Op], ports: Ports) -> None:
+    """Cast the inputs to one dtype, if they have a mixture that GE's op takes."""
+    if op.signature.name not in _MIXED_DTYPES or not all(ports.values()):
+        return
+    allowed, wide = _MIXED_DTYPES[op.signature.name]
+    dtypes = {tensor.dtype for tensor in ports.values()}
+    if len(dtypes) > 1 and dtypes <= set(allowed):
+        for name, tensor in ports.items():
+            if tensor.dtype != wide:
+                ports[name] = out.add("Cast", tensor, dst_type=wide)
+
+
+def _spread_slopes(out: Writer, ports: Ports) -> None:
+    """Have a PRelu's vector of slopes go along axis 1, as in GE, and not along the last axis."""
+    x = ports["x"]
+    slopes = ports["weight"]
+    if not (x and slopes and holds(lambda: slopes.rank == 1 and x.rank > 2)):
+        return
+    if slopes.size != 1 and not dims.differ(slopes.size, x.shape[1]):
+        ports["weight"] = out.add("Reshape", slopes, (-1, *[1] * (x.rank - 2)))
