@@ -28,6 +28,7 @@ from ge_emu.dialect import (
     Shape,
     SourceNode,
     Tensor,
+    dims,
     imports,
 )
 

@@ -314,7 +314,25 @@ class Expand(Movement):
 
 
 class BroadcastTo(Expand):
-    """Broadcast x to `shape`."""
+    """Broadcast x to `shape`, where -1 keeps x's size."""
+
+    onnx = ""
+
+    def infer(self, x: Tensor, shape: Tensor) -> Shape:
+        return dims.broadcast(x.shape, [1 if size == -1 else size for size in shape.sizes])
+
+    def reference(self, x: Array, shape: Array) -> Array:
+        return super().reference(x, np.where(shape == -1, 1, shape))
+
+    def lower(self, g: Emitter, x: Tensor, shape: Tensor) -> Lowered:
+        sizes = g.flat(shape)
+        return g.Expand(x, sizes if holds(lambda: -1 not in shape.ints) else g.Abs(sizes))
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        case = super().draw_case(draw)
+        case["shape"][case["shape"] == 1] = draw.choice(1, -1)
+        return case
 
 
 class ReverseSequence(Movement):

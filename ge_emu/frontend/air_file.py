@@ -136,17 +136,14 @@ def _attribute_value(name: str, attribute: Any) -> Any:
         raise Unsupported(f"attribute {name} is of a kind that is not modelled")
     ((kind, value),) = fields.items()
     if kind == "list":
-        return [_list_item(field.name, x) for field, items in value.ListFields() for x in items]
+        return [_decoded(item) for _, items in value.ListFields() for item in items]
     if kind == "int_lists":
         return [list(row.dim) for row in value.row]
-    return _tensor(value) if kind == "tensor" else _list_item(kind, value)
+    return _tensor(value) if kind == "tensor" else _decoded(value)
 
 
-def _list_item(kind: str, value: Any) -> Any:
-    """A text, a dtype or a number, by the name of the field that holds it."""
-    if kind == "dtype":
-        return _dtype(value)
-    return _text(value) if kind == "text" else value
+def _decoded(value: object) -> object:
+    return _text(value) if isinstance(value, bytes) else value
 
 
 def _dtype(code: int) -> DType:
@@ -254,7 +251,7 @@ class _AirReader:
     def _from_file(self, name: str, attrs: dict[str, Any]) -> ir.TensorProtocol:
         """The weight of a FileConstant, whose file must be in the model's folder."""
         location = attrs.get("file_path") or attrs.get("location")
-        if not isinstance(location, str) or not isinstance(attrs.get("dtype"), int | np.dtype):
+        if not isinstance(location, str) or type(attrs.get("dtype")) is not int:
             raise Unsupported("it is modelled only with file_path, shape and dtype")
         offset = attrs.get("offset", 0)
         if type(offset) is not int:

@@ -131,7 +131,7 @@ class _GeImporter:
         except GeError as error:
             raise _said_of(node, error) from error.__cause__
         for written in writer.written:
-            if written.op_type != node.type:
+            if written.op_type != node.type and len(writer.written) > 1:
                 written.name = f"{node.name}_{written.op_type}"
         self.last_outputs = {f"output{port}": Edge(node.name, port) for port in range(len(results))}
         for edge, result in zip(self.last_outputs.values(), results):

@@ -11,18 +11,20 @@ from ge_emu.base.errors import Unsupported
 from ge_emu.dialect.op import Op, is_builtin
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import dims
-from ge_emu.graph.dtypes import CARRIED, FLOAT32, INDEX_TYPES, INT64, DType
+from ge_emu.graph.dtypes import CARRIED, INDEX_TYPES, DType
 from ge_emu.graph.tensor import Tensor, holds
+from ge_emu.op_defs.movement import BroadcastTo, Expand
 from ge_emu.op_defs.window import Windowed
 
 Ports = dict[str, Any]  # by name: a Tensor, None for an absent one, or a list for a list port
 
 CHANNELS_LAST = ("NHWC", "NDHWC")
-# The ops whose inputs may have any mixture of these dtypes, and the dtype that they then all get.
-_MIXED_DTYPES: dict[str, tuple[tuple[DType, ...], DType]] = {
-    "Add": (CARRIED, FLOAT32),
-    "Mul": (CARRIED, FLOAT32),
-    "Range": (INDEX_TYPES, INT64),
+# The dtypes that each op takes in any mixture. The first of a group is what they then all get.
+_MIXTURES: dict[str, list[tuple[DType, ...]]] = {
+    "Add": [CARRIED, INDEX_TYPES],
+    "Mul": [CARRIED, INDEX_TYPES],
+    "Sub": [INDEX_TYPES],
+    "Range": [INDEX_TYPES],
 }
 
 
@@ -58,7 +60,11 @@ def write_node(
         ports[first] = out.add("Transpose", ports[first], (0, rank - 1, *range(1, rank - 1)))
     if is_builtin(op):
         _follow_formats(out, op, ports, attrs, stated)
+        if op.signature.name in ("Add", "Sub", "Mul"):
+            _match_index_constant(out, ports)
         _widen_mixture(out, op, ports)
+        if op is Expand and holds(lambda: ports["shape"] and -1 in ports["shape"].sizes):
+            op = BroadcastTo
         if op.signature.name == "PRelu" and stated.get("x") not in CHANNELS_LAST:
             _spread_slopes(out, ports)
     arguments = [
@@ -94,14 +100,22 @@ def _follow_formats(
 
 def _widen_mixture(out: Writer, op: type[Op], ports: Ports) -> None:
     """Cast the inputs to one dtype, if they have a mixture that GE's op takes."""
-    if op.signature.name not in _MIXED_DTYPES or not all(ports.values()):
+    for group in _MIXTURES.get(op.signature.name, ()):
+        dtypes = {tensor.dtype for tensor in ports.values() if tensor}
+        if len(dtypes) > 1 and dtypes <= set(group):
+            for name, tensor in ports.items():
+                if tensor and tensor.dtype != group[0]:
+                    ports[name] = out.add("Cast", tensor, dst_type=group[0])
+
+
+def _match_index_constant(out: Writer, ports: Ports) -> None:
+    """Give a constant x2 the width of x1. torchair computes sizes from int32 and int64 alike."""
+    x1, x2 = ports.values()
+    if not (x1 and x2 and x2.is_constant and {x1.dtype, x2.dtype} == set(INDEX_TYPES)):
         return
-    allowed, wide = _MIXED_DTYPES[op.signature.name]
-    dtypes = {tensor.dtype for tensor in ports.values()}
-    if len(dtypes) > 1 and dtypes <= set(allowed):
-        for name, tensor in ports.items():
-            if tensor.dtype != wide:
-                ports[name] = out.add("Cast", tensor, dst_type=wide)
+    values = x2.value.astype(x1.dtype)
+    if (values == x2.value).all():
+        ports["x2"] = out.constant(values)
 
 
 def _spread_slopes(out: Writer, ports: Ports) -> None:
