@@ -144,7 +144,7 @@ class ROIAlign(Op):
         }
         if draw.flag():
             samples = case.pop("rois_n")
-            case["rois"] = np.column_stack([samples, case["rois"]]).astype(draw.dtype)
+            case["rois"] = np.column_stack([samples.astype(draw.dtype), case["rois"]])
         return case
 
 
