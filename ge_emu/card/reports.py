@@ -3,7 +3,7 @@
 import contextlib
 import string
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -31,14 +31,19 @@ class CallSite(NamedTuple):
     file: str
     line: int
     is_compiled: bool = False
+    # For a call that a library makes, the executable and the address from which that was called.
+    origin: tuple[str, int] | None = None
 
     @property
     def source(self) -> SourcePlace:
-        if self.is_compiled:
-            from ge_emu.card.debug_info import look_up  # only a report waits for its import
+        if not self.is_compiled:
+            return SourcePlace(self.file, self.line)
+        from ge_emu.card.debug_info import look_up  # only a report waits for its import
 
-            return look_up(self.file, self.line)
-        return SourcePlace(self.file, self.line)
+        origin = look_up(*self.origin) if self.origin else None
+        if origin and origin.function == "_start":  # the library's own destructor, or the like
+            origin = None
+        return look_up(self.file, self.line)._replace(called_from=origin.phrase if origin else "")
 
     def __str__(self) -> str:
         return f"{self.name} {self.source.phrase}"
@@ -106,9 +111,9 @@ class Reporter:
     A sentence goes to stderr, and to the reports file in each of `folders`.
     """
 
-    def __init__(self, folders: Sequence[str], call_names: CallNames) -> None:
+    def __init__(self, folders: Sequence[str], names_for: Callable[[CallSite], CallNames]) -> None:
         self._folders = folders
-        self.call_names = call_names
+        self.names_for = names_for
         self._reported: set[Hashable] = set()
 
     def report(
@@ -121,7 +126,7 @@ class Reporter:
         if report.key in self._reported:
             return
         self._reported.add(report.key)
-        sentence = report.sentence(self.call_names)
+        sentence = report.sentence(self.names_for(report.call))
         if sentence in self._reported:  # a compiler may make several calls of one line
             return
         self._reported.add(sentence)
