@@ -239,6 +239,7 @@ class TopKV2(Form):
     indices_dtype = Attr(INT32, choices=INDEX_TYPES)
     values = Output(like=x)
     indices = Output(indices_dtype)
+    unmodelled = {"sort_policy": 1}  # which torchair writes, and no public header has
     role = Role.MOVEMENT
 
     def rewrite(self, out: Writer, x: Tensor, k: Tensor) -> Imported:
@@ -253,6 +254,55 @@ class TopKV2(Form):
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:
         return TopK.draw_case(draw) | {"indices_dtype": draw.choice(*INDEX_TYPES)}
+
+
+class Sort(Form):
+    """The elements along an axis in order, and their indices. Equal ones keep their order."""
+
+    x = Input(NUMBERS)
+    axis = Attr(-1)
+    descending = Attr(False)
+    stable = Attr(False)
+    y2_dtype = Attr(INT32, choices=INDEX_TYPES)
+    y1 = Output(like=x)
+    y2 = Output(y2_dtype)
+    role = Role.MOVEMENT
+
+    def rewrite(self, out: Writer, x: Tensor) -> Imported:
+        axis = dims.axis_index(self.axis, x.rank)
+        count = out.add("GatherV2", out.add("Shape", x), np.int32(axis), np.int32(0))
+        top = TopKV2({"dim": axis, "largest": self.descending, "indices_dtype": self.y2_dtype})
+        return top.rewrite(out, x, count)
+
+    def reference(self, x: Array) -> list[Array]:
+        top = TopK({"dim": self.axis, "largest": self.descending})
+        return top.reference(x, np.array(x.shape[self.axis]))
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        x, axis = draw_along_an_axis(draw)
+        return {"x": x, "axis": axis, "descending": draw.flag()}
+
+
+class ReduceProdD(ArithmeticForm):
+    """ReduceProd, with the axes as an attribute."""
+
+    x = Input((*FLOATS, *INDEX_TYPES))
+    y = Output(like=x)
+    axes = Attr(kind=list[int])
+    keep_dims = Attr(False)
+    ulps = 16
+
+    def rewrite(self, out: Writer, x: Tensor) -> Imported:
+        return out.add("ReduceProd", x, tuple(self.axes), keep_dims=self.keep_dims)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.prod(x, tuple(self.axes), keepdims=self.keep_dims))
+
+    @classmethod
+    def draw_case(cls, draw: CaseSampler) -> Case:
+        x = draw.tensor(draw.integers(draw.integer(1, 3), 1, 2), special=False)
+        return {"x": x, "axes": draw.axes(x.ndim, least=1), "keep_dims": draw.flag()}
 
 
 class ArgMaxD(ArithmeticForm):

@@ -131,8 +131,30 @@ class Trunc(HuaweiOp, Elementwise):
         return g.Where(g.Less(x, 0.0), g.Ceil(x), g.Floor(x))
 
 
-class AxpyV2(HuaweiOp, Elementwise):
+class Axpy(HuaweiOp, Elementwise):
     """x1 + alpha x2"""
+
+    x1 = Input(FLOATS)
+    x2 = Input(like=x1)
+    y = Output(like=x1)
+    alpha = Attr(kind=float)
+    instructions = 2
+
+    def reference(self, x1: Array, x2: Array) -> Array:
+        return x1 + self.alpha * x2
+
+    def vectorize(self, p: VectorProgram, x1: Tensor, x2: Tensor) -> Register:
+        return p("muladd", x2, self.alpha, x1)
+
+    def lower(self, g: Emitter, x1: Tensor, x2: Tensor) -> Lowered:
+        return g.Add(x1, g.Mul(x2, self.alpha))
+
+    def error_scale(self, x1: Array, x2: Array) -> Array:
+        return np.abs(x1) + np.abs(self.alpha * x2)
+
+
+class AxpyV2(HuaweiOp, Elementwise):
+    """Axpy, with alpha as an input."""
 
     x1 = Input(NUMBERS)
     x2 = Input(like=x1)

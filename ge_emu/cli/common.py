@@ -43,7 +43,7 @@ class _Terminal:
 
 _terminal = _Terminal()
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or AIR file.", show_default=False)]
 Reference = Annotated[
     Path | None, Option(metavar="MODEL", help="Run this in fp32, such as an INT8 model's source.")
 ]

@@ -52,16 +52,28 @@ def _memory(file: "Inspection") -> str:
     return ", ".join(f"{size_text(n)} of {what}" for what, n in parts.items() if n is not None)
 
 
-def _describe(file: "Inspection", every_kernel: bool) -> None:
+def _describe_ports(file: "Inspection") -> None:
     from ge_emu.runtime.feeds import shape_text
 
+    for side, specs in (("Input", file.inputs), ("Output", file.outputs)):
+        for spec in specs:
+            say(f"{side} {spec.name}: {spec.dtype} {shape_text(spec.shape)} {spec.format}")
+
+
+def _describe_air(file: "Inspection") -> None:
+    say("An AIR file, which is not compiled. `ge-emu check` says what atc would make of it.")
+    _describe_ports(file)
+    say(f"Memory: {_memory(file)}.")
+    types = Counter(node.op_type for node in file.nodes).most_common()
+    say(f"{counted(len(file.nodes), 'op')}: {', '.join(f'{n} {name}' for name, n in types)}.")
+
+
+def _describe(file: "Inspection", every_kernel: bool) -> None:
     writer = file.written_by if file.written_by == "ge-emu" else f"Huawei's {file.written_by}"
     toolkit = f" ({file.toolkit})" if file.toolkit else ""
     say(f"Built by {writer}{toolkit} for {file.soc or 'a chip that it does not name'}.")
     say(f"Its atc line: {file.command}" if file.command else "It records no atc line.")
-    for side, specs in (("Input", file.inputs), ("Output", file.outputs)):
-        for spec in specs:
-            say(f"{side} {spec.name}: {spec.dtype} {shape_text(spec.shape)} {spec.format}")
+    _describe_ports(file)
     for name, settings in file.aipp.items():
         say(f"AIPP on {name}: {', '.join(f'{k} {v}' for k, v in settings.items())}")
     if file.gears:
@@ -94,7 +106,11 @@ def inspect(
     options: Options,
     file: Annotated[
         Path,
-        Argument(metavar="FILE", help="An .om of Huawei's atc, or of ge-emu.", show_default=False),
+        Argument(
+            metavar="FILE",
+            help="An .om of Huawei's atc or of ge-emu, or an AIR file.",
+            show_default=False,
+        ),
     ],
     model: Annotated[
         Path | None,
@@ -107,14 +123,19 @@ def inspect(
     as_json: common.Json = False,
 ) -> None:
     """Show what is in an .om, and whether it came from a given ONNX."""
+    from ge_emu.inspection.contents import AIR
     from ge_emu.inspection.match import match_model
 
     _check_model_is_given(options, model)
     onnx_file = common.optional_file(netron, f"{file.stem}.kernels.onnx")
     found = ge_emu.inspect(file)
+    if model and found.written_by == AIR:
+        raise GeError(f"--model is for a compiled file, and {file} is an AIR file")
     match = match_model(found, model, **options) if model else None
     if as_json:
         say_json(found.to_dict() | {"match": match.to_dict() if match else None})
+    elif found.written_by == AIR:
+        _describe_air(found)
     else:
         _describe(found, every_kernel=not match)
         if match:

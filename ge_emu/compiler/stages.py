@@ -179,6 +179,7 @@ class Compilation:
 
     def _fault(self, error: GeError, is_invalid: bool = True) -> Finding:
         """The blocker for an error of the compile. `is_invalid` if the model is to blame."""
+        is_invalid = is_invalid and graphs.FROM_AIR not in self.model.graph.metadata_props
         return Finding(
             node=error.node if error.node in self._types else None,
             severity=ERROR,

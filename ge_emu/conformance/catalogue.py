@@ -7,6 +7,7 @@ from typing import Any
 
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.chips.catalogue import FAMILIES, LIST_NAMES, Support
+from ge_emu.dialect.form import Form
 from ge_emu.dialect.op import Op, Role, all_ops, find_op, is_cube_op
 from ge_emu.dialect.signature import Attr
 from ge_emu.dialect.vector import Elementwise
@@ -28,7 +29,9 @@ class OpDescription:
 
 
 def _runs(op: type[Op]) -> str:
-    """What usually computes the op: a native kernel, onnxruntime or its Python reference."""
+    """What usually computes the op: other ops, a native kernel, onnxruntime or its reference."""
+    if issubclass(op, Form):
+        return "other ops"
     has_native_kernel = op.is_native is not Op.is_native
     if issubclass(op, Elementwise):
         has_native_kernel = op.has_program()
@@ -58,7 +61,7 @@ def entry(name: str) -> OpDescription:
     op = find_op(name)
     signature = op.signature
     dtypes = max((port.dtypes for port in signature.inputs), key=len, default=ALL_TYPES)
-    chips = {} if op.role is Role.VIEW else FAMILIES
+    chips = {} if op.role is Role.VIEW or issubclass(op, Form) else FAMILIES
     kernel = op.kernel_name or name
     return OpDescription(
         name=name,

@@ -59,7 +59,10 @@ def refuse_air(source: object, command: str) -> None:
     if is_air(source):
         raise GeError(
             f"{command} edits an ONNX model, and {source} is an AIR file",
-            advice="Export the network to ONNX. `ge-emu tune` takes the AIR file as it is.",
+            advice=(
+                f"`ge-emu export {source} -o MODEL.onnx` writes one. "
+                "`ge-emu tune` takes the AIR file as it is."
+            ),
         )
 
 

@@ -18,6 +18,7 @@ from ge_emu.graph.dtypes import GE_CODES
 ATC = "atc"
 OMG = "omg"  # atc's forerunner
 GE_EMU = "ge-emu"
+AIR = "air"  # an exporter, whose file is not compiled
 _DOMAIN = "ge_emu.kernels"
 
 
@@ -51,7 +52,7 @@ class Inspection:
     What the file does not say is None. With gears, the kernels are the largest gear's.
     """
 
-    written_by: str  # "atc", "omg" or "ge-emu"
+    written_by: str  # "atc", "omg", "ge-emu", or "air" for an AIR file
     soc: str | None
     toolkit: str | None
     command: str | None  # as recorded. It is never run, and none of its paths is opened.

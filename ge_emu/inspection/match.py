@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,7 +13,9 @@ from ge_emu.base.errors import GeError, counted
 from ge_emu.base.files import PathLike
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.stages import Compilation
+from ge_emu.frontend.air_file import is_air
 from ge_emu.frontend.onnx_file import NotOnnx, Source
+from ge_emu.inspection.air_contents import describe_air_file
 from ge_emu.inspection.compiled_file import describe_compiled
 from ge_emu.inspection.contents import ATC, OMG, Inspection, OmWeight
 from ge_emu.inspection.huawei_file import read_huawei_file
@@ -26,9 +29,11 @@ _FP16_SMALLEST_STEP = 2.0**-24
 
 
 def inspect(path: PathLike) -> Inspection:
-    """Read an .om of Huawei's atc, or a model that ge-emu compiled."""
+    """Read an .om of Huawei's atc, a model that ge-emu compiled, or an AIR file."""
     if is_huawei_file(path):
         return read_huawei_file(path)
+    if is_air(path):
+        return describe_air_file(Path(path))
     try:
         model = ge_emu.load(path)
     except NotOnnx as error:  # ge-emu's own files are ONNX inside

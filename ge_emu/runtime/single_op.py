@@ -19,6 +19,7 @@ from ge_emu.frontend.ge_ports import refuse_unmodelled_inputs, write_node
 from ge_emu.graph import graphs, standard
 from ge_emu.graph.dtypes import ALL_TYPES, onnx_type
 from ge_emu.graph.graphs import DOMAIN
+from ge_emu.graph.tensor import Tensor
 from ge_emu.passes import pipeline
 from ge_emu.passes.base import Context
 from ge_emu.runtime.session import Session
@@ -55,16 +56,16 @@ class SingleOp:
         self.feeds: dict[str, np.ndarray] = {}
         writer = Writer(self._graph, op_type, [op_type])
 
-        def value(given: Any, name: str, is_constant: bool) -> ir.Value:
+        def value(given: Any, name: str, is_constant: bool) -> Tensor:
             array = np.asarray(given)
             if array.dtype not in ALL_TYPES:
                 raise GeError(f"input {name} of {op_type} cannot be {array.dtype}")
             if is_constant:
-                return writer.constant(array).source
+                return writer.constant(array)
             shape = array.shape if fixed_shapes else [f"{name}[{i}]" for i in range(array.ndim)]
             self._graph.inputs.append(ir.val(name, onnx_type(array.dtype), shape))
             self.feeds[name] = array
-            return self._graph.inputs[-1]
+            return Tensor(self._graph.inputs[-1])
 
         arguments: list[Any] = []
         for port in signature.inputs:

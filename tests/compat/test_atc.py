@@ -79,7 +79,7 @@ def test_no_flag_is_dropped_in_silence(atc):
         (FIXED + "--output=", "E10054: --output"),
         (FIXED + "--output=out/", "E10022"),
         ("--mode=6", "E10004: --om"),
-        (FIXED + "--framework=3", "ONNX alone"),
+        (FIXED + "--framework=3", "reads ONNX, which is --framework=5, and AIR"),
         (FIXED + "--log=all", "E10010"),
         (FIXED + "--is_weight_clip=yes", "E10006"),
         (FIXED + "--out=y", "could be"),

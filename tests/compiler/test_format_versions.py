@@ -71,6 +71,29 @@ def test_model_version_3(backend):
     assert results["s"] == 2**-16  # the least Sigmoid of the 310
 
 
+@pytest.mark.parametrize("name", ["defaults_v3.om", "model_v4.om"])
+def test_ops_that_got_ges_defaults_in_version_4_mean_what_they_meant(name, backend):
+    """The model has a node for each output. The second file is the first, saved again."""
+    x = np.arange(16, dtype=np.float32).reshape(1, 4, 2, 2)
+    before = np.concatenate([x[:, :1] * 0, x[:, :-1]], 1)
+    want = {
+        "a": x.reshape(2, 2, 2, 2).transpose(2, 0, 3, 1).reshape(1, 1, 4, 4),  # DepthToSpace
+        "b": x.transpose(0, 2, 3, 1).reshape(1, 16, 1, 1),  # SpaceToDepth
+        "c": x[None, :, 2:],  # MaxPool3D, dilated
+        "d": ((x + before) / [[[1]], [[2]], [[2]], [[2]]])[None],  # AvgPool3D, without its padding
+        "e": np.zeros((1, 1, 1, 1)),  # LpNormV2 of zeros
+        "f": x.mean((2, 3), keepdims=True),  # ROIAlign of the box (0, 0, 1, 1)
+        "g": np.triu(x),
+        "h": x,  # ReduceLogSumExp with no axes
+        "i": x.sum(1, keepdims=True),  # DeformableConv2D with ones, and no move
+        "j": ((x + before) / 2)[None],  # AvgPool3D, with its padding
+    }
+    model = ge_emu.load(SAVED / name)
+    for version in (model, ge_emu.load(model.to_onnx())):
+        got = ge_emu.Session(version, backend).run({"x": x})
+        assert {k: y.tolist() for k, y in got.items()} == {k: y.tolist() for k, y in want.items()}
+
+
 def test_kit_version_1(cli):
     code, out, _ = cli("probe", "check", SAVED / "kit_v1", "--json", "-o", "summary.json")
     verdicts = {probe["name"]: probe["verdict"] for probe in json.loads(out)["probes"]}

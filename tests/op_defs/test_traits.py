@@ -7,7 +7,7 @@ from helpers import parse
 import ge_emu
 from ge_emu.compiler.chip_view.work import node_work
 from ge_emu.conformance.generate import generate
-from ge_emu.dialect import FLOATS, Input, Magnitude, NonNegative, Op, Output, Role
+from ge_emu.dialect import FLOATS, Form, Input, Magnitude, NonNegative, Op, Output, Role
 from ge_emu.dialect.op import REGISTRY, all_ops, is_builtin
 from ge_emu.op_defs.exponential import Elu
 from ge_emu.op_defs.unary import Unary
@@ -54,7 +54,10 @@ NOT_ON_THE_CUBE = {"Aipp", "AvgPoolV2", "AvgPool3D", "AddRowRanges", "PSROIPooli
 PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
 
 
-@pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.signature.name)
+# A form has the cost of the ops that it is rewritten as.
+@pytest.mark.parametrize(
+    "op", [op for op in BUILT_IN if not issubclass(op, Form)], ids=lambda op: op.signature.name
+)
 def test_an_op_whose_standard_form_multiplies_has_cube_work(op):
     multiplies = False
     has_cube_work = False
@@ -119,7 +122,7 @@ MULTIPLY_ADDS = {
     ),
     "DeformableConv2D": (
         {"x": half(2, 32, 8, 8), "filter": half(48, 32, 3, 3), "offsets": half(2, 27, 8, 8)},
-        WINDOW,
+        WINDOW | {"data_format": "NCHW"},
         2 * 8 * 8 * 48 * 32 * 3 * 3,
     ),
     "SequenceConv": (
@@ -187,9 +190,9 @@ def test_attention_is_no_faster_than_its_products_and_no_slower_than_its_parts()
     assert fused.task_type == "AI_CORE"
 
 
-@pytest.mark.parametrize("name", ["MaxPool3D", "AvgPool3D"])
-def test_a_pool_reduces_one_axis_at_a_time(name):
-    attrs = {"ksize": [1, 1, 3, 3, 3], "strides": [1] * 5, "data_format": "NCDHW"}
+@pytest.mark.parametrize(("name", "own"), [("MaxPool3D", {"padding": "VALID"}), ("AvgPool3D", {})])
+def test_a_pool_reduces_one_axis_at_a_time(name, own):
+    attrs = own | {"ksize": [1, 1, 3, 3, 3], "strides": [1] * 5, "data_format": "NCDHW"}
     work = node_work(SingleOp(name, {"x": half(1, 16, 6, 6, 6)}, attrs).node.node)
     assert work.vector_bytes == (3 + 3 + 3) * half(1, 16, 4, 4, 4).nbytes
 

@@ -8,6 +8,9 @@ import os
 import random
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -197,3 +200,12 @@ def test_saved_models(make, monkeypatch):
 def test_the_bytes_of_a_saved_model(saved):
     feeds, data = {"x": np.ones((1, 2, 2, 3), np.uint8)}, (DATA / "saved/model_v1.om").read_bytes()
     survives(lambda damaged: use(saved(damaged), feeds), flipped(data))
+
+
+def test_air_files(tmp_path):
+    """The fuzzer runs in a process of its own, since it caps its memory and its time."""
+    script = Path(__file__).parents[1] / "support/air_fuzzer.py"
+    command = [sys.executable, script, tmp_path, str(ROUNDS)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert 0 < int(result.stdout) < 2 * ROUNDS, "it prints how many files were refused"
