@@ -56,6 +56,7 @@ class ROIAlign(Op):
     roi_end_mode = Attr(1, choices=(0, 1, 2))
     half_pixel = Attr(False)
     unmodelled = {"pool_mode": "avg"}
+    is_channels_first = True
     needs_blocks = True
     ulps = 64
     role = Role.ARITHMETIC

@@ -14,7 +14,7 @@ from ge_emu.base.plugins import load_entry_points
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.dialect.writer import Writer, can_become_output
 from ge_emu.frontend.ge_graph import Edge, GeGraph, GeInput, GeNode
-from ge_emu.frontend.ge_ports import CHANNELS_LAST, by_port, write_node
+from ge_emu.frontend.ge_ports import CHANNELS_FIRST, CHANNELS_LAST, by_port, write_node
 from ge_emu.frontend.replacing import rewrite_form
 from ge_emu.graph import edits, graphs, standard
 from ge_emu.graph.dtypes import onnx_type
@@ -154,7 +154,7 @@ class _GeImporter:
 
     def _pass_on_format(self, node: GeNode, formats: list[str], results: list[Tensor]) -> None:
         """Note the outputs that have their channels last, as the node's data has."""
-        own = next((name for name in formats if name in (*CHANNELS_LAST, "NCHW", "NCDHW")), None)
+        own = next((name for name in formats if name in (*CHANNELS_FIRST, *CHANNELS_LAST)), None)
         own = own or node.attrs.get("data_format")
         if not isinstance(own, str) or own not in CHANNELS_LAST or node.type in _REORDERING:
             return

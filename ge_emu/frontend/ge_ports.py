@@ -18,6 +18,7 @@ from ge_emu.op_defs.window import Windowed
 
 Ports = dict[str, Any]  # by name: a Tensor, None for an absent one, or a list for a list port
 
+CHANNELS_FIRST = ("NCHW", "NCDHW")
 CHANNELS_LAST = ("NHWC", "NDHWC")
 # The dtypes that each op takes in any mixture. The first of a group is what they then all get.
 _MIXTURES: dict[str, list[tuple[DType, ...]]] = {
@@ -56,8 +57,9 @@ def write_node(
     first = op.signature.inputs[0].name if op.signature.inputs else ""
     is_turned = op.is_channels_first and stated.get(first) in CHANNELS_LAST and ports[first]
     if is_turned:
-        rank = len(stated[first])
-        ports[first] = out.add("Transpose", ports[first], (0, rank - 1, *range(1, rank - 1)))
+        x = ports[first]
+        rank = x.rank if holds(lambda: x.rank > 1) else len(stated[first])
+        ports[first] = out.add("Transpose", x, (0, rank - 1, *range(1, rank - 1)))
     if is_builtin(op):
         _follow_formats(out, op, ports, attrs, stated)
         if op.signature.name in ("Add", "Sub", "Mul"):
@@ -85,9 +87,11 @@ def _follow_formats(
     if declared is None or op.signature.name == "BiasAdd":  # which goes by its attribute alone
         return
     own = stated.get("x", stated.get("images"))
-    if own in declared.choices:
+    if own in (*CHANNELS_FIRST, *CHANNELS_LAST) and op.signature.name == "BatchNorm":
+        attrs["data_format"] = own.replace("D", "")  # it takes any rank
+    elif own in declared.choices:
         attrs["data_format"] = own
-    elif own in CHANNELS_LAST:
+    elif own in (*CHANNELS_FIRST, *CHANNELS_LAST):
         raise Unsupported(f"input x is modelled only as {' or '.join(declared.choices)}, not {own}")
     data_format = attrs.get("data_format") or declared.default
     if issubclass(op, Windowed) and data_format in declared.choices and ports.get("filter"):

@@ -19,11 +19,18 @@ def rewrite_form(node: ir.Node) -> None:
     form = op_node.op
     if isinstance(form, Form):
         with contextlib.suppress(Unknown):
-            replace_node(SourceNode(node, None), lambda n: form.rewrite(n.writer, *op_node.inputs))
+            replace_node(
+                SourceNode(node, None),
+                lambda n: form.rewrite(n.writer, *op_node.inputs),
+                keeps_last=not any(map(graphs.is_used, node.outputs)),
+            )
 
 
-def replace_node(n: SourceNode, importer: Importer) -> None:
-    """Replace a source node by what its importer writes. If that raises, nothing has changed."""
+def replace_node(n: SourceNode, importer: Importer, keeps_last: bool = True) -> None:
+    """Replace a source node by what its importer writes. If that raises, nothing has changed.
+
+    New nodes that nothing reads are dropped, but with `keeps_last` not the last of them.
+    """
     node = n.node
     writer = n.writer
     try:
@@ -38,9 +45,9 @@ def replace_node(n: SourceNode, importer: Importer) -> None:
             writer.replace(value, result)
     edits.remove(node)
     for written in reversed(writer.written):
-        if any(map(graphs.is_used, written.outputs)) or written is writer.written[-1]:
-            continue
-        edits.remove(written)
+        is_kept = keeps_last and written is writer.written[-1]
+        if not (is_kept or any(map(graphs.is_used, written.outputs))):
+            edits.remove(written)
     helpers = [written for written in writer.written if written.graph is not None]
     main = max(reversed(helpers), key=_importance, default=None)
     for helper in helpers:

@@ -93,7 +93,7 @@ def other_dtype(choice: KernelChoice) -> Details | None:
 
 
 def _is_large_window(node: Placement) -> bool:
-    return math.prod(node.attrs["ksize"]) > 255 or max(node.attrs["strides"]) > 63
+    return math.prod(node.attrs["ksize"]) > 255 or max(node.attrs["strides"], default=1) > 63
 
 
 @rule(
@@ -128,7 +128,7 @@ def large_max_pool_on_the_ai_cpu(node: Placement) -> bool:
     sample=SampleModel("y = AveragePool<kernel_shape=[1,256]>(x)", shape="1,1,1,256"),
 )
 def large_average_pool_on_the_ai_cpu(node: Placement) -> bool:
-    return _is_large_window(node) if node.is_open else max(node.attrs["ksize"]) > 255
+    return _is_large_window(node) if node.is_open else max(node.attrs["ksize"], default=1) > 255
 
 
 @rule(

@@ -70,7 +70,7 @@ class _SingleOpGraph:
     def build(self) -> ir.Graph:
         """Our graph. Its outputs must have the stated dtypes and shapes."""
         try:
-            graph = import_ge_graph(self._described)
+            graph = import_ge_graph(self._described, keeps_forms=True)
         except GeError as error:
             inputs = enumerate(self._entry.inputs)
             given = ", ".join(f"input{n} {x.dtype} {x.shape}" for n, x in inputs if x)
