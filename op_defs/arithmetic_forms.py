@@ -345,7 +345,7 @@ class ExtremeWithIndex(ArithmeticForm, abstract=True):
 
     def reference(self, x: Array) -> list[Array]:
         functions = (x.argmax, x.max) if self.is_largest else (x.argmin, x.min)
-        return [np.asarray(f(self.dimension, keepdims=self.keep_dims)) for f in functions]  # type: ignore[call-overload]
+        return [np.asarray(f(self.dimension, keepdims=self.keep_dims)) for f in functions]
 
     @classmethod
     def draw_case(cls, draw: CaseSampler) -> Case:

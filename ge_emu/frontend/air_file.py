@@ -42,10 +42,13 @@ def is_air(source: object) -> bool:
 
     A file of another name is one if it reads as one, and an ONNX file is none under any name.
     """
-    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+    if not isinstance(source, str | os.PathLike):
         return False
-    with reading(source) as path, path.open("rb") as file:
-        start = file.read(4)
+    with reading(source) as path:
+        if not path.is_file():  # a pipe can be read only once
+            return False
+        with path.open("rb") as file:
+            start = file.read(4)
     if start.startswith((_ONNX_START, b"IMOD")):
         return False
     if path.suffix.lower() == ".air":
@@ -259,14 +262,23 @@ class _AirReader:
         offset = attrs.get("offset", 0)
         if type(offset) is not int:
             raise GeError(f"attribute offset takes int, not {offset!r:.80}")
-        # The exporter writes the path as seen from where it ran, and the files beside the model.
-        beside = PurePosixPath(location).name
-        if not os.path.lexists(self._folder / location) or os.path.isabs(location):
-            location = beside if os.path.lexists(self._folder / beside) else location
         dtype = onnx_type(parse_dtype(attrs["dtype"]))
         shape = ir.Shape(_checked_shape(attrs.get("shape")))
-        tensor = ir.ExternalTensor(location, offset, None, dtype, shape=shape, name=name)
+        tensor = ir.ExternalTensor(
+            self._located(location), offset, None, dtype, shape=shape, name=name
+        )
         return self._data.weight(tensor, self._is_streamed)
+
+    def _located(self, stated: str) -> str:
+        """The stated path if it leads into the model's folder, or else its file beside the model.
+
+        The exporter writes the path as seen from where it ran, and the files beside the model.
+        """
+        path = self._folder.absolute() / stated
+        if os.path.lexists(path) and path.is_relative_to(self._folder.absolute()):
+            return stated
+        beside = PurePosixPath(stated).name
+        return beside if os.path.lexists(self._folder / beside) else stated
 
     def _add_node(self, name: str, op_type: str, op: Any) -> None:
         edges = _data_edges(op)

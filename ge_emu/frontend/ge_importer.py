@@ -125,7 +125,7 @@ class _GeImporter:
         writer = Writer(self.graph, node.name, node.origin or [node.name])
         formats = self._input_formats(node)
         try:
-            inputs = [edge and self._tensor(edge) for edge in node.inputs]
+            inputs = [self._tensor(edge) if edge else None for edge in node.inputs]
             ports = by_port(op, inputs, node.input_names)
             results = write_node(writer, op, ports, node.attrs, formats)
         except GeError as error:

@@ -93,7 +93,7 @@ def _follow_formats(
         attrs["data_format"] = own
     elif own in (*CHANNELS_FIRST, *CHANNELS_LAST):
         raise Unsupported(f"input x is modelled only as {' or '.join(declared.choices)}, not {own}")
-    data_format = attrs.get("data_format") or declared.default
+    data_format = str(attrs.get("data_format") or declared.default)
     if issubclass(op, Windowed) and data_format in declared.choices and ports.get("filter"):
         stored = stated.get("filter", "")
         wanted = data_format if data_format[1] == "C" else f"{data_format[1:-1]}CN"

@@ -157,7 +157,7 @@ class KernelChoice(GeSubject):
 
 
 @dataclass
-class GeNode(GeSubject):
+class DefinedNode(GeSubject):
     """A GE node with its op's definition, which gives its attributes and its ports."""
 
     op_node: OpNode
@@ -188,21 +188,21 @@ class GeNode(GeSubject):
 
 
 @dataclass
-class Int8Layer(GeNode):
+class Int8Layer(DefinedNode):
     """A layer that is quantised, or could be. If a rule holds for it, atc runs it in float."""
 
     is_exempt: bool  # it follows AIPP, and enable_first_layer_quantization is on
 
 
 @dataclass
-class Placement(GeNode):
+class Placement(DefinedNode):
     """A GE node that is about to get a kernel."""
 
     is_stuck: bool  # its shapes are open, its AI Core kernel takes none, and the AI CPU has none
 
 
 @dataclass
-class CompiledNode(GeNode):
+class CompiledNode(DefinedNode):
     """A GE node whose dtypes are chosen."""
 
     source_types: Collection[str | None]  # the ONNX types of the source nodes that it stands for

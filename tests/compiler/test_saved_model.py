@@ -120,9 +120,9 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
     with pytest.raises(ge_emu.GeError, match="compiled already"):
         ge_emu.compile(saved)
     (version,) = (entry for entry in saved.metadata_props if entry.key == "ge_emu.format_version")
-    assert version.value == "3"
-    version.value = "4"
-    with pytest.raises(ge_emu.GeError, match="format version 4"):
+    assert version.value == "4"
+    version.value = "5"
+    with pytest.raises(ge_emu.GeError, match="format version 5"):
         ge_emu.load(saved)
     (tmp_path / "real.om").write_bytes(b"IMOD" + bytes(300))
     with pytest.raises(ge_emu.GeError, match=r"Huawei \.om"):

@@ -57,7 +57,7 @@ class _SingleOpGraph:
         self._described = GeGraph("program")
         self.open_shapes: dict[str, list[Any]] = {}  # for the option input_shape
         self._attrs = _attributes(entry, _find_op(entry.op_type))
-        inputs = [stated and self._input(n, stated) for n, stated in enumerate(entry.inputs)]
+        inputs = [self._input(n, x) if x else None for n, x in enumerate(entry.inputs)]
         formats = [_PLAIN_FORMATS.get(x.format, x.format) if x else "" for x in entry.inputs]
         self._described.nodes.append(
             GeNode(entry.op_type, entry.op_type, inputs, self._attrs, formats, entry.input_names)
