@@ -12,6 +12,7 @@ from ge_emu.base import junit
 from ge_emu.conformance import assert_conforms, catalogue, check_files, check_op, run_case
 from ge_emu.conformance.case import read_case
 from ge_emu.conformance.generate import generate
+from ge_emu.dialect import Form
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.extend import Input, Op, Output
 from ge_emu.op_defs import arithmetic, conv, exponential, pool
@@ -22,8 +23,10 @@ OPS = catalogue.entries()
 
 @pytest.mark.parametrize("name", [entry.name for entry in OPS])
 def test_every_op(name, is_long):
+    # A form adds only its rewrite to ops that have their own cases.
+    quick = 6 if issubclass(REGISTRY[name], Form) else 12
     # Conv2D has four algorithms, and only a third of its cases reach the native kernel.
-    assert_conforms(name, cases=(32 if is_long else 12) * (6 if name == "Conv2D" else 1))
+    assert_conforms(name, cases=(32 if is_long else quick) * (6 if name == "Conv2D" else 1))
 
 
 @pytest.mark.parametrize("isa", instruction_sets()[1:])

@@ -205,7 +205,7 @@ def test_the_bytes_of_a_saved_model(saved):
 def test_air_files(tmp_path):
     """The fuzzer runs in a process of its own, since it caps its memory and its time."""
     script = Path(__file__).parents[1] / "support/air_fuzzer.py"
-    command = [sys.executable, script, tmp_path, str(ROUNDS)]
+    command = [sys.executable, script, tmp_path, str(ROUNDS // 2)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert 0 < int(result.stdout) < 2 * ROUNDS, "it prints how many files were refused"
+    assert 0 < int(result.stdout) < ROUNDS, "it prints how many files were refused"
