@@ -5,7 +5,7 @@ import math
 from ge_emu.dialect import dims
 from ge_emu.rules.rule import Details, rule
 from ge_emu.rules.samples import SampleModel
-from ge_emu.rules.subjects import CompiledNode, KernelChoice, Placement, SizedByData
+from ge_emu.rules.subjects import CompiledNode, FileNode, KernelChoice, Placement, SizedByData
 
 _INDEX_OPS = (
     "RealDiv",
@@ -42,6 +42,24 @@ _NEVER_OPEN = ("InstanceNorm", "NonMaxSuppressionV6")
 )
 def no_kernel(choice: KernelChoice) -> Details | None:
     return None if choice.on_ai_core or choice.has_ai_cpu else Details(wanted=choice.wanted)
+
+
+@rule(
+    "no-kernel-of-its-own",
+    on=FileNode,
+    ops=["ge_emu::ArgMaxD", "ge_emu::GLU", "ge_emu::GroupNorm", "ge_emu::LayerNormV4"],
+    effect="warn",
+    standing="inferred",
+    source="the op info files of CANN 8.1. Whether atc rewrites these ops is not public",
+    kind="limit",
+    message=(
+        "{chip} has no kernel for {name}, so atc compiles it only if it rewrites it, as is done here"
+    ),
+    sample=SampleModel("y = ge_emu.GLU(x)", soc="Ascend310"),
+)
+def no_kernel_of_its_own(node: FileNode) -> Details | None:
+    name = node.node.op_type
+    return None if node.chip.support(name, is_cube=False).ai_core else Details(name=name)
 
 
 @rule(
