@@ -52,9 +52,7 @@ def no_kernel(choice: KernelChoice) -> Details | None:
     standing="inferred",
     source="the op info files of CANN 8.1. Whether atc rewrites these ops is not public",
     kind="limit",
-    message=(
-        "{chip} has no kernel for {name}, so atc compiles it only if it rewrites it, as is done here"
-    ),
+    message=("{chip} has no kernel for {name}, so atc must rewrite it, as is done here"),
     sample=SampleModel("y = ge_emu.GLU(x)", soc="Ascend310"),
 )
 def no_kernel_of_its_own(node: FileNode) -> Details | None:
