@@ -179,6 +179,7 @@ class Compilation:
 
     def _fault(self, error: GeError, is_invalid: bool = True) -> Finding:
         """The blocker for an error of the compile. `is_invalid` if the model is to blame."""
+        is_invalid = is_invalid and graphs.FROM_AIR not in self.model.graph.metadata_props
         return Finding(
             node=error.node if error.node in self._types else None,
             severity=ERROR,
@@ -308,7 +309,7 @@ def check(model: Source, **options: Unpack[Options]) -> Findings:
 
 
 def compile(model: Source, **options: Unpack[Options]) -> CompiledModel:
-    """Compile an ONNX model, given as a path or a ModelProto, as `atc` would for a chip."""
+    """Compile an ONNX file, a ModelProto or an AIR file, as `atc` would for a chip."""
     compiled = Compilation(model, options, is_streamed=True).compile()
     warn(compiled.findings)
     return compiled
