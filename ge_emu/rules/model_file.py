@@ -51,6 +51,8 @@ _FIXES_FOR_NO_PARSER = {
     "com.microsoft::MultiHeadAttention": "contrib-attention",
     "com.microsoft::GroupQueryAttention": "group-query-attention",
     "RNN": "recurrent",
+    "STFT": "fourier",
+    "DFT": "fourier",
 }
 _FIXES_FOR_PARSER_OPSET = {
     **dict.fromkeys(_NEW_OPS, "new-ops"),

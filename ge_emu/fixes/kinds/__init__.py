@@ -6,6 +6,7 @@ import importlib
 _KINDS = (
     "whole_model",
     "new_ops",
+    "fourier",
     "contrib",
     "contrib_attention",
     "rewrites",
