@@ -50,7 +50,8 @@ class _TemporaryCopy:
             yield pickle.load(self._file)
 
 
-def _as_collection(feeds: AnyFeeds, model: CompiledModel) -> Iterable[Feeds]:
+def as_collection(feeds: AnyFeeds, model: CompiledModel) -> Iterable[Feeds]:
+    """The samples that `feeds` stands for, as the model takes them, not yet checked."""
     if feeds is None:
         return [random_feeds(model.example_inputs(), 0)]
     if isinstance(feeds, Pictures):
@@ -73,7 +74,7 @@ class Inputs:
 
     def __init__(self, feeds: AnyFeeds, model: CompiledModel, is_read_once: bool = False) -> None:
         self._checker = InputChecker(model)
-        self._given = _as_collection(feeds, model)
+        self._given = as_collection(feeds, model)
         self._peeked: list[Sample] = []  # taken from an iterator, which cannot give it again
         self._shapes: set[Shapes] | None = None  # known after one whole pass
         if isinstance(self._given, Iterator) and not is_read_once:

@@ -113,6 +113,20 @@ def _reordering(cause: causes.Reordered) -> str:
     return f"{clause}. If the order does not matter, judge it with `--task {task}`"
 
 
+def _colour_loss(error: float, workflow: Workflow) -> str:
+    flags = "--mean, --std, --channels and --pixel-max"
+    instead = "Feed it RGB888_U8"
+    anyway = f"leave out {flags}"
+    if workflow is Workflow.FIX:
+        instead = "Feed it RGB, with --aipp rgb"
+        anyway = f"give its file as --insert-op-conf, without --aipp, {flags}"
+    return (
+        f"YUV420 has one colour for each 2 x 2 pixels, which changes the model's input by "
+        f"{error:.2g}. AIPP's configuration is right. {instead}, or if your pictures will come as "
+        f"YUV420 anyway, {anyway}, so that the reference is fed the same"
+    )
+
+
 def _quantization_loss(study: Int8Study, workflow: Workflow) -> str:
     text = (
         f"quantisation gives a relative error of {study.quantization_error:.2g}, where fp16 "
@@ -150,12 +164,7 @@ def because(cause: causes.Cause, workflow: Workflow) -> str:
                 f"relative error of {error:.2g}. Check its channels, mean and factors"
             )
         case causes.ColourLoss(error):
-            return (
-                "YUV420 has one colour for each 2 x 2 pixels, which changes the model's input by "
-                f"{error:.2g}. AIPP's configuration is right. Feed it RGB888_U8, or if your "
-                "pictures will come as YUV420 anyway, leave out --mean, --std, --channels and "
-                "--pixel-max, so that the reference is fed the same"
-            )
+            return _colour_loss(error, workflow)
         case causes.Departures(findings, None):
             return departing(findings)
         case causes.Departures(findings, overflow):

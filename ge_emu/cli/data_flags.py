@@ -55,6 +55,10 @@ class Data:
     pixel_max: Annotated[
         float | None, Option(help="What a white pixel is, before the mean.  [default: 1]")
     ] = None
+    yuv: Annotated[
+        str | None,
+        Option(metavar="CODING", help="Of YUV420 for AIPP: jpeg, bt601 or bt709.  [default: jpeg]"),
+    ] = None
     seed: Seed = 0
     threads: Threads = None
 
@@ -66,8 +70,9 @@ class Data:
         mean = _numbers("--mean", self.mean)
         std = _numbers("--std", self.std)
         order = self.channels.lower() if self.channels else None
-        pictures = Pictures("", self.resize or "stretch", mean, std, order, self.pixel_max)
-        is_stated = self.resize or pictures.says_preprocessing
+        resize = self.resize or "stretch"
+        pictures = Pictures("", resize, mean, std, order, self.pixel_max, self.yuv)
+        is_stated = self.resize or self.yuv or pictures.says_preprocessing
         if self.inputs:
             return FeedFiles(self.inputs, model, pictures if is_stated else None)
         if is_stated:

@@ -71,6 +71,14 @@ def fix(
         Names, Option(metavar="FIXES", help="Apply these, even where no harm shows, and no others.")
     ] = None,
     skip: Annotated[Names, Option(metavar="FIXES", help="Do not apply these.")] = None,
+    aipp: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help="Move the preprocessing into an AIPP file: rgb or yuv420."),
+    ] = None,
+    aipp_size: Annotated[
+        str | None,
+        Option(metavar="WxH", help="What AIPP is fed, with any strides.  [default: the model's]"),
+    ] = None,
     is_listed: Annotated[bool, Option("--list", help="List the fixes, and do no more.")] = False,
     page: report_flags.Report = None,
     pictures: report_flags.ReportPictures = False,
@@ -90,19 +98,22 @@ def fix(
         data if data.inputs else None,
         only=common.split_at_commas(only) if only else None,
         skip=common.split_at_commas(skip or []),
+        aipp=aipp,
+        aipp_size=aipp_size,
         threads=data.threads,
         **judging.arguments(),
         **options,
     )
     list_file = Default(common.beside(model_file.path, ".keep_dtype.cfg"), belongs_to=model_file)
-    mended.save(model_file, list_file)
-    keep_file = str(list_file.path) if mended.keep_dtype else None
+    saved = mended.save(model_file, list_file)
+    keep_file = str(saved.keep_dtype) if saved.keep_dtype else None
+    aipp_file = str(saved.aipp) if saved.aipp else None
     if as_json:
         files = {"output": str(model_file.path), "file": keep_file, "command": mended.atc_command}
-        say_json(mended.to_dict() | files)
+        say_json(mended.to_dict() | files | {"aipp_file": aipp_file})
     else:
         _describe(mended)
-        written = f"{model_file.path} and {keep_file}" if keep_file else model_file.path
+        written = " and ".join(filter(None, [str(saved.model), keep_file, aipp_file]))
         say(f"Wrote {written}. Compile for the card with:\n  {mended.atc_command}")
     report_flags.write_page(mended, page_file, pictures)
     common.finish(mended.passed)

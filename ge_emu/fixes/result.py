@@ -20,8 +20,10 @@ from ge_emu.base.errors import counted, listing
 from ge_emu.base.files import PathLike, protecting_inputs, reading
 from ge_emu.base.findings import Finding
 from ge_emu.base.json_results import json_result
-from ge_emu.base.outputs import as_destination, together
+from ge_emu.base.outputs import Default, as_destination, together
 from ge_emu.frontend.onnx_file import InMemory, Source, write_model
+
+AIPP = "aipp"  # the change that moves the preprocessing into an AIPP file
 
 
 @dataclass
@@ -50,6 +52,7 @@ class SavedFiles:
 
     model: Path
     keep_dtype: Path | None
+    aipp: Path | None
 
 
 @dataclass(kw_only=True)
@@ -61,6 +64,7 @@ class Mended:
     unapplied: dict[str, str]  # by fix, why a warning that names it is still there
     built_in_inputs: list[str]  # inputs with a default, which can no longer be fed
     keep_dtype: list[str]  # with any that were given
+    aipp: str | None  # the text of the AIPP file, if one was asked for
     options: dict[str, Any]  # with these, `compile` gives the model that was judged
     comparison: Comparison | None  # of the result against the source, unless it cannot run
     findings: list[Finding]
@@ -80,7 +84,7 @@ class Mended:
     @property
     def is_changed(self) -> bool:
         """Whether the graph has changed, and not only the options."""
-        return any(change.name not in ("keep-dtype", "wide-boxes") for change in self.changes)
+        return any(change.name not in ("keep-dtype", "wide-boxes", AIPP) for change in self.changes)
 
     @property
     def verdict(self) -> str:
@@ -114,14 +118,24 @@ class Mended:
         is_onnx = not isinstance(self._source, InMemory)
         return is_onnx and not (self.is_changed or self.keep_dtype or self._data_files)
 
-    def save(self, path: PathLike, keep_dtype_file: PathLike | None = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        keep_dtype_file: PathLike | None = None,
+        aipp_file: PathLike | None = None,
+    ) -> SavedFiles:
         """Write the model, and `keep_dtype` into a file too if one is named and the list has any.
 
-        Weights that were in a file of their own go into one beside the model.
+        Weights that were in a file of their own go into one beside the model. So does an AIPP
+        configuration, as NAME.aipp.cfg, unless `aipp_file` names its file.
         """
         sources = [self._source] if isinstance(self._source, str | os.PathLike) else []
         model_file = as_destination(path)
         list_file = as_destination(keep_dtype_file) if keep_dtype_file and self.keep_dtype else None
+        config_file = None
+        if self.aipp:
+            beside = Default(model_file.path.with_suffix(".aipp.cfg"), belongs_to=model_file)
+            config_file = as_destination(aipp_file) if aipp_file else beside
         with protecting_inputs([*sources, *self._data_files]), together():
             if self._is_as_it_was:
                 write_model(self.model, model_file)
@@ -129,9 +143,15 @@ class Mended:
                 write_model(self._model.clone(), model_file, bool(self._data_files))
             if list_file:
                 list_file.write(keep_dtype_content(self.keep_dtype))
-        self._saved = SavedFiles(model_file.path, list_file.path if list_file else None)
-        options = {"keep_dtype": list_file.path} if list_file else {}
-        self._changed.saved_as(model_file.path, self.comparison, options)
+            if config_file and self.aipp:
+                config_file.write(self.aipp)
+        files = {"keep_dtype": list_file, "insert_op_conf": config_file}
+        paths = {option: file.path for option, file in files.items() if file}
+        self._saved = SavedFiles(
+            model_file.path, paths.get("keep_dtype"), paths.get("insert_op_conf")
+        )
+        self._changed.saved_as(model_file.path, self.comparison, paths)
+        return self._saved
 
     @property
     def atc_command(self) -> str:
@@ -175,7 +195,7 @@ class Mended:
     def to_dict(self) -> dict[str, Any]:
         """The result for JSON, with None for Inf and NaN."""
         plain = ["passed", "verdict", "soc", "keep_dtype", "dropped", "unmended", "unapplied"]
-        plain += ["built_in_inputs", "microseconds"]
+        plain += ["built_in_inputs", "microseconds", "aipp"]
         entries = {name: getattr(self, name) for name in plain}
         options = self.options.items()
         entries["options"] = {name: str(v) if isinstance(v, Path) else v for name, v in options}

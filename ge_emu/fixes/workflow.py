@@ -1,7 +1,7 @@
 """`fix`: mend a model, and say what was done and what is left."""
 
 from collections.abc import Collection, Mapping
-from typing import Unpack
+from typing import Unpack, cast
 
 from ge_emu.analysis.causes import Workflow
 from ge_emu.analysis.inputs import AnyFeeds
@@ -10,13 +10,18 @@ from ge_emu.analysis.report.context import ChangedModel
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.tasks.labels import LabelSource
+from ge_emu.analysis.variant import SharedModel
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
 from ge_emu.base.findings import INFO, blockers, departures
+from ge_emu.compiler.settings import resolve
 from ge_emu.fixes import wording
+from ge_emu.fixes.aipp_plan import AippSize, plan_aipp
 from ge_emu.fixes.choice import FixChoice
+from ge_emu.fixes.editable_model import EditableModel
 from ge_emu.fixes.fix import FIXES
 from ge_emu.fixes.fixer import Fixer
-from ge_emu.fixes.result import Mended
+from ge_emu.fixes.kinds.low_opset import LowOpset
+from ge_emu.fixes.result import Change, Mended
 from ge_emu.fixes.wording import NotApplied
 from ge_emu.frontend.air_file import refuse_air
 from ge_emu.frontend.onnx_file import Source
@@ -31,6 +36,8 @@ def fix(
     *,
     only: Collection[str] | None = None,
     skip: Collection[str] = (),
+    aipp: str | None = None,
+    aipp_size: AippSize | None = None,
     task: TaskSpec = None,
     task_options: Mapping[str, object] | None = None,
     labels: LabelSource | None = None,
@@ -38,43 +45,57 @@ def fix(
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> Mended:
-    """Return a model that works on the chip, with the proof. With no feeds, it draws some."""
+    """Return a model that works on the chip, with the proof. With no feeds, it draws some.
+
+    With `aipp`, which is "rgb" or "yuv420", the preprocessing that `Pictures` describe goes into an
+    AIPP configuration. `aipp_size` is the width and the height of what AIPP is fed.
+    """
     refuse_air(model, "fix")
     criteria = Criteria.of(thresholds, task, task_options, labels)
     choice = FixChoice.of(only, skip)
     check_threads(threads)
-    fixer = Fixer(model, feeds, options, criteria, choice, threads)
-    microseconds_before = fixer.microseconds()
+    source, first_changes = _with_true_opset(model, options, choice)
+    plan = plan_aipp(source, feeds, options, aipp, aipp_size)
+    if plan:
+        feeds = plan.feeds
+        options = cast(Options, {**options, **plan.options})
+    fixer = Fixer(source, feeds, options, criteria, choice, threads)
+    # With a plan, the fixer's source has AIPP already, so its time is not the user's model's.
+    microseconds_before = None if plan or first_changes else fixer.microseconds()
     evaluation = fixer.run()
 
-    changes = fixer.rounds.changes
+    fixer.rounds.changes = first_changes | fixer.rounds.changes
+    changes = list(fixer.rounds.changes.values())
     keep_dtype = fixer.keep_dtype()
     changed_options = fixer.changed_options()
     given = Invocation.of(model, fixer.settings.options, options, feeds, criteria, threads)
-    keep_file = given.beside_model(".fixed.keep_dtype.cfg") if keep_dtype else None
+    files = {"keep_dtype": given.beside_model(".fixed.keep_dtype.cfg") if keep_dtype else None}
+    if plan:
+        files["insert_op_conf"] = given.beside_model(".fixed.aipp.cfg")
     changed = ChangedModel(
         evaluator=fixer.evaluator,
         source=fixer.source.variant,
         source_evaluation=fixer.source_evaluation,
         evaluation=evaluation,
-        invocation=given.of_result(
-            given.beside_model(".fixed.onnx"), changed_options | {"keep_dtype": keep_file}
-        ),
+        invocation=given.of_result(given.beside_model(".fixed.onnx"), {**changed_options, **files}),
         deployment=fixer.deployment,
         workflow=Workflow.FIX,
     )
     comparison = changed.comparison()
+    if plan:
+        changes.append(plan.change(comparison))
     _note_ended_findings(fixer)
     mended_model, built_in_inputs = fixer.finished_model()
     dropped, unapplied = _left_out(fixer)
     final_options = {**options, **changed_options, "keep_dtype": keep_dtype or None}
     stated_file = fixer.rounds.draft.model.meta.get(graphs.STATED_FILE, {})
     return Mended(
-        changes=list(changes.values()),
+        changes=changes,
         dropped=dropped,
         unapplied=unapplied,
         built_in_inputs=built_in_inputs,
         keep_dtype=keep_dtype,
+        aipp=plan.text if plan else None,
         options={name: value for name, value in final_options.items() if value is not None},
         comparison=comparison,
         findings=fixer.current.findings,
@@ -89,6 +110,20 @@ def fix(
         _data_files=stated_file.get("data_files", ()),
         _changed=changed,
     )
+
+
+def _with_true_opset(
+    model: Source, options: Options, choice: FixChoice
+) -> tuple[Source, dict[str, Change]]:
+    """The model to mend, and the change of opset if it needs one before it can run at all."""
+    source = SharedModel.read(model)
+    if LowOpset.name not in choice.allowed:
+        return source, {}
+    settings = resolve(options)
+    draft = EditableModel(source.as_model(), settings.chip, settings.options)
+    if nodes := LowOpset(draft).raise_opset():
+        return draft, {LowOpset.name: Change(LowOpset.name, nodes, LowOpset.reason(), True)}
+    return source, {}
 
 
 def _note_ended_findings(fixer: Fixer) -> None:

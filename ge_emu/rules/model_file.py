@@ -42,6 +42,14 @@ _CONTRIB_OPS = (
     "FusedMatMul",
     "RotaryEmbedding",
 )
+# The standard ops that atc parses from the opset that brought them, which is later than 8.
+_LATER_OPS = (
+    *("Compress", "IsNaN", "MeanVarianceNormalization", "NonZero", "OneHot", "Shrink", "IsInf"),
+    *("Mod", "NonMaxSuppression", "Resize", "ReverseSequence", "ThresholdedRelu", "BitShift"),
+    *("ScatterElements", "Unique", "GreaterOrEqual", "HardSwish", "Trilu", "Bernoulli", "CastLike"),
+    *("GridSample", "LayerNormalization", "Mish", "Col2Im"),
+    *("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+)
 # The fix that spells out each op, where atc has no parser for it, or none at the model's opset.
 _FIXES_FOR_NO_PARSER = {
     **dict.fromkeys(_NEW_OPS, "new-ops"),
@@ -56,7 +64,7 @@ _FIXES_FOR_NO_PARSER = {
 }
 _FIXES_FOR_PARSER_OPSET = {
     **dict.fromkeys(_NEW_OPS, "new-ops"),
-    "LayerNormalization": "contrib-ops",
+    **dict.fromkeys(_LATER_OPS, "low-opset"),
 }
 _PARSED_OPSETS = range(8, 19)
 

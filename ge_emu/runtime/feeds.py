@@ -217,7 +217,7 @@ class FeedFiles:
         self, arguments: Sequence[str], model: CompiledModel, pictures: Pictures | None = None
     ) -> None:
         self._model = model
-        self._pictures = pictures or Pictures()
+        self.pictures = pictures or Pictures()
         self._image_inputs: dict[str, ImageInput] = {}
         self._specs = {spec.name: spec for spec in model.inputs}
         self._arguments = [self._parse_argument(argument) for argument in arguments]
@@ -243,6 +243,17 @@ class FeedFiles:
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self._read_sample, self._samples, self.names)
+
+    def image_inputs(self) -> Mapping[str, ImageInput]:
+        """The inputs for which the first sample has pictures, by name. No picture is decoded."""
+        files = self._samples[0]
+        assigned = self._assigned(Sample(), files)
+        return {name: self._image_input(name, p) for name, p, _ in assigned if _is_image_input(p)}
+
+    def _image_input(self, name: str, path: Path) -> ImageInput:
+        if name not in self._image_inputs:
+            self._image_inputs[name] = ImageInput(self.pictures, self._model, name, path)
+        return self._image_inputs[name]
 
     def _parse_argument(self, argument: str) -> tuple[str | None, Path]:
         """The input that an argument names, or None, and its path."""
@@ -270,6 +281,18 @@ class FeedFiles:
         sample = Sample()
         sample.name = sample_name
         sample.file = files[self._naming_column].absolute()
+        for name, path, array in self._assigned(sample, files):
+            self._add(sample, name, path, array)
+        try:
+            return sample.having(checked(sample, list(self._specs.values()), self._model.graph))
+        except GeError as error:
+            raise error.at(listing(list(map(str, files)))) from None
+
+    def _assigned(
+        self, sample: Sample, files: Sequence[Path]
+    ) -> list[tuple[str, Path, np.ndarray | None]]:
+        """Each file's input, with its array if that could be read. A .npz goes into the sample."""
+        named = []
         unnamed = []
         for (name, argument), path in zip(self._arguments, files):
             # A .bin file or an image can be read only once its input is known.
@@ -278,17 +301,13 @@ class FeedFiles:
             if isinstance(loaded, dict):
                 self._add_archive(sample, name, path, loaded)
             elif name:
-                self._add(sample, name, path, loaded)
+                named.append((name, path, loaded))
             else:
                 unnamed.append((argument, path, loaded))
-        free = tuple(name for name in self._specs if name not in sample)
+        taken = {*sample, *(name for name, _, _ in named)}
+        free = tuple(name for name in self._specs if name not in taken)
         assigned = self._assign_inputs(tuple(argument for argument, _, _ in unnamed), free)
-        for name, (_, path, array) in zip(assigned, unnamed):
-            self._add(sample, name, path, array)
-        try:
-            return sample.having(checked(sample, list(self._specs.values()), self._model.graph))
-        except GeError as error:
-            raise error.at(listing(list(map(str, files)))) from None
+        return named + [(name, path, array) for name, (_, path, array) in zip(assigned, unnamed)]
 
     def _add_archive(
         self, sample: Sample, name: str | None, path: Path, arrays: dict[str, np.ndarray]
@@ -312,10 +331,8 @@ class FeedFiles:
                 advice="For several runs, give a folder of such files.",
             )
         if _is_image_input(path):
-            if name not in self._image_inputs:
-                self._image_inputs[name] = ImageInput(self._pictures, self._model, name, path)
-            array, expected = self._image_inputs[name].read(path)
-            sample.is_bgr = self._pictures.channels == "bgr"
+            array, expected = self._image_input(name, path).read(path)
+            sample.is_bgr = self.pictures.channels == "bgr"
             if expected is not None:
                 sample.preprocessed = {**sample.preprocessed, name: expected}
         elif array is None:

@@ -12,8 +12,9 @@ from ge_emu.base.files import PathLike, reading
 from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.dialect.node import OpNode
 from ge_emu.graph import graphs
-from ge_emu.graph.dtypes import FLOATS, is_among
+from ge_emu.graph.dtypes import FLOATS, DType, is_among
 from ge_emu.op_defs.aipp import NV12, PIXEL_BYTES, UINT8, XRGB, Aipp
+from ge_emu.runtime.colours import JPEG, YUV_CODINGS
 from ge_emu.runtime.input_files import image_formats
 from ge_emu.runtime.open_sizes import OpenSize, Size
 from ge_emu.runtime.resampling import scaled
@@ -22,7 +23,7 @@ if TYPE_CHECKING:  # Pillow is imported when the first image is read
     from PIL.Image import Image as PilImage
 
 _RESIZES = ("stretch", "letterbox", "crop")
-_LETTERBOX_GREY = 114  # as in YOLO's training
+LETTERBOX_GREY = 114  # as in YOLO's training
 _CROP_SHARE = 0.875  # 224 of 256, as for ImageNet
 
 
@@ -31,7 +32,8 @@ class Pictures:
     """An image file or a folder of them, and how the model wants them prepared.
 
     Pixels go from 0 to `pixel_max`, are put in the order of `channels`, and then lose `mean` and
-    are divided by `std`.
+    are divided by `std`. `yuv` is how AIPP gets them, if it takes YUV420: "jpeg" by default, or as
+    video, in "bt601" or "bt709".
     """
 
     path: PathLike = ""
@@ -40,13 +42,16 @@ class Pictures:
     std: Sequence[float] | float | None = None
     channels: str | None = None
     pixel_max: float | None = None
+    yuv: str | None = None
 
     def __post_init__(self) -> None:
         if self.resize not in _RESIZES:
             raise unknown_name("resize", self.resize, _RESIZES)
         if self.channels not in (None, "rgb", "bgr"):
             raise unknown_name("channel order", self.channels, ("rgb", "bgr"))
-        mean, std, pixel_max = _normalisation(self)
+        if self.yuv not in (None, *YUV_CODINGS):
+            raise unknown_name("coding of YUV", self.yuv, YUV_CODINGS)
+        mean, std, pixel_max = normalisation(self)
         if not (np.isfinite([*mean, *std, pixel_max]).all() and (std > 0).all() and pixel_max > 0):
             raise GeError("mean must be finite, and std and pixel_max above 0")
         if self.pixel_max is None and max(*mean, *std) > 1:
@@ -61,7 +66,7 @@ class Pictures:
         return any(x is not None for x in (self.mean, self.std, self.channels, self.pixel_max))
 
 
-def _normalisation(settings: Pictures) -> tuple[np.ndarray, np.ndarray, float]:
+def normalisation(settings: Pictures) -> tuple[np.ndarray, np.ndarray, float]:
     """The mean, std and pixel_max, with defaults for those that are not stated."""
     try:
         mean = np.array(0 if settings.mean is None else settings.mean, np.float32).ravel()
@@ -94,11 +99,11 @@ class ImageInput:
         self._aipp = aipp if isinstance(aipp, Aipp) else None
         self._has_batch = len(shape) == 4
         sizes = shape[1:] if self._has_batch else shape
-        self._is_channels_first = aipp is None and sizes[:1] in ([1], [3])
+        self.is_channels_first = aipp is None and sizes[:1] in ([1], [3])
 
         has_image_dtype = spec.dtype == UINT8 or is_among(spec.dtype, FLOATS)
         has_image_shape = len(sizes) == 3 and (
-            aipp is not None or self._is_channels_first or sizes[2] in (1, 3)
+            aipp is not None or self.is_channels_first or sizes[2] in (1, 3)
         )
         if not (has_image_dtype and has_image_shape):
             raise GeError(
@@ -109,14 +114,19 @@ class ImageInput:
             raise GeError(
                 f"input {name!r} takes {shape[0]} pictures: give input_shape a batch of 1"
             )
-        if self._is_channels_first:
-            self._depth, self._height, self._width = sizes
+        if self.is_channels_first:
+            self.depth, self._height, self._width = sizes
         else:
-            self._height, self._width, self._depth = sizes
+            self._height, self._width, self.depth = sizes
         if self._height and self._aipp and self._aipp.input_format == NV12:
             self._height = self._height * 2 // 3  # the last third of the rows holds the colours
         is_open = (self._height is None, self._width is None)
         self._open_size = OpenSize(model.graph, name, is_open, self._shape_for)
+
+    @property
+    def size(self) -> tuple[int | None, int | None]:
+        """The height and the width of the input's pictures, with None for one that is open."""
+        return self._height, self._width
 
     def read(self, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
         """The array to feed the chip, and what its AIPP should make of that.
@@ -127,14 +137,10 @@ class ImageInput:
         if self._aipp:
             is_stated = self._settings.says_preprocessing
             expected = self._expected_of_aipp(self._aipp, image) if is_stated else None
-            return _in_aipp_format(image, self._aipp.input_format)[None], expected
-        if self._dtype != UINT8:
-            pixels = self._normalised(image, self._depth)
-        elif self._settings.mean is None and self._settings.std is None:
-            pixels = self._pixels(image, self._depth)
-        else:
-            raise GeError(f"input {self._name!r} is uint8, so it takes pixels with no mean or std")
-        if self._is_channels_first:
+            fed = _in_aipp_format(image, self._aipp.input_format, self._settings.yuv or JPEG)
+            return fed[None], expected
+        pixels = self._prepared(image, self.depth, self._dtype)
+        if self.is_channels_first:
             pixels = pixels.transpose(2, 0, 1)
         if self._has_batch:
             pixels = pixels[None]
@@ -143,12 +149,12 @@ class ImageInput:
     def _shape_for(self, size: Size) -> list[int]:
         """The input's shape for one image of this size."""
         height, width = size
-        depth = self._depth or 3
+        depth = self.depth or 3
         if self._aipp:
             depth = PIXEL_BYTES[self._aipp.input_format]
             if self._aipp.input_format == NV12:
                 height = height * 3 // 2
-        shape = [depth, height, width] if self._is_channels_first else [height, width, depth]
+        shape = [depth, height, width] if self.is_channels_first else [height, width, depth]
         return [1, *shape] if self._has_batch else shape
 
     def _size_for(self, image: "PilImage") -> Size:
@@ -164,10 +170,22 @@ class ImageInput:
         return height, width
 
     def _resized(self, image: "PilImage", path: Path) -> "PilImage":
-        from PIL import Image, ImageOps
+        from PIL import Image
 
         size = self._size_for(image)
-        accepted = self._open_size.rounded_up(size)
+        crop = self._aipp.crop if self._aipp else None
+        if not crop or any(crop[:2]):
+            return self._fitted(image, size, self._open_size.rounded_up(size), path)
+        # A crop at the corner drops what DVPP's strides add, so the picture is the crop's size.
+        visible = (crop[2], crop[3])
+        pixels = np.asarray(self._fitted(image, visible, visible, path))
+        gaps = [(0, whole - part) for whole, part in zip(size, visible)]
+        return Image.fromarray(np.pad(pixels, [*gaps, (0, 0)], "edge"))
+
+    def _fitted(self, image: "PilImage", size: Size, accepted: Size, path: Path) -> "PilImage":
+        """The image at `size`, or with a letterbox at the `accepted` size, which may be larger."""
+        from PIL import Image, ImageOps
+
         if self._settings.resize == "letterbox":
             return Image.fromarray(_letterboxed(np.asarray(image), size, accepted))
         if accepted != size:
@@ -181,7 +199,9 @@ class ImageInput:
         height, width = size
         bilinear = Image.Resampling.BILINEAR
         if self._settings.resize == "crop":
-            return ImageOps.fit(image, (width, height), bilinear, bleed=(1 - _CROP_SHARE) / 2)
+            is_cropped_later = self._aipp is not None and any(self._aipp.crop[:2])
+            bleed = 0 if is_cropped_later else (1 - _CROP_SHARE) / 2
+            return ImageOps.fit(image, (width, height), bilinear, bleed=bleed)
         return image.resize((width, height), bilinear)
 
     def _pixels(self, image: "PilImage", depth: int | None) -> np.ndarray:
@@ -191,20 +211,35 @@ class ImageInput:
         pixels = np.asarray(image)
         return pixels[..., ::-1] if self._settings.channels == "bgr" else pixels
 
+    def _prepared(self, image: "PilImage", depth: int | None, dtype: DType | None) -> np.ndarray:
+        """The image as [height, width, channels], with the values that the model takes."""
+        if dtype != UINT8:
+            return self._normalised(image, depth)
+        if self._settings.mean is not None or self._settings.std is not None:
+            raise GeError(f"input {self._name!r} is uint8, so it takes pixels with no mean or std")
+        return self._pixels(image, depth)
+
     def _normalised(self, image: "PilImage", depth: int | None) -> np.ndarray:
-        mean, std, pixel_max = _normalisation(self._settings)
+        mean, std, pixel_max = normalisation(self._settings)
         if depth == 1 and max(len(mean), len(std)) > 1:
             raise GeError("the model takes one channel, so mean and std take one number each")
         return (self._pixels(image, depth) * np.float32(pixel_max) / 255 - mean) / std
 
     def _expected_of_aipp(self, aipp: Aipp, image: "PilImage") -> np.ndarray:
         """The image with the stated preprocessing, between AIPP's crop and its padding."""
+        from PIL import ImageOps
+
         if aipp.crop:
             top, left, height, width = aipp.crop
             image = image.crop((left, top, left + width, top + height))
-        padding = [aipp.padding[:2], aipp.padding[2:], (0, 0)]
-        pixels = self._normalised(image, aipp.channels)
-        pixels = np.pad(pixels, padding, constant_values=aipp.padding_value)
+        top, bottom, left, right = aipp.padding
+        if self._settings.resize == "letterbox":
+            image = ImageOps.expand(image, (left, top, right, bottom), (LETTERBOX_GREY,) * 3)
+            pixels = self._prepared(image, aipp.channels, aipp.dtype)
+        else:
+            padding = [(top, bottom), (left, right), (0, 0)]
+            pixels = self._prepared(image, aipp.channels, aipp.dtype)
+            pixels = np.pad(pixels, padding, constant_values=aipp.padding_value)
         if aipp.data_format == "NCHW":
             pixels = pixels.transpose(2, 0, 1)
         return np.ascontiguousarray(pixels[None], aipp.dtype)
@@ -241,7 +276,7 @@ def _letterboxed(pixels: np.ndarray, size: Size, padded_size: Size) -> np.ndarra
     rows, columns = (max(round(side * ratio), 1) for side in pixels.shape[:2])
     top = (padded_size[0] - rows) // 2
     left = (padded_size[1] - columns) // 2
-    boxed = np.full((*padded_size, 3), _LETTERBOX_GREY, np.uint8)
+    boxed = np.full((*padded_size, 3), LETTERBOX_GREY, np.uint8)
     for channel in range(3):
         plane = scaled(pixels[..., channel], (rows, columns), "bilinear")
         boxed[top : top + rows, left : left + columns, channel] = plane
@@ -262,14 +297,15 @@ def _spec_for_one_image(model: CompiledModel, name: str) -> TensorSpec:
     return replace(largest, shape=largest.shape and (batch, *largest.shape[1:]))
 
 
-def _in_aipp_format(image: "PilImage", input_format: str) -> np.ndarray:
+def _in_aipp_format(image: "PilImage", input_format: str, yuv: str) -> np.ndarray:
     """The image's bytes as AIPP takes them, as [rows, columns, bytes]."""
-    if input_format == NV12:  # in JPEG's full range, as the chip's decoder gives it
+    if input_format == NV12:
         if image.height % 2 or image.width % 2:
             raise GeError(f"{NV12} needs an even height and width: fix them with input_shape")
-        luma, *colours = image.convert("YCbCr").split()
-        pairs = np.stack([np.asarray(colour.reduce(2)) for colour in colours], -1)
-        return np.concatenate([np.asarray(luma), pairs.reshape(-1, image.width)])[..., None]
+        pixels = YUV_CODINGS[yuv].encoded(np.asarray(image))
+        blocks = pixels[..., 1:].reshape(image.height // 2, 2, image.width // 2, 2, 2)
+        pairs = np.rint(blocks.mean((1, 3))).astype(np.uint8)
+        return np.concatenate([pixels[..., 0], pairs.reshape(-1, image.width)])[..., None]
     if input_format == XRGB:
         return np.pad(np.asarray(image), [(0, 0), (0, 0), (1, 0)])
     if input_format == "YUV400_U8":

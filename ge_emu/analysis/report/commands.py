@@ -123,7 +123,7 @@ def _input_flags(feeds: AnyFeeds) -> list[str]:
     if not isinstance(feeds, Pictures):
         return ["-i", "INPUTS"]
     flags = ["-i", str(feeds.path), "--resize", feeds.resize]
-    for name in ("mean", "std", "channels", "pixel_max"):
+    for name in ("mean", "std", "channels", "pixel_max", "yuv"):
         value = getattr(feeds, name)
         if value is not None:
             flags += [f"--{name.replace('_', '-')}", _joined(value, ",")]

@@ -4,6 +4,7 @@ import importlib
 
 # Fixes run in the order in which they are defined, which sorted imports would not keep.
 _KINDS = (
+    "low_opset",
     "whole_model",
     "new_ops",
     "fourier",

@@ -48,13 +48,6 @@ def _skip_rms_norm(n: SourceNode, g: FixBuilder) -> Replacement:
     return [decompositions.rms_norm(g, total, gamma, [-1], epsilon), None, None, total]
 
 
-def _layer_norm(n: SourceNode, g: FixBuilder) -> Replacement:
-    x, scale, bias = n.first(3)
-    axis = n.attrs.get("axis", -1)
-    axis = axis if axis < 0 else axis - x.rank
-    return decompositions.layer_norm(g, x, scale, bias, n.attrs.get("epsilon", 1e-5), axis)
-
-
 def _embed_norm(n: SourceNode, g: FixBuilder) -> Replacement:
     ids, segments, word_table, position_table, segment_table, gamma, beta, mask, positions = (
         n.first(9)
@@ -156,7 +149,6 @@ _REWRITERS: dict[str, Rewriter] = {
 # onnxruntime has these in the standard domain.
 _UNPREFIXED: dict[str, Rewriter] = {
     "SimplifiedLayerNormalization": rms_norm,
-    "LayerNormalization": _layer_norm,
 }
 
 
