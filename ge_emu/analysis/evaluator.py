@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ge_emu.analysis.deployment import Deployment
 from ge_emu.analysis.dumps.study import DumpStudy, study_dump
 from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.inputs import Inputs
 from ge_emu.analysis.layers.quantized import study_quantization
+from ge_emu.analysis.preprocessing import as_the_source_takes
 from ge_emu.analysis.ray_runner import run_on_ray
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.sample_result import SampleResult
@@ -20,7 +21,8 @@ from ge_emu.analysis.verdict.sums import using_threads
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import PathLike
 from ge_emu.base.progress import ProgressLog
-from ge_emu.runtime.feeds import Sample
+from ge_emu.graph import graphs
+from ge_emu.runtime.feeds import Feeds, Sample
 from ge_emu.runtime.onnxruntime_backend import Outputs
 
 Watcher = Callable[[Sample, SampleResult], object]
@@ -98,6 +100,23 @@ class Evaluator:
         wanted = set(indices)
         samples = itertools.islice(self.inputs, max(wanted) + 1)
         return (sample for index, sample in enumerate(samples) if index in wanted)
+
+    def source_feeds(self, variant: Variant, samples: Iterable[Sample]) -> Iterator[Feeds]:
+        """Yield the samples as the source takes them.
+
+        If the model has an If, each is followed by some inputs that the task makes of it. A
+        merged decoder takes its second branch only on those.
+        """
+        task = self.criteria.task
+        has_if = any(map(graphs.is_if, variant.source_model.graph))
+        if not (has_if and task and task.feeds_outputs_back):
+            yield from (as_the_source_takes(variant, sample) for sample in samples)
+            return
+        with self._runner(variant) as runner:
+            for sample in samples:
+                yield as_the_source_takes(variant, sample)
+                for later in runner.later_steps(sample):
+                    yield as_the_source_takes(variant, sample.having(later))
 
     def evaluate(
         self,

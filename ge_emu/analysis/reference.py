@@ -26,6 +26,8 @@ from ge_emu.runtime.bridge import Kernels
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import Outputs
 
+_SIGNALS = {"STFT": (0, 2), "DFT": (0,)}  # the inputs that are floats
+
 
 def _trips_onnxruntime(node: ir.Node) -> bool:
     """Whether a node is AIPP, which the source lacks, or has padding that onnxruntime misplaces."""
@@ -65,6 +67,33 @@ def _with_exact_sigmoids(model: ir.Model) -> ir.Model:
             node.prepend(ir.node(op_type, node.inputs, outputs=[result], name=result.name))
             node.replace_input_with(0, result)
         node.op_type = "Exp"
+    return model
+
+
+def _with_exact_transforms(model: ir.Model) -> ir.Model:
+    """Have each STFT and DFT compute in float64, in place.
+
+    In float32, onnxruntime is off by 1e-4 or more at a length of 1000 that is no power of two.
+    """
+    for node in [n for n in model.graph.all_nodes() if not n.domain and n.op_type in _SIGNALS]:
+        inputs = list(node.inputs)
+        for index, value in enumerate(inputs):
+            if value and index in _SIGNALS[node.op_type]:
+                wide = ir.Value(name=f"{node.outputs[0].name}:ge_emu{index}")
+                attrs = {"to": ir.DataType.DOUBLE}
+                node.prepend(ir.node("Cast", [value], attrs, outputs=[wide], name=wide.name))
+                inputs[index] = wide
+        result = ir.Value(name=f"{node.outputs[0].name}:ge_emu")
+        node.prepend(
+            ir.node(node.op_type, inputs, node.attributes, outputs=[result], name=node.name)
+        )
+        signal = node.inputs[0]
+        node.name = result.name
+        node.op_type = "CastLike"
+        node.attributes.clear()
+        node.resize_inputs(2)
+        node.replace_input_with(0, result)
+        node.replace_input_with(1, signal)
     return model
 
 
@@ -243,4 +272,4 @@ class Reference:
         edits.expose(model.graph, shown.values())
         aliases = {tag: value.name or "" for tag, value in shown.items() if tag != value.name}
         kernels = _add_python_kernels(model, self._imported)
-        return Runnable(_with_exact_sigmoids(model), kernels, aliases)
+        return Runnable(_with_exact_transforms(_with_exact_sigmoids(model)), kernels, aliases)

@@ -1,5 +1,6 @@
 """Runs one input on the chip and on the reference, and measures the difference."""
 
+import itertools
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from ge_emu.runtime.onnxruntime_backend import Outputs
 from ge_emu.runtime.thread_pools import RecentPools
 
 _GEARS_WITH_THREADS = 2  # each has a pool for the chip, and one for the reference
+_STEPS_SHOWN = (1, 2, 4, 8, 16)  # of a task that feeds outputs back. Each holds a whole cache
 
 
 class _GearSessions:
@@ -133,6 +135,25 @@ class SampleRunner:
             trial = Trial(sample, expected, outputs, self.on_reference, self.on_chip)
             result.task = Scores.of(criteria.task, trial)
         return result
+
+    def later_steps(self, sample: Sample) -> list[Feeds]:
+        """A few of the inputs that the task makes from the reference's outputs, early and late."""
+        assert self._criteria.task
+        steps: list[Feeds] = []
+        numbers = itertools.count(1)
+        results = self.on_reference(sample)
+
+        def run(feeds: Feeds) -> Outputs:
+            nonlocal results
+            if next(numbers) in _STEPS_SHOWN:
+                steps.append(feeds)
+            results = self.on_reference(feeds)
+            return results
+
+        want = {spec.name: results[spec.name] for spec in self.variant.compiled.outputs}
+        # The reference stands for the chip too, so each step runs once.
+        Scores.of(self._criteria.task, Trial(sample, want, want, run, lambda _: results))
+        return steps
 
     def _checked_aipp(self, sample: Sample, result: SampleResult, got: Outputs) -> AippCheck | None:
         """Measure how AIPP differs from the user's preprocessing, and test whether that matters."""

@@ -59,7 +59,7 @@ class EditableModel(InMemory):
         self.model = model
         self.chip = chip
         self.options = options
-        self.ranges: dict[str, ValueRange] = {}  # by tensor, once they are measured
+        self.ranges: dict[str, ValueRange] = {}  # by `source_tag`, once they are measured
         self.asked_for: Collection[str] = ()  # the fixes that the user has named
         # The nodes whose underflow does harm. With None, any may.
         self.underflowing: Collection[str] | None = ()
@@ -79,6 +79,20 @@ class EditableModel(InMemory):
     @property
     def opset(self) -> int:
         return self.model.opset_imports.get("", 0)
+
+    def range_of(self, value: ir.Value) -> ValueRange | None:
+        """The value's range, if it has been measured."""
+        return self.ranges.get(graphs.source_tag(value, self.graph))
+
+    def idle_branches(self) -> list[tuple[ir.Node, ir.Graph]]:
+        """Each branch in which no tensor has a range, with its If. No input took those."""
+        ifs = filter(graphs.is_if, graphs.nodes_through_ifs(self.graph))
+        return [
+            (node, branch)
+            for node in ifs
+            for branch in graphs.subgraphs(node)
+            if not any(self.range_of(v) for inner in branch for v in inner.outputs)
+        ]
 
     def name_nodes(self) -> None:
         """Name the nodes as a compile does, so that its findings name these nodes."""

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ge_emu.analysis.layers.analysis import elements_by_tensor
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.tags import reachable_tagged
 from ge_emu.analysis.verdict.checks import Check, tightest
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.metrics import peak_of, relative_distance
@@ -22,7 +23,7 @@ from ge_emu.fixes.editable_model import EditableModel, ValueRange
 from ge_emu.fixes.local_equivalence import LocalEquivalence
 from ge_emu.fixes.ranges import range_of, widest
 from ge_emu.fixes.variations import Variation, all_zeros, other_sizes, other_values
-from ge_emu.graph import edits
+from ge_emu.graph import edits, graphs
 from ge_emu.graph.dtypes import FLOATS, HALVES, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes.graph.rollback import is_quantized
@@ -251,13 +252,16 @@ class EquivalenceCheck:
         )
 
     def ranges(self, draft: EditableModel) -> dict[str, ValueRange]:
-        """Each float tensor's range over the user's inputs, in the draft that was last proved."""
-        names = [
-            v.name or ""
-            for node in draft.graph
-            for v in node.outputs
-            if v.name and is_among(dtype_of(v), FLOATS)
-        ]
+        """Each float tensor's range over the user's inputs, by its tag, in the last proved draft.
+
+        A tensor in a branch that no input takes has none.
+        """
+        reachable = reachable_tagged(self._imported)
+        names = []
+        for node in graphs.nodes_through_ifs(draft.graph):
+            floats = (v for v in node.outputs if v.name and is_among(dtype_of(v), FLOATS))
+            tags = (graphs.source_tag(value, draft.graph) for value in floats)
+            names += [tag for tag in tags if node.graph is draft.graph or tag in reachable]
         tracer = self._reference.tracer(set(names))
         found = dict[str, ValueRange]()
         for feeds in self._samples():
@@ -265,6 +269,6 @@ class EquivalenceCheck:
                 feeds.__getitem__, names, elements_by_tensor(self._imported, feeds)
             )
             for name in names:
-                if isinstance(tensor := trace.take(name), np.ndarray):
+                if isinstance(tensor := trace.take(name), np.ndarray) and tensor.size:
                     found[name] = widest([found.get(name, ValueRange()), range_of(tensor)])
         return found

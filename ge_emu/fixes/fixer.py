@@ -9,7 +9,6 @@ import onnx_ir as ir
 from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.evaluator import Evaluator
 from ge_emu.analysis.inputs import AnyFeeds, Inputs
-from ge_emu.analysis.preprocessing import as_the_source_takes
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tuning.tuner import Tuner
 from ge_emu.analysis.variant import Variant
@@ -40,6 +39,7 @@ from ge_emu.runtime.feeds import Feeds
 # Any rewrite rounds in other places, which moves an error a little.
 _WORSE_TIMES = 1.5
 _WORSE_BY = 0.02
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Mul", "Pow")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,7 @@ class Fixer:
         with using_threads(threads):
             equivalence = EquivalenceCheck(draft, self._source_feeds, threads)
         self.rounds = Rounds(draft, choice.allowed, equivalence)
+        self.idle_branches: list[str] = []  # those that no input took when ranges were measured
         self._has_tiny_tensors = False
         self._tried_in_vain: set[str] = set()  # fixes of range
 
@@ -135,7 +136,7 @@ class Fixer:
         return model, built_in
 
     def _source_feeds(self) -> Iterator[Feeds]:
-        return (as_the_source_takes(self.reference, sample) for sample in self.evaluator.samples())
+        return self.evaluator.source_feeds(self.reference, self.evaluator.samples())
 
     def _compile(
         self, draft: EditableModel, original: Variant | None, changes: Mapping[str, str] = {}
@@ -282,6 +283,7 @@ class Fixer:
             if not rounds.draft.ranges:
                 self._progress("Measuring the range of every tensor")
                 rounds.draft.ranges = rounds.equivalence.ranges(rounds.draft)
+                self.idle_branches = _computing(rounds.draft.idle_branches())
                 self._has_tiny_tensors = any(map(is_tiny, rounds.draft.ranges.values()))
             if rounds.attempt([fix]):
                 rounds.draft.ranges = {}
@@ -300,6 +302,15 @@ class Fixer:
         self.rounds.changes[KEEP_DTYPE] = Change(KEEP_DTYPE, names, KEEP_DTYPE_REASON, True, gain)
         self.current = CompiledDraft(after.variant, list(after.variant.findings))
         return after
+
+
+def _computing(branches: list[tuple[ir.Node, ir.Graph]]) -> list[str]:
+    """A description of each of these branches that has a product or a convolution."""
+    return [
+        graphs.branch_label(node, branch)
+        for node, branch in branches
+        if any(inner.op_type in _PRODUCTS for inner in branch.all_nodes())
+    ]
 
 
 def _is_better(after: Comparison, before: Comparison) -> bool:

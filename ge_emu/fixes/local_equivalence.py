@@ -51,6 +51,17 @@ def _computed(name: str) -> str:
     return f"{name}:computed"
 
 
+def _nudged(x: np.ndarray, rng: np.random.Generator, is_spectrum: bool) -> np.ndarray:
+    """The tensor with each element moved by one last bit.
+
+    In a spectrum that is the largest element's bit, since a bin near zero is what sums leave over.
+    """
+    signs = np.where(rng.random(x.shape) < 0.5, -1, 1).astype(x.dtype)
+    if is_spectrum:
+        return x + signs * np.spacing(np.abs(x).max(initial=0))
+    return np.nextafter(x, signs * np.inf)
+
+
 class LocalEquivalence:
     """Runs `after` with each rewritten tensor replaced by the one that `before` computes.
 
@@ -61,6 +72,8 @@ class LocalEquivalence:
         self._names = _rewritten(before.graph, after.graph)
         model = before.as_model()
         values = {value.name: value for node in model.graph for value in node.outputs}
+        transforms = (node for node in model.graph if node.op_type in ("STFT", "DFT"))
+        self._spectra = {node.outputs[0].name for node in transforms}
         edits.expose(model.graph, [values[name] for name in self._names])
         self._before = _started(model, before, threads)
         self._after = _started(self._cut(after), after, threads)
@@ -97,10 +110,5 @@ class LocalEquivalence:
         if max(errors, default=0) > _ROUNDING or usage(forced, want) > 1:
             return False
         rng = np.random.default_rng(0)
-        nudged = {
-            name: np.nextafter(
-                x, np.where(rng.random(x.shape) < 0.5, -np.inf, np.inf).astype(x.dtype)
-            )
-            for name, x in given.items()
-        }
+        nudged = {_given(n): _nudged(want[n], rng, n in self._spectra) for n in self._names}
         return _LAST_BITS * usage(self._after.run({**feeds, **nudged}), want) >= error

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from ge_emu.analysis import wording
 from ge_emu.analysis.result import Comparison
-from ge_emu.base.errors import counted
+from ge_emu.base.errors import counted, listing
 from ge_emu.base.findings import Finding, blockers, departing, departures, grouped, summaries
 
 NEEDS_FIXED_SIZES = "Its fix may need fixed sizes: give them with --input-shape, and no gears."
@@ -59,6 +59,13 @@ def gain(before: Comparison, after: Comparison, is_shared: bool = False) -> str:
     return (
         f"It took the outputs' error from {before.worst_error:.2g} to "
         f"{after.worst_error:.2g}{together}."
+    )
+
+
+def not_rescaled(branches: Sequence[str]) -> str:
+    return (
+        f"No input takes {listing(branches, 3)}, so nothing there is rescaled or judged: "
+        "add inputs that do, if your program will."
     )
 
 

@@ -21,6 +21,7 @@ from ge_emu.fixes.editable_model import EditableModel
 from ge_emu.fixes.fix import FIXES
 from ge_emu.fixes.fixer import Fixer
 from ge_emu.fixes.kinds.low_opset import LowOpset
+from ge_emu.fixes.kinds.rescale import Rescale
 from ge_emu.fixes.result import Change, Mended
 from ge_emu.fixes.wording import NotApplied
 from ge_emu.frontend.air_file import refuse_air
@@ -85,6 +86,8 @@ def fix(
     if plan:
         changes.append(plan.change(comparison))
     _note_ended_findings(fixer)
+    if fixer.idle_branches and (rescale := fixer.rounds.changes.get(Rescale.name)):
+        rescale.gain = f"{rescale.gain} {wording.not_rescaled(fixer.idle_branches)}".strip()
     mended_model, built_in_inputs = fixer.finished_model()
     dropped, unapplied = _left_out(fixer)
     final_options = {**options, **changed_options, "keep_dtype": keep_dtype or None}

@@ -73,11 +73,9 @@ def _record_sources(model: ir.Model) -> None:
         if stated_name != node.name:
             node.meta[graphs.STATED_NAME] = stated_name
         graphs.set_origin(node, [node.name or ""])
-        # Two bodies may give their values the same names.
-        suffix = "" if node.graph is model.graph else f" of {node.name}"
         for value in node.outputs:
             value.shape = None
-            value.metadata_props[graphs.SOURCE_TENSOR] = f"{value.name or ''}{suffix}"
+            value.metadata_props[graphs.SOURCE_TENSOR] = graphs.source_tag(value, model.graph)
 
 
 def inline_functions(model: ir.Model) -> None:

@@ -197,6 +197,38 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return nodes + [node for body in bodies for node in all_nodes(body)]
 
 
+def branches(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Graph]]:
+    """Each If of the graph itself, with each of its two branches."""
+    for node in graph:
+        if is_if(node):
+            for branch in subgraphs(node):
+                yield node, branch
+
+
+def branch_label(node: ir.Node, branch: ir.Graph) -> str:
+    """A branch of an If, as a message gives it."""
+    side = next(name for name, attr in node.attributes.items() if attr.value is branch)
+    return f"the {side} of {node.name!r}"
+
+
+def nodes_through_ifs(graph: ir.Graph) -> list[ir.Node]:
+    """The graph's nodes, with those of each If's branches just ahead of it. Loops stay closed."""
+    nodes = []
+    for node in graph:
+        if is_if(node):
+            nodes += [inner for branch in subgraphs(node) for inner in nodes_through_ifs(branch)]
+        nodes.append(node)
+    return nodes
+
+
+def source_tag(value: ir.Value, top: ir.Graph) -> str:
+    """A name for a value that no other has. Two bodies may give their values the same names."""
+    producer = value.producer()
+    if producer is None or producer.graph is top:
+        return value.name or ""
+    return f"{value.name or ''} of {producer.name}"
+
+
 def present_inputs(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, without the optional ones that are left out."""
     return [value for value in node.inputs if value is not None]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ge_emu.analysis.layers.analysis import elements_by_tensor
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.tags import expose_tagged, reachable_tagged
 from ge_emu.analysis.variant import SharedModel
 from ge_emu.ascend_files.quant_config import HfmgConfig, IfmrConfig, QuantConfig
 from ge_emu.base.errors import GeError, counted
@@ -55,22 +56,51 @@ def _searcher(method: HfmgConfig | IfmrConfig) -> Hfmg | Ifmr:
     return Hfmg(method) if isinstance(method, HfmgConfig) else Ifmr(method)
 
 
+def _show_branch_inputs(model: ir.Model, plan: Plan) -> dict[str, str]:
+    """Copy each layer's input within its branch. Returns each copy's tag, by `Layer.input`."""
+    tags = {}
+    copies: dict[str, ir.Value] = {}
+    for node in graphs.nodes_through_ifs(model.graph):
+        q = plan.get(node.name or "")
+        if q is None or not q.layer.branch:
+            continue
+        name = q.layer.input
+        if name not in copies:
+            # The import would drop an Identity, and its tag with it.
+            negated = ir.Value(name=f"{name}, negated")
+            copies[name] = ir.Value(name=name)
+            node.prepend(ir.node("Neg", node.inputs[:1], outputs=[negated], name=negated.name))
+            node.prepend(ir.node("Neg", [negated], outputs=[copies[name]], name=name))
+            tags[name] = graphs.source_tag(copies[name], model.graph)
+        node.replace_input_with(0, copies[name])
+    return tags
+
+
 class LayerInputs:
     """Runs a float model a few nodes at a time, to show the inputs of a plan's layers."""
 
     def __init__(self, model: ir.Model, plan: Plan, threads: int | None) -> None:
-        reference, self._imported = started_in_float(tidied(model), threads)
+        tags = _show_branch_inputs(tidied(model), plan)
+        reference, self._imported = started_in_float(model, threads)
         reference.release()
-        self._tracer = reference.tracer({q.layer.input for q in plan.values()})
+        # A branch that a constant condition rules out is not imported.
+        reachable = reachable_tagged(self._imported)
+        self._tags = {name: tag for name, tag in tags.items() if tag in reachable}
+        self._tags |= {q.layer.input: q.layer.input for q in plan.values() if not q.layer.branch}
+        self._tracer = reference.tracer(set(self._tags.values()))
         self._progress = ProgressLog()
 
     def read(
         self, batches: Batches, layers: Iterable[Quantized]
     ) -> Iterator[tuple[list[Quantized], np.ndarray]]:
-        """Yield, for each batch and each tensor, the layers that read it and its fp32 values."""
+        """Yield, for each batch and each tensor, the layers that read it and its fp32 values.
+
+        The layers of a branch are left out where the batch does not take it.
+        """
         by_input = defaultdict(list)
         for q in layers:
-            by_input[q.layer.input].append(q)
+            if q.layer.input in self._tags:
+                by_input[self._tags[q.layer.input]].append(q)
         for number, feeds in enumerate(batches(), 1):
             self._progress(f"Calibrating on batch {number}")
             sizes = elements_by_tensor(self._imported, feeds)
@@ -79,6 +109,8 @@ class LayerInputs:
                 x = trace.take(name)
                 if x is LOST:
                     raise trace.failure or GeError(f"nothing gives {name!r}")
+                if consumers[0].layer.branch and not x.size:
+                    continue
                 if not np.isfinite([x.min(initial=0), x.max(initial=0)]).all():
                     raise GeError(
                         f"on batch {number}, the input of {consumers[0].layer.name!r} has Inf or "
@@ -143,7 +175,7 @@ class FloatModel(SharedModel):
     def with_restored_weights(self, plan: Plan) -> ir.Model:
         """The model with its weights quantised and restored. AMCT spares a ConvTranspose's."""
         model = self.as_model()
-        for node in model.graph:
+        for node in graphs.nodes_through_ifs(model.graph):
             q = plan.get(node.name or "")
             if q and q.layer.weights is not None and q.layer.op_type != "ConvTranspose":
                 weights = q.layer.stored(q.restored).astype(q.layer.dtype)
@@ -152,8 +184,25 @@ class FloatModel(SharedModel):
                 node.attributes.pop("transB", None)
         return model
 
+    def skip_idle_branches(self, plan: Plan, batches: Batches, purpose: str) -> Plan:
+        """Skip the layers whose branch no batch takes, and return the rest of the plan."""
+        idle = {name: q for name, q in plan.items() if q.layer.branch}
+        if not idle:
+            return plan
+        for layers, _ in LayerInputs(self.as_model(), idle, self.threads).read(
+            batches, idle.values()
+        ):
+            for q in layers:
+                idle.pop(q.layer.name, None)
+            if not idle:
+                break
+        for name, q in idle.items():
+            self.skipped[name] = f"no input that {purpose} takes {q.layer.branch}"
+        return {name: q for name, q in plan.items() if name not in idle}
+
     def calibrate(self, plan: Plan, batches: Batches) -> Plan:
-        """Give each layer of a plan its input's factors, and return the plan."""
+        """Give each layer of a plan its input's factors. Returns the plan, less idle branches."""
+        plan = self.skip_idle_branches(plan, batches, "calibrates")
 
         def key(q: Quantized) -> _Calibration:
             method = self.config.of_layer(q.layer.name, q.layer.op_type).method
@@ -186,16 +235,24 @@ class FloatModel(SharedModel):
     def multiply_adds(self, feeds: Feeds) -> dict[str, int]:
         """Each node's multiply-adds on this input. Products of two activations count too."""
         model = self.as_model()
-        nodes = [n for n in model.graph if not n.domain and n.op_type in LAYER_TYPES[:4]]
+        candidates = graphs.nodes_through_ifs(model.graph)
+        nodes = [n for n in candidates if not n.domain and n.op_type in LAYER_TYPES[:4]]
+        shown = set()
         for node in nodes:
             for side, value in enumerate((*node.inputs[:2], node.outputs[0])):
-                shape = ir.Value(name=f"{node.name}.shape{side}")
+                shape = ir.val(f"{node.name}.shape{side}", ir.DataType.INT64)
                 node.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
-                model.graph.outputs.append(shape)
-        shapes = started_in_float(model, self.threads)[0].run(feeds)
+                shape.metadata_props[graphs.SOURCE_TENSOR] = shape.name or ""
+                shown.add(shape.name or "")
+        exposed = expose_tagged(model.graph, shown)
+        edits.expose(model.graph, exposed.values())
+        results = started_in_float(model, self.threads)[0].run(feeds)
+        shapes = {tag: results[value.name or ""] for tag, value in exposed.items()}
         counts = {}
         for node in nodes:
             x, weights, y = (shapes[f"{node.name}.shape{side}"] for side in range(3))
+            if not x.size:  # its branch was not taken
+                continue
             if "Conv" in node.op_type:
                 count = (y if node.op_type == "Conv" else x).prod() * weights[1:].prod()
             else:

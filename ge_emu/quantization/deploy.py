@@ -39,13 +39,14 @@ class _AmctBuilder(OnnxBuilder):
 class DeployWriter:
     """Replaces a model's float layers by AMCT's form: AscendQuant, int8 layer, AscendDequant.
 
-    It edits the model in place. Layers with one input and equal factors share an AscendQuant.
+    It edits the model in place. Layers of one graph or branch share an AscendQuant if they have
+    one input and equal factors.
     """
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self._quantizers: dict[tuple[ir.Value, float, int], ir.Value] = {}
-        self._equalizers: dict[tuple[ir.Value, bytes], ir.Value] = {}
+        self._quantizers: dict[tuple[ir.Graph, ir.Value, float, int], ir.Value] = {}
+        self._equalizers: dict[tuple[ir.Graph, ir.Value, bytes], ir.Value] = {}
         model.ir_version = max(model.ir_version, 4)  # before it, a weight had to be an input too
 
     @property
@@ -69,7 +70,7 @@ class DeployWriter:
         self, before: ir.Node, name: str, x: ir.Value, scale: Scale, offset: int, dtype: DType
     ) -> ir.Value:
         """Call `quantize`, unless x has been quantised with these factors already."""
-        key = x, float(scale), offset
+        key = graphs.graph_of(before), x, float(scale), offset
         if key not in self._quantizers:
             self._quantizers[key] = self.quantize(before, name, x, scale, offset, dtype)
         return self._quantizers[key]
@@ -112,7 +113,7 @@ class DeployWriter:
         self, node: ir.Node, q: Quantized, x: ir.Value, divisors: np.ndarray
     ) -> ir.Value:
         """Divide each of x's channels, with one Mul for all the layers that need the same."""
-        key = x, divisors.tobytes()
+        key = graphs.graph_of(node), x, divisors.tobytes()
         if key not in self._equalizers:
             factors = q.layer.along_channels(1 / divisors).astype(q.layer.dtype)
             self._equalizers[key] = self.add(node, f"{q.layer.name}.equalize", "Mul", x, factors)
@@ -142,7 +143,9 @@ class DeployWriter:
     def write_all(self, layers: Iterable[Quantized]) -> ir.Model:
         """Replace all these layers, and return the model without what they leave unused."""
         by_name = {q.layer.name: q for q in layers}
-        nodes = [node for node in self.model.graph if node.name in by_name]
+        nodes = [
+            node for node in graphs.nodes_through_ifs(self.model.graph) if node.name in by_name
+        ]
         divides_for = {node: _divides_for(node, by_name) for node in nodes}
         divided = {consumer for consumers in divides_for.values() for consumer in consumers}
         for node, consumers in divides_for.items():

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.base.progress import ProgressLog
-from ge_emu.graph import edits
+from ge_emu.graph import edits, graphs
 from ge_emu.quantization.calibration import FloatModel, Plan, started_in_float
 from ge_emu.quantization.deploy import FakeQuantWriter, take_over
 from ge_emu.runtime.feeds import Feeds
@@ -21,7 +21,7 @@ def _switch(name: str) -> str:
 def _switched(model: ir.Model, plan: Plan) -> ir.Model:
     """Make each layer an If between its two forms, so that one session serves them all."""
     graph = model.graph
-    for node in [node for node in graph if node.name in plan]:
+    for node in [node for node in graphs.nodes_through_ifs(graph) if node.name in plan]:
         branches = {}
         for side in ("then_branch", "else_branch"):
             result = ir.Value(name=f"{node.name}.{side}")

@@ -80,6 +80,7 @@ class Layer:
     bias: np.ndarray | None = None
     kernel: tuple[int, ...] = ()
     dtype: DType = FLOAT32
+    branch: str | None = None  # the innermost one that it is in, as a message gives it
 
     @classmethod
     def of(cls, node: ir.Node, opsets: Mapping[str, int]) -> "Layer | None":
@@ -238,16 +239,30 @@ class Quantized:
 
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
-    """The layers of the top graph that can be quantised, by name."""
-    found = (Layer.of(node, model.opset_imports) for node in model.graph)
-    return {layer.name: layer for layer in found if layer}
+    """The layers that can be quantised, by name: those of the top graph and of its Ifs."""
+    layers = {}
+    nodes = graphs.nodes_through_ifs(model.graph)
+    labels = {
+        branch: graphs.branch_label(node, branch)
+        for node in filter(graphs.is_if, nodes)
+        for branch in graphs.subgraphs(node)
+    }
+    for node in nodes:
+        if layer := Layer.of(node, model.opset_imports):
+            layers[layer.name] = layer
+            if node.graph is not model.graph:
+                layer.branch = labels[graphs.graph_of(node)]
+                # What a branch reads from outside counts only on the inputs that take it.
+                layer.input = f"{layer.input} in {layer.branch}"
+    return layers
 
 
 def unfit_layers(model: ir.Model, layers: Collection[str]) -> dict[str, str]:
     """Why each other node with weights cannot be quantised, by its name."""
     unfit = {}
-    for outer in model.graph:
-        inner = [node for body in graphs.subgraphs(outer) for node in body.all_nodes()]
+    for outer in graphs.nodes_through_ifs(model.graph):
+        bodies = [] if graphs.is_if(outer) else graphs.subgraphs(outer)
+        inner = [node for body in bodies for node in body.all_nodes()]
         for node in (outer, *inner):
             if node.op_type not in LAYER_TYPES or node.name in layers:
                 continue
@@ -259,16 +274,18 @@ def unfit_layers(model: ir.Model, layers: Collection[str]) -> dict[str, str]:
 
 def _inside(outer: ir.Node) -> str:
     return (
-        f"it is inside the {outer.op_type} {outer.name!r}, and only the top graph is quantised: "
-        "export that subgraph as a model of its own"
+        f"it is inside the {outer.op_type} {outer.name!r}, whose body is not quantised: "
+        "export that body as a model of its own"
     )
 
 
 def fold_batch_norms(model: ir.Model, spared: Collection[str]) -> None:
     """Fold each BatchNorm into the Conv that feeds only it, unless one of them is `spared`."""
-    graph = model.graph
     opsets = model.opset_imports
-    for norm in [n for n in graph if (n.domain, n.op_type) == ("", "BatchNormalization")]:
+    for norm in graphs.nodes_through_ifs(model.graph):
+        if (norm.domain, norm.op_type) != ("", "BatchNormalization"):
+            continue
+        graph = graphs.graph_of(norm)
         x = graphs.present_inputs(norm)[0]
         conv = x.producer()
         if not (conv and conv.op_type == "Conv" and graphs.sole_consumer(x) is norm):

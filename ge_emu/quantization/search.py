@@ -89,8 +89,11 @@ class Quantizer:
 
     def run(self) -> QuantizerOutcome:
         split = self._split
-        self._evaluator.hold_back(split.verdict)
         with using_threads(self._evaluator.threads):
+            if split.verdict:  # what they do not run would pass unjudged. Their values play no part
+                judging = self._batches(split.verdict)
+                self._plan = self._float.skip_idle_branches(self._plan, judging, "judges")
+            self._evaluator.hold_back(split.verdict)
             self._plan = self._float.calibrate(self._plan, self._batches(split.calibration))
             calibrated = self._compile(self._plan, ())
             with self._evaluator.keeping_sessions(calibrated):
@@ -108,8 +111,8 @@ class Quantizer:
             return self._judge(*self._fall_back(trial.evaluation), is_searched=True)
 
     def _batches(self, numbers: Collection[int]) -> Batches:
-        variant = self._variant
-        return lambda: (as_the_source_takes(variant, s) for s in self._evaluator.samples(numbers))
+        evaluator = self._evaluator
+        return lambda: evaluator.source_feeds(self._variant, evaluator.samples(numbers))
 
     def _int8_layers(self, plan: Plan, kept: Collection[str]) -> Plan:
         in_float = {*self._in_float, *kept}

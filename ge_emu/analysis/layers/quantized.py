@@ -14,6 +14,7 @@ from ge_emu.analysis.runnable import (
     with_constants_folded,
     with_float_weights,
 )
+from ge_emu.analysis.tags import expose_tagged
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.dialect import OpNode
@@ -63,6 +64,16 @@ def _clipping(quantizer: OpNode, x: np.ndarray) -> tuple[float, float]:
     return int(np.count_nonzero(is_clipped)) / max(x.size, 1), span / 255
 
 
+def _in_top_graph(graph: ir.Graph, shown: dict[str, ir.Value]) -> dict[str, ir.Value]:
+    """Give each tensor in a branch as an output of its If. One in a loop is left out."""
+    tags = {value: key for key, value in shown.items() if value.graph is not graph}
+    for value, tag in tags.items():
+        value.metadata_props[graphs.SOURCE_TENSOR] = tag
+    exposed = expose_tagged(graph, set(tags.values()))
+    found = {key: exposed.get(tags[v]) if v in tags else v for key, v in shown.items()}
+    return {key: value for key, value in found.items() if value is not None}
+
+
 def _layers(variant: Variant, sample: Sample, threads: int | None) -> list[QuantizedLayer]:
     """Run the float model, with each quantised layer beside its float form."""
     graph = with_constants_folded(variant.imported)
@@ -77,6 +88,7 @@ def _layers(variant: Variant, sample: Sample, threads: int | None) -> list[Quant
         for kind, value in zip(_TENSORS, (quantizer.inputs[0].source, exact, quantized)):
             shown[f"{number} {kind}"] = value
         found.append((graphs.source_name(layer.node), layer.op_type, quantizer))
+    shown = _in_top_graph(graph, shown)
     edits.expose(graph, shown.values())
     edits.remove_dead_nodes(graph)
     sizes = elements_by_tensor(graph, sample)
@@ -84,8 +96,10 @@ def _layers(variant: Variant, sample: Sample, threads: int | None) -> list[Quant
     trace = tracer.start(sample.__getitem__, shown, sizes)
     layers = []
     for number, (name, op_type, quantizer) in enumerate(found):
-        x, want, got = (trace.take(f"{number} {kind}") for kind in _TENSORS)
-        if not any(tensor is LOST for tensor in (x, want, got)):
+        keys = [f"{number} {kind}" for kind in _TENSORS]
+        x, want, got = (trace.take(key) if key in shown else LOST for key in keys)
+        # A layer's result is empty if this input does not take its branch.
+        if not any(tensor is LOST for tensor in (x, want, got)) and got.size:
             clipped, reach = _clipping(quantizer, x)
             error = relative_distance(got, want)
             layers.append(QuantizedLayer(name, op_type, error, clipped, reach))

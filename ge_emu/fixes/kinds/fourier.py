@@ -10,9 +10,7 @@ from ge_emu.fixes.builder import END, FixBuilder
 from ge_emu.fixes.fix import Replacement, fixed, rewrite
 from ge_emu.graph.builder import Operand
 
-_LARGEST_TABLE = (
-    2**27
-)  # elements, which is a complex transform of 5792 points or a real one of 8192
+_LARGEST_TABLE = 2**27  # elements: 5792 complex points, or 8192 real ones
 _MOST_TAPS = 255  # of a filter that every chip's fast Conv2D takes
 
 

@@ -6,7 +6,7 @@ Mul is added. The ops' equations are linear in the exponents, so the choice is a
 """
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,7 +42,9 @@ _NEW_CONSTANT = 0.001
 _SMALL = 2**16  # elements, up to which a shared constant is simply copied
 _SATURATED = 16.0  # the magnitude from which Tanh, Sigmoid and Erf give the same
 
-Edge = tuple[ir.Node | None, int]  # an input of a node, or with None, an output of the graph
+Edge = tuple[ir.Node | ir.Graph, int]  # an input of a node, or an output of a graph or a branch
+# By the value, the power, and the graph that has the product.
+Products = dict[tuple[ir.Value, int, ir.Graph], ir.Value]
 
 
 def is_tiny(seen: ValueRange) -> bool:
@@ -71,7 +73,17 @@ def _results(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     return [value for node in nodes for value in node.outputs]
 
 
-def _saturation_peaks(graph: ir.Graph) -> dict[ir.Value, float]:
+def _scope(reader: ir.Node | ir.Graph) -> ir.Graph:
+    return reader if isinstance(reader, ir.Graph) else graphs.graph_of(reader)
+
+
+def _is_own_output(value: ir.Value) -> bool:
+    """Whether a branch computes this output of its own, and gives it only once."""
+    producer = value.producer()
+    return producer is not None and list(graphs.graph_of(producer).outputs).count(value) == 1
+
+
+def _saturation_peaks(nodes: Sequence[ir.Node]) -> dict[ir.Value, float]:
     """The magnitude of each tensor past which its consumers give the same.
 
     That is infinite unless they all lead to a function that saturates.
@@ -91,25 +103,25 @@ def _saturation_peaks(graph: ir.Graph) -> dict[ir.Value, float]:
                 return after / max(smallest, 1e-30)
         return math.inf
 
-    for value in _results(reversed(graph)):
+    for value in _results(reversed(nodes)):
         if not value.is_graph_output():
             peaks[value] = max((peak_for(*use) for use in value.uses()), default=0.0)
     return peaks
 
 
-def _negligible(graph: ir.Graph, ranges: Mapping[str, ValueRange]) -> set[ir.Value]:
+def _negligible(nodes: Sequence[ir.Node], model: EditableModel) -> set[ir.Value]:
     """The tiny tensors that only ever meet much larger ones, as an epsilon does."""
     found: set[ir.Value] = set()
 
     def seen(value: ir.Value) -> ValueRange:
-        return ranges.get(value.name or "", ValueRange())
+        return model.range_of(value) or ValueRange()
 
     def is_lost_in(consumer: ir.Node, value: ir.Value) -> bool:
         result = consumer.outputs[0]
         is_swamped = seen(result).peak > 2**11 * seen(value).peak
         return result in found or (consumer.op_type in ("Add", "Sub") and is_swamped)
 
-    for value in _results(reversed(graph)):
+    for value in _results(reversed(nodes)):
         if not is_tiny(seen(value)) or value.is_graph_output():
             continue
         if all(is_lost_in(consumer, value) for consumer in value.consumers()):
@@ -120,20 +132,26 @@ def _negligible(graph: ir.Graph, ranges: Mapping[str, ValueRange]) -> set[ir.Val
 class _ExponentChoice:
     """The integer program that chooses the exponents for one model. It changes nothing.
 
-    Its variables are the float tensors and their `edges`. A pinned one must stay 0.
+    Its variables are the float tensors and their `edges`. A pinned one must stay 0. A branch that
+    no input took reads and computes its tensors as they were, since their ranges are not known.
     """
 
     def __init__(self, model: EditableModel) -> None:
         self._model = model
         self._program = IntegerProgram()
+        self._nodes = graphs.nodes_through_ifs(model.graph)
+        self._idle = {branch for _, branch in model.idle_branches()}
         self.edges: dict[Edge, ir.Value] = {
-            (None, index): value
+            (model.graph, index): value
             for index, value in enumerate(model.graph.outputs)
             if _is_float(value) and value.producer()
         }
         self._pinned = set[Hashable](self.edges)
-        for node in model.graph:
-            self._add_equations(node)
+        for node in self._nodes:
+            if graphs.is_if(node):
+                self._add_branch_equations(node)
+            else:
+                self._add_equations(node)
 
     def solve(self) -> dict[Hashable, int] | None:
         """The exponents that are not 0, or None if nothing needs to move or can."""
@@ -148,13 +166,28 @@ class _ExponentChoice:
             self._add_edge_costs(edge, value, ranges.get(value), is_raised=value in to_raise)
         return self._program.solve(self._pinned)
 
+    def _add_branch_equations(self, node: ir.Node) -> None:
+        """Give each output of an If the exponent with which both branches hand it over."""
+        branches = graphs.subgraphs(node)
+        for index, result in enumerate(node.outputs):
+            handed = {(branch, index): branch.outputs[index] for branch in branches}
+            if not _is_float(result):
+                continue
+            if node.graph in self._idle or not all(map(_is_own_output, handed.values())):
+                self._pinned.update([result, *handed.values()])
+                continue
+            for edge, value in handed.items():
+                self.edges[edge] = value
+                self._program.equal_zero({edge: 1, result: -1})
+
     def _add_equations(self, node: ir.Node) -> None:
         """Add how the node carries exponents, and pin what it needs as it is."""
         floats = {i: value for i, value in enumerate(node.inputs) if value and _is_float(value)}
         results = list(filter(_is_float, node.outputs))
         self.edges |= {(node, index): value for index, value in floats.items()}
         is_constant = all(_constant(value) is not None for value in node.outputs)
-        equations, free = ([], set()) if is_constant else rule_of(node, list(floats), bool(results))
+        is_fixed = is_constant or node.graph in self._idle
+        equations, free = ([], set()) if is_fixed else rule_of(node, list(floats), bool(results))
         for equation in equations:
             terms: dict[Hashable, float] = {(node, i): k for i, k in equation.items() if i != OUT}
             if OUT in equation:
@@ -173,12 +206,16 @@ class _ExponentChoice:
         """The measured range of each tensor that moving could help."""
         graph = self._model.graph
         in_masks = {value for _, _, path in masks.masks(graph) for value in path}
-        needed_as_is = {value for edge, value in self.edges.items() if edge in self._pinned}
-        left_alone = in_masks | needed_as_is | _negligible(graph, self._model.ranges)
-        saturation_peaks = _saturation_peaks(graph)
+        needed_as_is = {
+            value
+            for (reader, index), value in self.edges.items()
+            if (reader, index) in self._pinned and _scope(reader) not in self._idle
+        }
+        left_alone = in_masks | needed_as_is | _negligible(self._nodes, self._model)
+        saturation_peaks = _saturation_peaks(self._nodes)
         ranges = {}
-        for value in _results(graph):
-            seen = self._model.ranges.get(value.name or "")
+        for value in _results(self._nodes):
+            seen = self._model.range_of(value)
             if seen is None or value in left_alone or value in self._pinned:
                 continue
             if saturation_peaks.get(value, math.inf) < 2.0**_TOO_LARGE:  # an overflow does no harm
@@ -199,7 +236,7 @@ class _ExponentChoice:
         def tiny_at(nodes: Iterable[ir.Node | None]) -> list[ir.Value]:
             return [v for n in nodes if n for v in (*n.inputs, *n.outputs) if v and v in tiny]
 
-        starts = tiny_at(node for node in self._model.graph if node.name in names)
+        starts = tiny_at(node for node in self._nodes if node.name in names)
         return set(graphs.reachable(starts, lambda v: tiny_at([v.producer(), *v.consumers()])))
 
     def _prefer_in_range(
@@ -250,17 +287,22 @@ class Rescale(Fix):
         if not exponents:
             return []
         changed = []
-        scaled: dict[tuple[ir.Value, int], ir.Value] = {}  # by the value and the power
+        scaled: Products = {}
         for (consumer, index), value in choice.edges.items():
             exponent = exponents.get((consumer, index), 0)
-            if consumer and consumer.op_type in NORMS and index == 0 and exponent:
+            if (
+                isinstance(consumer, ir.Node)
+                and consumer.op_type in NORMS
+                and index == 0
+                and exponent
+            ):
                 epsilon = consumer.attributes.get_float("epsilon", 1e-5)
                 consumer.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon * 4.0**-exponent)
                 changed.append(consumer)
             power = exponents.get(value, 0) - exponent
             if power == 0:
                 continue
-            if consumer is None:
+            if isinstance(consumer, ir.Graph):
                 changed.append(self._restore_output(value, power))
             else:
                 self._scale_input(consumer, index, value, power, scaled)
@@ -274,7 +316,7 @@ class Rescale(Fix):
         return g
 
     def _restore_output(self, value: ir.Value, power: int) -> ir.Node:
-        """Multiply an output of the model by 2^power, and return its producer.
+        """Multiply an output of the model or of a branch by 2^power, and return its producer.
 
         Its consumers go on reading the scaled values.
         """
@@ -295,7 +337,7 @@ class Rescale(Fix):
         index: int,
         value: ir.Value,
         power: int,
-        scaled: dict[tuple[ir.Value, int], ir.Value],
+        scaled: Products,
     ) -> None:
         """Have the consumer read the value times 2^power. `scaled` holds the products so far."""
         g = self._builder(consumer, value)
@@ -308,10 +350,11 @@ class Rescale(Fix):
                 self.draft.graph.inputs.remove(value)
                 self.draft.model.ir_version = max(self.draft.model.ir_version, 4)
             return
-        if (value, power) not in scaled:
+        key = value, power, graphs.graph_of(consumer)
+        if key not in scaled:
             if array is None:
-                scaled[value, power] = g.Mul(value, 2.0**power)
+                scaled[key] = g.Mul(value, 2.0**power)
             else:
-                scaled[value, power] = g.value(array * g.floats(2.0**power))
-        consumer.replace_input_with(index, scaled[value, power])
+                scaled[key] = g.value(array * g.floats(2.0**power))
+        consumer.replace_input_with(index, scaled[key])
         self.draft.discard([value])
