@@ -1,6 +1,7 @@
 """What a gate saw before on each chip, and the findings that a user accepts."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -72,8 +73,9 @@ class Baseline:
 
     @classmethod
     def of(cls, comparison: Comparison) -> "Baseline":
+        errors = {row.tensor: row.error for row in comparison.outputs}
         return cls(
-            {row.tensor: row.error for row in comparison.outputs},
+            errors | dict.fromkeys(comparison.overruled, math.inf),  # which cannot grow
             {c.figure: c.shortfall for c in comparison.checks if c.subject == TASK},
             sorted({entry_of(f) for f in comparison.findings if f.severity != INFO}),
             comparison.part_errors,

@@ -118,7 +118,9 @@ class Evaluation:
             findings=variant.findings,
             departures=harmful_departures(total.layers, variant.findings),
             not_finite=self._not_finite_in_reference(),
-            changed_shapes=total.tensors.changed_shapes(),
+            changed_shapes=self.worst_result.changed_shapes(self.criteria, self.option)
+            or total.changed_shapes(self.criteria, self.option),
+            overruled=self._overruled(),
             aipp_error=total.aipp.error if total.aipp else None,
             int8=self.int8,
             reading=score.reading.text if score else "",
@@ -149,7 +151,7 @@ class Evaluation:
             return NothingCompared(Void.TASK, task.name)
         if usage_of(checks) > 1:
             return None
-        if not any(tensor.compared for tensor in closeness.values()):
+        if not (self._overruled() or any(tensor.compared for tensor in closeness.values())):
             return NothingCompared(Void.ALL_OUTPUTS)
         for spec in self.variant.compiled.outputs:
             is_read = score and spec.name in score.totals.read
@@ -160,6 +162,12 @@ class Evaluation:
             if metrics.get(name) is None:
                 return NothingCompared(Void.METRIC, name)
         return None
+
+    def _overruled(self) -> list[str]:
+        """The outputs whose error as tensors says nothing, by the task."""
+        task = self.criteria.task
+        score = self.total.score(self.option)
+        return sorted(score.totals.read) if task and score and task.overrules_tensors else []
 
     def _not_finite_in_reference(self) -> list[str]:
         closeness = self.total.tensors.closeness
@@ -175,7 +183,7 @@ class Evaluation:
         errors = {}
         numbers = Counter[str]()
         for tensor, part in tensors.closeness.items():
-            if tensor != part.output:
+            if tensor != part.output and part.output not in self._overruled():
                 numbers[part.output] += 1
                 if checks := tensors.default_checks(tensor):
                     errors[f"part {numbers[part.output]} of {part.output!r}"] = checks[0].value

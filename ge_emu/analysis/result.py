@@ -50,6 +50,7 @@ class Comparison:
     departures: list[Finding]
     not_finite: list[str]  # the outputs in which the reference itself has NaN or +Inf
     changed_shapes: list[ShapeChange]
+    overruled: list[str]  # the outputs whose error as tensors says nothing, such as sounds
     aipp_error: float | None  # from the preprocessing that was given, if any
     int8: Int8Study | None  # of a deploy model, on the worst input
     dump: DumpStudy | None = None  # of a card, on the first input

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from ge_emu.analysis.layers.rows import Layers, Row
 from ge_emu.analysis.preprocessing import AippCheck
-from ge_emu.analysis.tasks.base import Task, Totals
+from ge_emu.analysis.tasks.base import LENGTH_CHANGE, Task, Totals
 from ge_emu.analysis.tasks.scores import Score, Scores
 from ge_emu.analysis.verdict.checks import TASK, Check, usage_of
+from ge_emu.analysis.verdict.closeness import ShapeChange
 from ge_emu.analysis.verdict.criteria import Criteria, TensorTotals
 
 
@@ -93,6 +94,13 @@ class SampleResult:
     def checks(self, criteria: Criteria) -> list[Check]:
         """The checks under the reading that decides."""
         return self.checks_as_read(criteria, self.deciding_option(criteria))
+
+    def changed_shapes(self, criteria: Criteria, option: str | None) -> list[ShapeChange]:
+        """The outputs whose shape on the chip differs by more than the task allows."""
+        score = self.score(option)
+        checks = self.checks_as_read(criteria, option)
+        is_allowed = any(check.figure == LENGTH_CHANGE and check.passed for check in checks)
+        return self.tensors.changed_shapes(score.totals.read if score and is_allowed else ())
 
     def rank(
         self, criteria: Criteria, option: str | None, whole: "SampleResult | None" = None

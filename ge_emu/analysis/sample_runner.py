@@ -166,11 +166,12 @@ class SampleRunner:
             sessions.layer_analysis = LayerAnalysis(
                 sessions.variant, sessions.reference, self._criteria, self._threads, with_rows
             )
-        rank = result.rank(self._criteria, result.deciding_option(self._criteria))
+        option = result.deciding_option(self._criteria)
+        rank = result.rank(self._criteria, option)
         return sessions.layer_analysis.run(
             sample,
             fails=with_rows and max(rank) > 1,
-            changes_shape=bool(result.tensors.changed_shapes()),
+            changes_shape=bool(result.changed_shapes(self._criteria, option)),
         )
 
 

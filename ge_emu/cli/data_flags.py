@@ -127,7 +127,8 @@ class Judging:
         str | None,
         Option(
             metavar="NAME",
-            help="Judge by classify, detect, segment, ctc, embed, generate or FILE.py:FUNCTION.",
+            help="Judge by classify, detect, segment, ctc, embed, generate, audio or "
+            "FILE.py:FUNCTION.",
         ),
     ] = None
     task_options: Annotated[

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ge_emu.analysis.tasks.audio import Audio
 from ge_emu.analysis.tasks.base import Outputs, Reading, Task, TaskMetrics, Threshold, Totals, Trial
 from ge_emu.analysis.tasks.classes import Classify, Segment
 from ge_emu.analysis.tasks.ctc import Ctc
@@ -18,7 +19,7 @@ from ge_emu.analysis.tasks.generate import Generate
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.runtime.feeds import Feeds
 
-TASKS = {task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate)}
+TASKS = {task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate, Audio)}
 TaskFunction = Callable[[Outputs, Outputs], object]  # takes the reference's, then the chip's
 TaskSpec = str | TaskFunction | None
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}

@@ -19,6 +19,7 @@ Run = Callable[[Feeds], Outputs]
 TaskMetrics = dict[str, float | None]  # None where the inputs give no value
 Sums = dict[str | tuple[str, object], float]  # by name, or by a name and a class
 MOST_ROWS = 2000
+LENGTH_CHANGE = "length_change"  # the metric of a task that lets an output be longer or shorter
 _LONGEST_SIDE = 640
 
 
@@ -138,6 +139,8 @@ class Task:
     name: ClassVar[str]
     thresholds: ClassVar[Mapping[str, Threshold]]
     feeds_outputs_back: ClassVar[bool] = False  # it runs the model again, on its own outputs
+    # What it reads may be good though far off as a tensor, as a sound in another phase is.
+    overrules_tensors: ClassVar[bool] = False
     output: str = ""  # the first, unless it is named
 
     def readings(self, feeds: Feeds, want: Outputs) -> Iterable[Reading]:

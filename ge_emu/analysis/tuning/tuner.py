@@ -57,7 +57,8 @@ class Tuner:
         self._chunks: dict[Variant, Chunks] = {}  # by gear
         self._usages: dict[frozenset[str], float] = {}  # of each set, on the inputs in use
         self._trials = 1
-        self._steers_by_task = False
+        task = evaluator.criteria.task
+        self._steers_by_task = bool(task and task.overrules_tensors)
         self._pruning_since: float | None = None  # the work that had been done when it began
         self._stopped: str | None = None
 

@@ -164,7 +164,7 @@ class TensorTotals:
     def usage(self) -> float:
         return usage_of(self.checks())
 
-    def changed_shapes(self) -> list[ShapeChange]:
-        """The outputs that have another shape on the chip than in the reference."""
-        outputs = (measured for name, measured in self.closeness.items() if name == measured.output)
+    def changed_shapes(self, excused: Collection[str] = ()) -> list[ShapeChange]:
+        """The outputs, unless `excused`, that have another shape on the chip."""
+        outputs = (m for n, m in self.closeness.items() if n == m.output and n not in excused)
         return [measured.shape_change for measured in outputs if measured.shape_change]
