@@ -80,6 +80,16 @@ def _block_means(images: np.ndarray, aipp: Aipp) -> np.ndarray:
     return inner.reshape(batch, channels, rows, 2, columns, 2).mean((3, 5), np.float32)
 
 
+def _with_flat_blocks(nv12: np.ndarray) -> np.ndarray:
+    """NV12 images with one brightness in each 2 x 2 block, so that no colour has to be clipped."""
+    batch, rows, width, _ = nv12.shape
+    height = rows * 2 // 3
+    means = nv12[:, :height].reshape(batch, height // 2, 2, width // 2, 2).mean((2, 4))
+    flat = nv12.copy()
+    flat[:, :height, :, 0] = np.rint(means).repeat(2, 1).repeat(2, 2)
+    return flat
+
+
 def check_aipp(variant: Variant, sample: Sample) -> AippCheck | None:
     """Measure AIPP against a sample's preprocessed images. None if it has none."""
     worst = None
@@ -90,7 +100,9 @@ def check_aipp(variant: Variant, sample: Sample) -> AippCheck | None:
         want = sample.preprocessed[name]
         error = relative_distance(got, want)
         if aipp.input_format == NV12 and got.shape == want.shape:
-            block_error = relative_distance(_block_means(got, aipp), _block_means(want, aipp))
+            flat = sample.having({**sample, name: _with_flat_blocks(sample[name])})
+            blocks = _block_means(after_aipp(variant, flat)[name], aipp)
+            block_error = relative_distance(blocks, _block_means(want, aipp))
             check = AippCheck(error, min(error, block_error), is_yuv420=True)
         else:
             check = AippCheck(error, error, is_yuv420=False)

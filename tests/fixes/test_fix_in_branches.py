@@ -10,7 +10,7 @@ X = 20 * normal(4, 16, seed=2)
 
 
 def branches(condition, first, second, result="y"):
-    """An If whose branches both call their last tensor `r`."""
+    """An If whose branches give their results one name."""
     then, other = (f"() => (float[4,16] {result}r) {{ {nodes} }}" for nodes in (first, second))
     return f"{result} = If({condition}) <then_branch = a {then}, else_branch = b {other}>"
 

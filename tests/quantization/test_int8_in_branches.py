@@ -43,9 +43,9 @@ def test_each_branch_is_calibrated_on_the_inputs_that_take_it():
 
 @pytest.mark.parametrize(("place", "purpose"), [(0, "judges"), (3, "calibrates")])
 def test_a_branch_stays_in_float_unless_it_is_calibrated_and_judged(place, purpose):
-    choices = [(True, True)] * 4
+    choices = [(True, True)] * 8  # every fourth judges
     choices[place] = (False, True)
-    result = ge_emu.quantize(MODEL, batches(*choices) + batches(*[(True, True)] * 4), threads=1)
+    result = ge_emu.quantize(MODEL, batches(*choices), fallback=False, threads=1)
     assert int8_layers(result) == {"one"}
     assert result.reasons["two"] == f"no input that {purpose} takes the then_branch of 'r'"
 

@@ -109,6 +109,8 @@ CASES = [
     Case("new-ops", "y = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x, flags)", opset=23),
     Case("new-ops", "a, b, c = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1>(x, x, x, , past, past)" + _joined(*"abc"), opset=23),
     Case("new-ops", "y = CenterCropPad<axes=[1,2]>(x, pair)", opset=18),
+    Case("fourier", "y = STFT(x, three, v4)", (2, 21, 1)),
+    Case("fourier", "y = DFT<axis=1, inverse=1>(x, three)", (2, 5, 2)),
     Case("contrib-ops", f"y = {MS}.BiasGelu(x, v8)"),
     Case("contrib-ops", f"y = {MS}.FastGelu(x, v8)"),
     Case("contrib-ops", f"y = {MS}.QuickGelu(x)"),

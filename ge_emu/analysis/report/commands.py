@@ -27,6 +27,7 @@ class Invocation:
     """
 
     model: Path
+    is_air: bool
     reference: Path | None
     options: Mapping[str, FlagValue]
     flags: Sequence[str]  # for the plugins, the inputs and the criteria
@@ -55,6 +56,7 @@ class Invocation:
             flags += ["--threads", str(threads)]
         return cls(
             model=_path_of(model, "MODEL.onnx"),
+            is_air=is_air(model),
             reference=None if reference is None else _path_of(reference, "REFERENCE.onnx"),
             options=_flag_values(given, resolved),
             flags=[*flags, *criteria.flags],
@@ -63,7 +65,10 @@ class Invocation:
     def of_result(self, model: Path, changed: Mapping[str, object] = {}) -> "Invocation":
         """The same request for a model that a workflow has written. None takes an option away."""
         options = {name: value for name, value in self.options.items() if name not in changed}
-        return replace(self, model=model, options=options | _flag_values(changed, changed))
+        options |= _flag_values(changed, changed)
+        # A new model is ONNX. Reading it to find that out would make it an input of the command.
+        stays_air = self.is_air and model == self.model
+        return replace(self, model=model, is_air=stays_air, options=options)
 
     def beside_model(self, suffix: str) -> Path:
         """The default path of a file that a command writes for this model."""
@@ -88,7 +93,7 @@ class Invocation:
         options = self.options
         flags: dict[str, object] = {
             "model": self.model,
-            "framework": 1 if is_air(self.model) else 5,
+            "framework": 1 if self.is_air else 5,
             "output": self.model.with_suffix(""),
             "soc_version": soc,
         }
