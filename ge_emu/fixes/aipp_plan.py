@@ -49,7 +49,9 @@ class AippPlan:
         sentences = [block.description() for block in self.blocks]
         if comparison and comparison.aipp_error is not None:
             error = comparison.aipp_error
-            sentences.append(f"On these pictures, AIPP's relative error is at most {error:.2g}.")
+            sentences.append(
+                f"Before fp16 rounds it, its relative error here is at most {error:.2g}."
+            )
         return Change(AIPP, [], _REASON, False, " ".join(sentences))
 
 

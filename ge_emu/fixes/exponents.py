@@ -77,7 +77,7 @@ def rule_of(node: ir.Node, floats: list[int], gives_floats: bool) -> tuple[Equat
         return [{OUT: -1, index: 1} for index in floats], set()
     if op_type in _COMPARISONS and floats:
         return [{0: 1, 1: -1}], set()
-    if op_type in _INDEPENDENT_OF_SCALE:
+    if op_type in (*_INDEPENDENT_OF_SCALE, "Log"):  # a Log gets an Add behind it
         return [], set(floats)
     if op_type in ("Mul", "MatMul", "Einsum") and floats:
         return [{OUT: -1} | dict.fromkeys(floats, 1)], set()

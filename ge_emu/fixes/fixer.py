@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.evaluator import Evaluator
 from ge_emu.analysis.inputs import AnyFeeds, Inputs
+from ge_emu.analysis.layers.rows import Remedy
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tuning.tuner import Tuner
 from ge_emu.analysis.variant import Variant
@@ -270,10 +271,26 @@ class Fixer:
             after = self._evaluate()
             if after and (is_asked or helps(after.comparison(), before.comparison())):
                 return after
+            if after and self._leaves_it_to_fp32(after, before):
+                return after
             self._tried_in_vain |= names
         self.rounds.restore(checkpoint)
         self.current = compiled
         return before
+
+    def _leaves_it_to_fp32(self, after: Evaluation, before: Evaluation) -> bool:
+        """Whether an overflow that no dtype could mend has moved to nodes that can stay in fp32.
+
+        So it is where an output itself is past fp16's range, as the spectrum of 16-bit sound is.
+        """
+
+        def remedies(evaluation: Evaluation) -> set[Remedy]:
+            overflows = self.evaluator.study(evaluation, with_rows=False).total.layers.overflows
+            return {event.remedy for event in overflows.values() if event.harmful}
+
+        if before.accurate or KEEP_DTYPE not in self.choice.allowed:
+            return False
+        return Remedy.RESCALE in remedies(before) and remedies(after) == {Remedy.KEEP_IN_FP32}
 
     def _apply_range_fixes(self) -> bool:
         """Apply the fixes of range, each on fresh ranges. Returns whether anything changed."""

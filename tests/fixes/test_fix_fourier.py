@@ -74,6 +74,23 @@ def test_an_inverse_does_not_overflow_before_it_divides():
     assert_close(run(model, {"x": x}, soc="Ascend310P3"), {"y": want}, 0.002)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = STFT(x, step, w)",
+        "s = STFT(x, step, w) q = Mul(s, s) p = ReduceMean<axes=[2,3]>(q) y = Log(p)",
+    ],
+)
+def test_the_spectrum_of_16_bit_sound_is_brought_into_range(nodes):
+    x = 30000 * np.sin(np.arange(96, dtype=np.float32)).reshape(1, -1, 1)
+    text = f"(float[1,96,1] x) => (float[] y) {{ {nodes} }}"
+    model = parse(text, step=16, w=np.ones(32, np.float32))
+    result = ge_emu.fix(model, {"x": x}, threads=1)
+    got = run(result.model, {"x": x}, soc="Ascend310P3", **result.options)
+    assert result.passed
+    assert_close(got, stock(model, {"x": x}), 0.003)
+
+
 def test_a_phase_that_rounding_decides_does_not_take_the_fix_back():
     nodes = """s = STFT(x, step, w) part = Gather<axis=3>(s, one) y = Sign(part)"""
     model = parse(

@@ -97,7 +97,9 @@ def _layers(variant: Variant, sample: Sample, threads: int | None) -> list[Quant
     layers = []
     for number, (name, op_type, quantizer) in enumerate(found):
         keys = [f"{number} {kind}" for kind in _TENSORS]
-        x, want, got = (trace.take(key) if key in shown else LOST for key in keys)
+        if not all(key in shown for key in keys):
+            continue
+        x, want, got = map(trace.take, keys)
         # A layer's result is empty if this input does not take its branch.
         if not any(tensor is LOST for tensor in (x, want, got)) and got.size:
             clipped, reach = _clipping(quantizer, x)

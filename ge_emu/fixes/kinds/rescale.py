@@ -195,6 +195,8 @@ class _ExponentChoice:
                     self._program.equal_zero({**terms, result: equation[OUT]})
             else:
                 self._program.equal_zero(terms)
+        if node.op_type == "Log" and free:
+            self._program.prefer_zero({(node, 0): 1}, _NEW_NODE)
         constrained = {index for equation in equations for index in equation}
         self._pinned |= {(node, index) for index in floats if index not in constrained | free}
         if OUT not in constrained:
@@ -288,6 +290,7 @@ class Rescale(Fix):
             return []
         changed = []
         scaled: Products = {}
+        logarithms: dict[ir.Node, int] = {}  # with the exponent of what each reads
         for (consumer, index), value in choice.edges.items():
             exponent = exponents.get((consumer, index), 0)
             if (
@@ -299,6 +302,8 @@ class Rescale(Fix):
                 epsilon = consumer.attributes.get_float("epsilon", 1e-5)
                 consumer.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon * 4.0**-exponent)
                 changed.append(consumer)
+            if isinstance(consumer, ir.Node) and consumer.op_type == "Log" and exponent:
+                logarithms[consumer] = exponent
             power = exponents.get(value, 0) - exponent
             if power == 0:
                 continue
@@ -307,7 +312,17 @@ class Rescale(Fix):
             else:
                 self._scale_input(consumer, index, value, power, scaled)
                 changed.append(consumer)
-        return list(dict.fromkeys(node.name or "" for node in changed))
+        for node, exponent in logarithms.items():
+            self._restore_logarithm(node, exponent)
+        return list(dict.fromkeys(node.name or "" for node in (*changed, *logarithms)))
+
+    def _restore_logarithm(self, node: ir.Node, exponent: int) -> None:
+        """Add what a Log has lost, since it reads its values over 2^exponent."""
+        (result,) = node.outputs
+        g = self._builder(node, result)
+        restored = g.Add(result, exponent * math.log(2))
+        node.append(g.written)
+        self.draft.substitute(result, restored)
 
     def _builder(self, node: ir.Node, value: ir.Value) -> FixBuilder:
         """A builder that writes ahead of the node, with floats of the value's dtype."""
