@@ -8,13 +8,15 @@ import onnx_ir as ir
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.fixes.editable_model import EditableModel
-from ge_emu.graph import edits, graphs
+from ge_emu.graph import collector, edits, graphs
 from ge_emu.graph.dtypes import FLOAT32, onnx_type
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import Outputs
 
 _ROUNDING = 1e-5  # a relative error, of a tensor that a few nodes compute in another way
 _LAST_BITS = 100  # a rewrite may move the outputs so many times as far as one last bit does
+
+Usage = Callable[[Outputs, Outputs], float]
 
 
 def _signature(node: ir.Node) -> object:
@@ -41,6 +43,15 @@ def _rewritten(before: ir.Graph, after: ir.Graph) -> list[str]:
 
 def _started(model: ir.Model, like: EditableModel, threads: int | None) -> Reference:
     return Reference(*EditableModel(model, like.chip, like.options).study(), threads)
+
+
+def _run_once(reference: Reference, feeds: Feeds) -> Outputs:
+    """Run a model and free its session, which would keep the memory of all its results."""
+    try:
+        return reference.run(feeds)
+    finally:
+        reference.release()
+        collector.return_freed_memory()
 
 
 def _given(name: str) -> str:
@@ -96,19 +107,26 @@ class LocalEquivalence:
             graph.outputs.append(value)
         return model
 
-    def holds(self, feeds: Feeds, got: Outputs, usage: Callable[[Outputs, Outputs], float]) -> bool:
+    def holds(self, feeds: Feeds, got: Outputs, usage: Usage) -> bool:
         """Whether `got`, which `after` gave, differs from `before` only as the last bits explain.
 
         `usage` gives the share of the allowed error between two sets of outputs.
         """
-        want = self._before.run(feeds)
+        want = _run_once(self._before, feeds)
         if (error := usage(got, want)) <= 1:  # an earlier change moved the outputs
             return True
+        # Each run gives every rewritten tensor, so no more of them are held than must be.
         given = {_given(name): want[name] for name in self._names}
-        forced = self._after.run({**feeds, **given})
-        errors = (relative_distance(forced[_computed(n)], want[n]) for n in self._names)
-        if max(errors, default=0) > _ROUNDING or usage(forced, want) > 1:
+        want = {name: want[name] for name in got}
+        if not self._is_alike_alone(feeds, given, want, usage):
             return False
         rng = np.random.default_rng(0)
-        nudged = {_given(n): _nudged(want[n], rng, n in self._spectra) for n in self._names}
-        return _LAST_BITS * usage(self._after.run({**feeds, **nudged}), want) >= error
+        for name in self._names:
+            given[_given(name)] = _nudged(given[_given(name)], rng, name in self._spectra)
+        return _LAST_BITS * usage(_run_once(self._after, {**feeds, **given}), want) >= error
+
+    def _is_alike_alone(self, feeds: Feeds, given: Outputs, want: Outputs, usage: Usage) -> bool:
+        """Whether each rewrite gives its tensor, and the `given` tensors give the outputs."""
+        forced = _run_once(self._after, {**feeds, **given})
+        errors = (relative_distance(forced[_computed(n)], given[_given(n)]) for n in self._names)
+        return max(errors, default=0) <= _ROUNDING and usage(forced, want) <= 1

@@ -5,6 +5,7 @@ a graph, though, the collector would walk the growing graph again and again.
 """
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
@@ -16,6 +17,18 @@ _jobs_since_collection = 0  # counts only the jobs on large graphs
 def _is_large(graph: ir.Graph) -> bool:
     weights = (value.const_value for value in graph.initializers.values())
     return len(graph) > 1000 or sum(w.size for w in weights if w is not None) > 2**20
+
+
+def return_freed_memory() -> None:
+    """Have the C library give its free memory back to the system, if it is glibc."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def free_now() -> None:
+    """Free the graphs and sessions that were dropped, and give their memory back."""
+    gc.collect()
+    return_freed_memory()
 
 
 @contextlib.contextmanager

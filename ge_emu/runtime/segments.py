@@ -1,6 +1,5 @@
 """Runs an ONNX model a few nodes at a time, so that memory follows the tensors that are live."""
 
-import ctypes
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ge_emu.base.errors import GeError
-from ge_emu.graph import graphs
+from ge_emu.graph import collector, graphs
 from ge_emu.graph.dtypes import ALL_TYPES, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.runtime.onnxruntime_backend import OrtModel, Outputs, take_weights
@@ -24,12 +23,6 @@ _LEAST_GUESS = _SEGMENT_ELEMENTS // 8
 _MAPPED_ELEMENTS = 2**23
 # What these give may be no array of a type that numpy has, so no cut goes through it.
 _UNUSUAL = ("Sequence", "Optional", "Quantize", "ZipMap", "If", "Loop", "Scan")
-
-
-def _return_freed_memory() -> None:
-    """Have the C library give its free memory back to the system, if it is glibc."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _can_cross(value: ir.Value) -> bool:
@@ -203,7 +196,7 @@ class Trace:
         error = None
         feeds = {name: self._get(name) for name in self._segments.needs(span)}
         if any(self._sizes.get(name, 0) >= _MAPPED_ELEMENTS for name in self._segments.gives(span)):
-            _return_freed_memory()
+            collector.return_freed_memory()
         if not any(given is LOST for given in feeds.values()):
             try:
                 results = self._segments.run(span, feeds)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ge_emu.analysis.runnable import Run
 from ge_emu.analysis.tags import expose_tagged
 from ge_emu.analysis.variant import Variant
-from ge_emu.graph import graphs
+from ge_emu.graph import collector, graphs
 from ge_emu.graph.dtypes import ALL_TYPES, is_among
 from ge_emu.graph.tensor import dtype_of
 from ge_emu.passes.dtypes.selection import note_foldable
@@ -25,6 +25,8 @@ from ge_emu.runtime.onnxruntime_backend import Outputs, every_core
 _MOST_CHUNKS = 128
 _LEAST_NODES = 12
 _VERSIONS = 3  # of each chunk's session
+_SPARE_BYTES = 2**27  # of the weights in sessions besides each chunk's last
+_BYTES_BETWEEN_COLLECTIONS = 2**26  # of weights built into sessions, whose copies are in cycles
 _MOST_THREADS = 4  # each session has its own
 _SNAPSHOT_BYTES = 2**28
 _RUN_COST = 0.05  # of a node, where building it costs 1
@@ -49,6 +51,7 @@ class _Chunk:
         self.names = frozenset(graphs.origin(*nodes, *inner))
         self.sessions: OrderedDict[frozenset[str], Run] = OrderedDict()  # by the kept names
         self._constants = [value for value in outer if value.const_value is not None]
+        self.weight_bytes = sum(v.const_value.nbytes for v in outer if v.const_value is not None)
         self._foldable = foldable
 
     def graph(self, whole: ir.Graph) -> ir.Graph:
@@ -114,6 +117,7 @@ class Chunks:
         self._last_use |= {value.name: len(self._chunks) for value in self._results.values()}
         # By the input, and by what each chunk so far keeps.
         self._snapshots: OrderedDict[object, _Snapshot] = OrderedDict()
+        self._built_bytes = 0
         self.work = 0.0  # a measure of the time so far, which is the same on every machine
 
     def _session(self, chunk: _Chunk, kept: frozenset[str]) -> Run:
@@ -126,8 +130,20 @@ class Chunks:
             self.work += len(chunk.nodes)
             if len(chunk.sessions) > _VERSIONS:
                 chunk.sessions.popitem(last=False)
+            self._bound_memory(chunk)
         chunk.sessions.move_to_end(kept)
         return chunk.sessions[kept]
+
+    def _bound_memory(self, chunk: _Chunk) -> None:
+        """Drop the older sessions of a chunk that has a new one, if too many weights are spare."""
+        spare = sum(other.weight_bytes * max(len(other.sessions) - 1, 0) for other in self._chunks)
+        while spare > _SPARE_BYTES and len(chunk.sessions) > 1:
+            chunk.sessions.popitem(last=False)
+            spare -= chunk.weight_bytes
+        self._built_bytes += chunk.weight_bytes
+        if self._built_bytes > _BYTES_BETWEEN_COLLECTIONS:
+            self._built_bytes = 0
+            collector.free_now()
 
     def run(self, identity: object, sample: Feeds, names: frozenset[str]) -> Outputs:
         """The outputs and their parts with these nodes kept. `identity` stands for the input."""
