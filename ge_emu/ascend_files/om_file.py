@@ -20,6 +20,7 @@ from ge_emu.base.limits import MAX_NODES, MAX_OM_GRAPH_BYTES
 from ge_emu.base.protobuf import message_class
 
 T = TypeVar("T")
+Contents = mmap.mmap | bytes  # a whole file
 MAGIC = b"IMOD"
 _HEADER_BYTES = 256
 _FIRST_VERSION = 0x10000000
@@ -30,6 +31,8 @@ _BUNDLE = 5
 _GRAPHS = 0
 _WEIGHTS = 1
 _TASKS = 2
+_BINARIES = 3
+_BINARY_MAGIC = 0x5D776EFD
 # Types of task. The types 39 and 40 are not here, since each is only the vector cores' share of a
 # kernel that has a task of its own.
 _KERNEL = 0
@@ -133,6 +136,10 @@ class Descriptor:
     def origin_shape(self) -> tuple[int, ...]:
         return tuple(self.attrs.many("origin_shape", int)) or self.shape
 
+    @property
+    def origin_format(self) -> str:
+        return self.attrs.one("origin_format", "")
+
 
 @dataclass(eq=False)
 class Operator:
@@ -147,6 +154,11 @@ class Operator:
     attrs: Attributes
     subgraphs: list[str]
     data: slice | bytes = b""  # of a constant: where its bytes lie in the file, or the bytes
+
+    @property
+    def kernel_name(self) -> str:
+        """The name of its machine code, such as te_fused_op_conv2d_relu_<hash>, or ""."""
+        return self.attrs.one("_kernelname", "") or self.attrs.one(f"{self.name}_kernelname", "")
 
     @property
     def size(self) -> int:
@@ -168,15 +180,36 @@ class OmFile:
     A file of dynamic shape holds several models, which are joined here.
     """
 
-    contents: mmap.mmap  # the file, mapped
+    contents: Contents
     attrs: Attributes  # the first model's
     ops: list[Operator] = field(default_factory=list)
     tasks: list[OmTask] = field(default_factory=list)  # those that launch a kernel
     weight_bytes: int = 0
     is_from_omg: bool = False  # atc's forerunner, whose tasks name their ops in another field
+    model_count: int = 0
+    binaries: slice = field(default_factory=lambda: slice(0, 0))  # the last model's partition
 
     def data(self, constant: Operator) -> bytes:
         return constant.data if isinstance(constant.data, bytes) else self.contents[constant.data]
+
+    def binary(self, op: Operator) -> bytes:
+        """The ELF file of an op's kernel, or nothing. Older files keep it under the op's name."""
+        places = self._binary_places
+        place = places.get(op.name) or places.get(op.kernel_name)
+        return self.contents[place] if place else b""
+
+    @functools.cached_property
+    def _binary_places(self) -> dict[str, slice]:
+        places = {}
+        position = self.binaries.start
+        while position + 12 <= self.binaries.stop:
+            magic, name_length, length = _unpack(self.contents, "<III", position)
+            start = position + 12 + name_length
+            if magic != _BINARY_MAGIC or start + length > self.binaries.stop:
+                break  # the kernels that need their code then say that it is missing
+            places[_text(self.contents[position + 12 : start])] = slice(start, start + length)
+            position = start + length
+        return places
 
 
 def is_huawei_file(path: PathLike) -> bool:
@@ -200,6 +233,11 @@ def read_om(path: PathLike) -> OmFile:
     """Read the file's graphs and tasks. Its weights stay on the disk."""
     with reading(path) as file, file.open("rb") as stream:
         contents = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return parse_om(path, contents)
+
+
+def parse_om(path: PathLike, contents: Contents) -> OmFile:
+    """Read the graphs and tasks in a file's contents. `path` is what an error calls it."""
     result = None
     with naming_damage(path):
         for partitions in _partition_tables(path, contents):
@@ -211,13 +249,13 @@ def read_om(path: PathLike) -> OmFile:
     return result
 
 
-def _unpack(contents: mmap.mmap, layout: str, offset: int) -> tuple[int, ...]:
+def _unpack(contents: Contents, layout: str, offset: int) -> tuple[int, ...]:
     if offset + struct.calcsize(layout) > len(contents):
         raise CorruptFile("it is cut short")
     return struct.unpack_from(layout, contents, offset)
 
 
-def _read_header(path: PathLike, contents: mmap.mmap) -> tuple[int, bool]:
+def _read_header(path: PathLike, contents: Contents) -> tuple[int, bool]:
     """The number of models in the file, and whether their tables have 64-bit offsets."""
     (version,) = _unpack(contents, "<I", 8)
     short_length, is_encrypted, model_type = _unpack(contents, "<IBxB", 76)
@@ -227,7 +265,7 @@ def _read_header(path: PathLike, contents: mmap.mmap) -> tuple[int, bool]:
         long_length = 0
         model_count = 1
     if is_encrypted:
-        raise GeError(f"{path} is encrypted: inspect it as it was before that")
+        raise GeError(f"{path} is encrypted: give the file as it was before that")
     # Flow models are newer than the first header. One file for a phone was seen with both marks.
     if model_type == _FLOW_MODEL and version == _FIRST_VERSION:
         raise GeError(
@@ -236,14 +274,14 @@ def _read_header(path: PathLike, contents: mmap.mmap) -> tuple[int, bool]:
         )
     if model_type in (_FLOW_MODEL, _BUNDLE):
         kind = "bundle" if model_type == _BUNDLE else "flow model"
-        raise GeError(f"{path} is a {kind}: inspect the models that it was made of")
+        raise GeError(f"{path} is a {kind}: give the models that it was made of")
     missing = _HEADER_BYTES + (long_length or short_length) - len(contents)
     if missing > 0:
         raise CorruptFile(f"it is cut short, by {missing} bytes")
     return max(model_count, 1), long_length != 0
 
 
-def _partition_tables(path: PathLike, contents: mmap.mmap) -> Iterator[dict[int, slice]]:
+def _partition_tables(path: PathLike, contents: Contents) -> Iterator[dict[int, slice]]:
     """Yield each model's partitions, by their type."""
     model_count, is_64_bit = _read_header(path, contents)
     row_layout = "<I4xQQ" if is_64_bit else "<III"
@@ -262,7 +300,7 @@ def _partition_tables(path: PathLike, contents: mmap.mmap) -> Iterator[dict[int,
         yield {kind: slice(start + offset, start + offset + size) for kind, offset, size in rows}
 
 
-def _parse_partition(message: str, contents: mmap.mmap, partition: slice | None) -> Any:
+def _parse_partition(message: str, contents: Contents, partition: slice | None) -> Any:
     if partition and partition.stop - partition.start > MAX_OM_GRAPH_BYTES:
         raise CorruptFile(f"its graph is over the limit of {MAX_OM_GRAPH_BYTES // 2**20} MiB")
     try:
@@ -278,6 +316,8 @@ def _add_model(file: OmFile, model: Any, partitions: Mapping[int, slice]) -> Non
     tables = _StringTables(Attributes(model.attr))
     weights = partitions.get(_WEIGHTS, slice(0, 0))
     file.weight_bytes += weights.stop - weights.start
+    file.model_count += 1
+    file.binaries = partitions.get(_BINARIES, slice(0, 0))
     by_id = {}
     for graph in model.graph:
         for op in graph.op:

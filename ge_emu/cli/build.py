@@ -125,10 +125,14 @@ def compile(
 
 def compiled_model(path: Path, options: Options, default_soc: str | None = None) -> "CompiledModel":
     """Load a compiled model, or compile a source model with these options."""
+    from ge_emu.ascend_files.om_file import is_huawei_file
     from ge_emu.compiler.saved import FORMAT_KEY
     from ge_emu.frontend.onnx_file import read_outline
 
-    if all(entry.key != FORMAT_KEY for entry in read_outline(path)[0].metadata_props):
+    is_source = not is_huawei_file(path) and all(
+        entry.key != FORMAT_KEY for entry in read_outline(path)[0].metadata_props
+    )
+    if is_source:
         return ge_emu.compile(path, **(options | {"soc": options.get("soc") or default_soc}))
     if options:
         raise GeError(f"{path} is compiled already, so {next(iter(options))} cannot be changed")

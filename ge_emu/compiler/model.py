@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
+from ge_emu.ascend_files.om_file import is_huawei_file, read_om
 from ge_emu.base.errors import GeError, listing, unknown_name
 from ge_emu.base.files import PathLike
 from ge_emu.base.findings import Finding, NearMiss, blockers, ordered
@@ -27,6 +29,7 @@ from ge_emu.compiler.chip_view.kernels import (
 from ge_emu.compiler.chip_view.memory import MemoryPlan, plan_memory
 from ge_emu.compiler.chip_view.steps import Schedule
 from ge_emu.compiler.chip_view.timing import fit_of
+from ge_emu.compiler.real_om.rebuild import rebuild
 from ge_emu.compiler.saved import CompiledGear
 from ge_emu.compiler.shapes import Ranges
 from ge_emu.dialect.op import is_stateful
@@ -66,7 +69,7 @@ class TensorSpec:
     name: str
     dtype: DType | None  # None for a sequence or an optional
     shape: tuple[int | str | None, ...] | None
-    format: str = PLAIN  # NCHW, ND, or NHWC for an image that AIPP takes
+    format: str = PLAIN  # NCHW, ND, NHWC for an image that AIPP takes, or a real .om's own
 
     @classmethod
     def of(cls, *values: ir.Value) -> "TensorSpec":
@@ -76,6 +79,7 @@ class TensorSpec:
         if len(shapes) == len(values) and len(set(map(len, shapes))) == 1:
             sizes = tuple(map(_common_size, zip(*shapes)))
         layout = "NHWC" if aipp_of(values[0]) else plain_format(len(sizes or ()))
+        layout = values[0].metadata_props.get(graphs.FORMAT, layout)
         return cls(values[0].name or "", dtype_of(values[0]), sizes, layout)
 
     @property
@@ -338,6 +342,8 @@ def _unpickled(packed: Packed) -> CompiledModel:
 
 
 def load(path: Source) -> CompiledModel:
-    """Open a model that `save` wrote."""
+    """Open a model that `save` wrote, or an .om of Huawei's atc."""
     load_entry_points()
+    if isinstance(path, str | os.PathLike) and is_huawei_file(path):
+        return CompiledModel(*rebuild(read_om(path), path))
     return CompiledModel(*saved.read_gears(path))

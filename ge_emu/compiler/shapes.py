@@ -13,6 +13,7 @@ BATCH_GEARS = "dynamic_batch_size"
 IMAGE_GEARS = "dynamic_image_size"
 DIMS_GEARS = "dynamic_dims"
 GEAR_OPTIONS = (BATCH_GEARS, IMAGE_GEARS, DIMS_GEARS)
+GEAR_INPUT = "ascend_mbatch_shape_data"  # the input that atc adds to hold the gear
 MAX_SIZE = 2**48
 
 Sizes = dict[str, tuple[int, ...]]  # by input

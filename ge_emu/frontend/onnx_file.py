@@ -44,12 +44,12 @@ Source = PathLike | onnx.ModelProto | InMemory
 MAX_INLINE_BYTES = 2**31 - 2**26
 
 
-def refuse_huawei_model(name: str, data: bytes) -> None:
+def _refuse_huawei_model(name: str, data: bytes) -> None:
     """Raise if `data` is the start of a real .om file."""
     if data.startswith(b"IMOD"):
         raise GeError(
-            f"{name} is a Huawei .om file, which only an Ascend card can run: "
-            "compile its ONNX source with ge-emu, or look inside it with `ge-emu inspect`"
+            f"{name} is a Huawei .om file, which is compiled already: give its source model here",
+            advice="`run`, `bench`, `inspect`, `compare --om` and `ge_emu.load` take the .om.",
         )
 
 
@@ -64,10 +64,10 @@ def _read_file(path: Path) -> tuple[onnx.ModelProto, dict[str, int]]:
     with path.open("rb") as file:
         if path.is_file() and path.stat().st_size > LARGE_BYTES:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                refuse_huawei_model(str(path), mapping[:4])
+                _refuse_huawei_model(str(path), mapping[:4])
                 return parse_without_large_weights(mapping)
         data = file.read()
-    refuse_huawei_model(str(path), data[:4])
+    _refuse_huawei_model(str(path), data[:4])
     return onnx.ModelProto.FromString(data), {}
 
 

@@ -22,6 +22,7 @@ KERNEL = "ge_emu.kernel"  # equal on the nodes that the chip runs as one kernel
 OVERFLOW = "ge_emu.overflow"  # on a standard node, which cannot take it as an attribute
 CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file that had initializers
 OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
+FORMAT = "ge_emu.format"  # on an input or an output: the format that a real .om states
 COMMAND = "ge_emu.atc_line"  # on the main graph of a model that `atc` compiled
 COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
 FIXES = "ge_emu.fixes"  # on a fixed model: the fixes that changed it

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ge_emu.ascend_files.aipp_config import field_names
+from ge_emu.ascend_files.om_aipp import aipp_settings
 from ge_emu.ascend_files.om_file import (
-    Attributes,
     Descriptor,
     OmFile,
     OmTask,
@@ -20,11 +19,12 @@ from ge_emu.ascend_files.om_file import (
 )
 from ge_emu.base.errors import GeError
 from ge_emu.base.files import PathLike
-from ge_emu.card.models.offline_model import GEAR_INPUT, UNKNOWN_RANK
+from ge_emu.card.models.offline_model import UNKNOWN_RANK
 from ge_emu.chips.catalogue import CHIPS, KERNELS
 from ge_emu.compiler.chip_view.kernels import Kernel, StoredTensor, main_type
 from ge_emu.compiler.chip_view.memory import whole_blocks
 from ge_emu.compiler.model import TensorSpec
+from ge_emu.compiler.shapes import GEAR_INPUT
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import FLOAT32, FLOATS, INT8, PROTO_NAMES
@@ -39,21 +39,6 @@ _SOURCE_NODES = "_datadump_original_op_names"  # an attribute
 _CUBE = re.compile("Conv|MatMul|FullyConnection|Deconvolution")
 _MOST_WORDS_IN_A_TYPE = 6
 _MOST_GEAR_VALUES = 64  # that are multiplied, since a damaged file may have millions
-# The names of two enums of AIPP, by number.
-_AIPP_MODES = ["undefined", "static", "dynamic"]
-_AIPP_FORMATS = [
-    "UNDEFINED",
-    "YUV420SP_U8",
-    "XRGB8888_U8",
-    "RGB888_U8",
-    "YUV400_U8",
-    "NC1HWC0DI_FP16",
-    "NC1HWC0DI_S8",
-    "ARGB8888_U8",
-    "YUYV_U8",
-    "YUV422SP_U8",
-    "AYUV444_U8",
-]
 
 
 def read_huawei_file(path: PathLike) -> Inspection:
@@ -184,18 +169,7 @@ def _gears(file: OmFile) -> tuple[list[str], set[str]]:
 
 def _aipp(data: Operator) -> dict[str, Any]:
     """An input's AIPP in the words of a configuration, without what is 0 or off."""
-    stated = data.attrs.get("aipp")
-    if not isinstance(stated, Attributes):
-        return {}
-    settings = {}
-    enums = {"aipp_mode": _AIPP_MODES, "input_format": _AIPP_FORMATS}
-    for name, given in stated.items():
-        value = given[0] if isinstance(given, list) and given else given
-        if name in enums and isinstance(value, int) and 0 <= value < len(enums[name]):
-            value = enums[name][value]
-        if name in field_names() and value and isinstance(value, str | int | float):
-            settings[name] = value
-    return settings
+    return {name: value for name, value in aipp_settings(data).items() if value}
 
 
 @functools.cache
@@ -212,8 +186,7 @@ def _member_types(op: Operator) -> tuple[str, ...]:
 
     An example is te_fused_op_conv2d_clip_by_value_<hash>.
     """
-    code_name = op.attrs.one("_kernelname", "") or op.attrs.one(f"{op.name}_kernelname", "")
-    match = re.match(r"te_fused_op_(\w{1,2000}?)_[0-9a-f]{16}", code_name)
+    match = re.match(r"te_fused_op_(\w{1,2000}?)_[0-9a-f]{16}", op.kernel_name)
     if not match:
         return (op.type,)
     words = match[1].split("_")

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ge_emu.ascend_files.om_aipp import aipp_block
 from ge_emu.base.errors import GeError
 from ge_emu.compat.atc import flags as atc_flags
 from ge_emu.inspection.contents import Inspection
@@ -21,7 +22,7 @@ def recorded_options(file: Inspection, given: dict[str, Any]) -> tuple[dict[str,
         return recorded | given, []
     flags, notes = _parse_line(file.command or "")
     if file.aipp and "insert_op_conf" not in given:
-        given = given | {"insert_op_conf": [_aipp_block(aipp) for aipp in file.aipp.values()]}
+        given = given | {"insert_op_conf": [aipp_block(aipp) for aipp in file.aipp.values()]}
     notes += _drop_file_flags(flags, given)
     options, switch_notes = atc_flags.compile_options(flags)
     options |= given
@@ -65,12 +66,3 @@ def _drop_file_flags(flags: atc_flags.Flags, given: dict[str, Any]) -> list[str]
         elif option.name not in given:
             notes.append(f"{note}: give it with {option.flags[0]}")
     return notes
-
-
-def _aipp_block(settings: dict[str, Any]) -> str:
-    """The block of insert_op_conf for one input's settings."""
-    fields = []
-    for name, value in settings.items():
-        if name != "related_input_name":
-            fields.append(f"{name}: {str(value).lower() if isinstance(value, bool) else value}")
-    return f"aipp_op {{ {' '.join(fields)} }}"

@@ -62,6 +62,16 @@ def select_dtypes(graph: ir.Graph, context: Context) -> None:
     _Selection(graph, context).visit(graph)
 
 
+def keep_dtypes(graph: ir.Graph, context: Context) -> None:
+    """Have each node compute as the chip's kernel does, in a graph whose dtypes are chosen."""
+    selection = _Selection(graph, context)
+    for node in graph:
+        if graphs.is_ge(node) and graphs.ENGINE not in node.metadata_props:
+            op_node = OpNode(node)
+            if op_node.op.role is not Role.VIEW:
+                selection.set_kernel_attributes(op_node)
+
+
 def note_foldable(node: ir.Node, foldable: set[ir.Value]) -> bool:
     """Whether a compile with fixed shapes would fold the node. If so, its outputs join the set."""
     reads = graphs.values_read(node)
@@ -127,7 +137,7 @@ class _Selection:
         op_node = OpNode(node)
         op_node.retype()
         if choice.on_ai_core:
-            self._set_kernel_attributes(op_node)
+            self.set_kernel_attributes(op_node)
         else:
             node.metadata_props[graphs.ENGINE] = graphs.AI_CPU
 
@@ -145,7 +155,7 @@ class _Selection:
                 dtype = choice.dtype
             self.convert.input(node, index, dtype)
 
-    def _set_kernel_attributes(self, op_node: OpNode) -> None:
+    def set_kernel_attributes(self, op_node: OpNode) -> None:
         """Set the attributes that make the node compute as the chip's AI Core kernel does."""
         op = op_node.op
         mode = self._kernel_mode(op_node)

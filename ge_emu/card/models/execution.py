@@ -17,11 +17,11 @@ from ge_emu.card.models.input_checks import FedInput, check_inputs
 from ge_emu.card.models.loaded_model import view_as_input
 from ge_emu.card.models.loading import MODEL, check_not_finalised, find_model
 from ge_emu.card.models.model_desc import PortSide
-from ge_emu.card.models.offline_model import GEAR_INPUT, Gear, ModelPort, dims_of
+from ge_emu.card.models.offline_model import Gear, ModelPort, dims_of
 from ge_emu.card.pages import pattern_bytes
 from ge_emu.card.streams import Stream, Use
 from ge_emu.compiler.model import TensorSpec
-from ge_emu.compiler.shapes import check_ranges
+from ge_emu.compiler.shapes import GEAR_INPUT, check_ranges
 from ge_emu.graph.dtypes import BOOL, INT32
 from ge_emu.runtime.feeds import shape_text
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
+from ge_emu.ascend_files.om_file import MAGIC, parse_om
 from ge_emu.base.errors import GeError
 from ge_emu.base.findings import summaries
 from ge_emu.card.acl_json import AclJson, DumpRecorder
@@ -17,7 +18,8 @@ from ge_emu.card.models.offline_model import OfflineModel
 from ge_emu.card.streams import Use
 from ge_emu.chips.catalogue import find_chip
 from ge_emu.compiler import model as compiled_models
-from ge_emu.frontend.onnx_file import NotOnnx, refuse_huawei_model
+from ge_emu.compiler.real_om.rebuild import rebuild
+from ge_emu.frontend.onnx_file import NotOnnx
 from ge_emu.runtime.session import Session
 
 MODEL = "the model"  # what a report calls it
@@ -40,7 +42,9 @@ def parse_model(source: str | bytes) -> OfflineModel:
     try:
         if isinstance(source, str):
             return OfflineModel(compiled_models.load(source))
-        refuse_huawei_model("this memory", source)
+        if source.startswith(MAGIC):
+            gears = rebuild(parse_om("this memory", source), "this memory")
+            return OfflineModel(compiled_models.CompiledModel(*gears))
         return OfflineModel(compiled_models.load(onnx.ModelProto.FromString(source)))
     except DecodeError:
         raise AclError(Code.MODEL_DATA, Mistake.NO_MODEL_IN_MEMORY) from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ge_emu.base.errors import GeError
 from ge_emu.compiler.model import CompiledModel, TensorSpec, aipp_of
-from ge_emu.compiler.shapes import GEAR_OPTIONS, OPEN, resolve_shapes
+from ge_emu.compiler.shapes import GEAR_INPUT, GEAR_OPTIONS, OPEN, resolve_shapes
 from ge_emu.dialect.node import OpNode
 from ge_emu.graph import graphs
 from ge_emu.graph.dtypes import ALL_TYPES, GE_CODES, INT32, DType, is_among
@@ -15,7 +15,6 @@ from ge_emu.op_defs.aipp import NV12, Aipp
 from ge_emu.op_defs.dynamic_aipp import DynamicAipp
 
 BATCH_GEARS, IMAGE_SIZE_GEARS, DIMS_GEARS = GEAR_OPTIONS
-GEAR_INPUT = "ascend_mbatch_shape_data"  # the input that atc adds to hold the gear
 UNKNOWN_RANK = (-2,)  # as GE writes that shape
 
 Gear = tuple[int, ...]  # its values, such as a batch, or a height and a width
@@ -33,6 +32,7 @@ class ModelPort:
     stored_dims: tuple[int, ...]  # behind AIPP, `dims` is the image's, and this the memory's
     ranges: tuple[tuple[int, int], ...] = ()  # of each axis, with -1 for no limit
     aipp_settings: str | None = None  # the input that holds its dynamic AIPP's settings
+    has_aipp: bool = False  # it is an image that static or dynamic AIPP takes
 
     @classmethod
     def of(cls, name: str, spec: TensorSpec, size: int) -> "ModelPort":
@@ -46,11 +46,6 @@ class ModelPort:
     @property
     def format_code(self) -> int:
         return FORMAT_CODES[self.format]
-
-    @property
-    def has_aipp(self) -> bool:
-        """Whether it is an image that static or dynamic AIPP takes."""
-        return self.format == "NHWC"
 
 
 def dims_of(spec: TensorSpec) -> tuple[int, ...]:
@@ -127,6 +122,7 @@ class OfflineModel:
         if not self.gears:
             port = replace(port, ranges=ranges)
         op = aipp_op(self.compiled, index)
+        port = replace(port, has_aipp=op is not None)
         if isinstance(op, DynamicAipp):
             return self._with_dynamic_aipp(port, index)
         if isinstance(op, Aipp):

@@ -1,0 +1,178 @@
+"""Turns a file of Huawei's atc into the gears of a compiled model.
+
+The file's graph already has atc's dtypes and its departures from ONNX, so no pass of the chip
+changes a value here. The nodes only get the way in which that chip's kernels round.
+"""
+
+import contextlib
+import json
+import math
+import re
+from typing import Any
+
+import onnx_ir as ir
+
+import ge_emu.op_defs  # noqa: F401
+from ge_emu.ascend_files.kernel_code import FIRST_CORE, FIXPIPE_CORE
+from ge_emu.ascend_files.om_file import OmFile, naming_damage
+from ge_emu.base.errors import GeError, Unsupported
+from ge_emu.base.findings import WARNING, Finding
+from ge_emu.chips.catalogue import CHIPS
+from ge_emu.compiler.aipp import insert_aipp
+from ge_emu.compiler.gears import WeightPool
+from ge_emu.compiler.real_om import images
+from ge_emu.compiler.real_om.gears import Outline, outline_of
+from ge_emu.compiler.real_om.graph import Description, GearOps, Refused, describe
+from ge_emu.compiler.real_om.ports import NCHW, Unreadable, require
+from ge_emu.compiler.saved import CompiledGear
+from ge_emu.compiler.settings import Settings, resolve
+from ge_emu.compiler.shapes import BATCH_GEARS
+from ge_emu.frontend.ge_importer import import_ge_graph
+from ge_emu.graph import graphs
+from ge_emu.graph.layouts import FORMAT_CODES
+from ge_emu.graph.tensor import Tensor
+from ge_emu.passes import pipeline
+from ge_emu.passes.base import Context
+from ge_emu.passes.dtypes.selection import keep_dtypes
+
+_FIRST_CHIP = "Ascend310"
+_SS928 = "OPTG"
+# The families whose machine code has been seen in real files.
+_CORES = {"310": FIRST_CORE, "310B": FIXPIPE_CORE}
+# The flags of the recorded line that name no file, and that a compile of the source would need.
+_FLAGS = (
+    *("precision_mode", "precision_mode_v2", "op_select_implmode", "optypelist_for_implmode"),
+    *("input_format", "input_fp16_nodes", "output_type", "out_nodes"),
+)
+_ADVICE = "Compile its source model with ge-emu instead."
+
+
+def rebuild(file: OmFile, name: object) -> list[CompiledGear]:
+    """The file's gears, or its one graph. Raises, with `name`, unless every kernel is certain."""
+    try:
+        with naming_damage(str(name)):
+            return _rebuild(file)
+    except Refused as kernels:
+        reason = f"{name} cannot be run, since not every kernel can be rebuilt:{kernels}"
+        raise Unsupported(reason, advice=_ADVICE) from None
+    except Unreadable as unknown:
+        raise Unsupported(f"{name} cannot be run: {unknown}", advice=_ADVICE) from None
+
+
+def _rebuild(file: OmFile) -> list[CompiledGear]:
+    require(not file.is_from_omg, "it is from omg, atc's forerunner, whose ops are not rebuilt")
+    require(file.model_count == 1, "it was compiled for shapes that are only known at run time")
+    soc, notes = _chip(file)
+    outline = outline_of(file)
+    try:
+        settings = _settings(file, outline, soc)
+    except GeError as error:
+        raise Unreadable(str(error)) from None
+    inputs = list(outline.inputs)
+    aipp = {inputs[block.values["related_input_rank"]]: block for block in settings.boundary.aipp}
+    pool = WeightPool()
+    gears = []
+    for ops in outline.gears:
+        description = describe(file, ops, aipp, _CORES.get(settings.chip.family))
+        try:
+            gears.append(_compiled(file, outline, ops, description, settings))
+        except GeError as error:
+            raise Unreadable(str(error)) from None
+        gears[-1].context.findings += notes
+        if ops.gear:
+            pool.share(gears[-1].graph)
+    return gears
+
+
+def _chip(file: OmFile) -> tuple[str, list[Finding]]:
+    """The chip to round as, and a warning if the file does not name that one."""
+    soc = file.attrs.one("soc_version", "").strip()
+    if soc in CHIPS and not CHIPS[soc].is_ideal:
+        return soc, []
+    if soc == _SS928:
+        note = f"ge-emu does not model this file's chip, {soc}"
+    else:
+        require(not soc, f"ge-emu does not model its chip, {soc!r:.40}")
+        cores = max(op.attrs.one("tvm_blockdim", 1) for op in file.ops)
+        rates = CHIPS[_FIRST_CHIP].rates
+        require(rates and cores <= rates.cube_cores, "it does not name its chip")
+        note = "this file does not name its chip"
+    message = f"{note}, so it rounds as on {_FIRST_CHIP}, and a card's last bits may differ"
+    return _FIRST_CHIP, [Finding(None, WARNING, message, "option")]
+
+
+def _settings(file: OmFile, outline: Outline, soc: str) -> Settings:
+    """The options that the file shows it was compiled with."""
+    blocks = [images.block_of(op, place) for place, op in enumerate(outline.inputs.values())]
+    options: dict[str, Any] = {"soc": soc, "insert_op_conf": list(filter(None, blocks)) or None}
+    if outline.gear_option:
+        separator = "," if outline.gear_option == BATCH_GEARS else ";"
+        options[outline.gear_option] = separator.join(ops.gear for ops in outline.gears)
+        options["input_shape"] = _stated_shapes(file, outline)
+    line = file.attrs.one("atc_cmdline", "")
+    for flag in _FLAGS:
+        if stated := re.search(rf"\s--{flag}[= ]\s*(\S{{1,4000}})", line):
+            # A value that ge-emu does not take is left out. What it did is in the graph.
+            with contextlib.suppress(GeError):
+                resolve({"soc": soc, **_flags(options), flag: stated[1]})
+                options[flag] = stated[1]
+    return resolve(options)
+
+
+def _flags(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in _FLAGS}
+
+
+def _stated_shapes(file: OmFile, outline: Outline) -> dict[str, list[int]]:
+    """The inputs' shapes with -1 where gears fill them in, in the order of atc's --input_shape."""
+    order = [name for op in file.ops for name in op.attrs.many("user_designate_shape_order", str)]
+    shapes = {}
+    for name in dict.fromkeys(name for name in (*order, *outline.inputs) if name in outline.inputs):
+        op = outline.inputs[name]
+        fixed = [size for desc in op.outputs[:1] for size in desc.shape]
+        shapes[name] = op.attrs.many("_mbatch_origin_input_dims", int) or fixed
+    return shapes
+
+
+def _compiled(
+    file: OmFile, outline: Outline, ops: GearOps, description: Description, settings: Settings
+) -> CompiledGear:
+    graph = import_ge_graph(description.graph)
+    for node in graph:
+        if node.name in description.on_ai_cpu:
+            node.metadata_props[graphs.ENGINE] = graphs.AI_CPU
+        if node.name in description.added_by_atc:
+            del node.metadata_props[graphs.ORIGIN]
+    for block in settings.boundary.aipp:
+        insert_aipp(block, graph, settings.chip, NCHW)
+    _check_inputs(graph, ops, settings)
+    context = Context(settings.chip, settings.options, settings.precision, graph.opset_imports)
+    pipeline.fold_constants(graph, context)
+    keep_dtypes(graph, context)
+    pipeline.plan_chip_kernels(graph, context)
+    _describe_ports(graph, file, outline)
+    return CompiledGear(graph, context, graphs.output_ranks(graph), gear=ops.gear)
+
+
+def _check_inputs(graph: ir.Graph, ops: GearOps, settings: Settings) -> None:
+    """Require that each input has the shape of its gear, and an image the bytes that it states."""
+    stated = settings.shapes.gears.get(ops.gear, {})
+    for value, (name, data) in zip(graph.inputs, ops.inputs.items()):
+        shape = Tensor(value).shape
+        size = data.outputs[0].size
+        if any(graphs.is_ge(node, "Aipp") for node in value.consumers()):
+            is_same = not size or 0 <= size - math.prod(shape) <= 64  # GE pads a size
+            require(is_same, f"the AIPP of {name!r} does not fit the size of its image")
+        elif ops.gear:
+            require(shape == stated.get(name), f"{name!r} does not have the shape of its gear")
+
+
+def _describe_ports(graph: ir.Graph, file: OmFile, outline: Outline) -> None:
+    """Record the formats and the names that the file tells a program of."""
+    descs = [*(op.outputs[0] for op in outline.inputs.values()), *outline.results.inputs]
+    for value, desc in zip((*graph.inputs, *graph.outputs), descs):
+        require(desc.format in FORMAT_CODES, f"{value.name!r} has the format {desc.format}")
+        value.metadata_props[graphs.FORMAT] = desc.format
+    graph.metadata_props[graphs.OUTPUT_NAMES] = json.dumps(outline.atc_output_names)
+    if line := file.attrs.one("atc_cmdline", "").strip():
+        graph.metadata_props[graphs.COMMAND] = line
