@@ -18,6 +18,8 @@ from .analysis.layers.quantized import Int8Study as Int8Study
 from .analysis.layers.quantized import QuantizedLayer as QuantizedLayer
 from .analysis.layers.rows import RangeEvent as RangeEvent
 from .analysis.layers.rows import Row as Row
+from .analysis.real_graph import RealGraphStudy as RealGraphStudy
+from .analysis.real_graph import RealKernel as RealKernel
 from .analysis.result import Comparison as Comparison
 from .analysis.tuning.result import Tuning as Tuning
 from .analysis.tuning.tune import tune as tune

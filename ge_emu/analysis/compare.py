@@ -1,10 +1,11 @@
 """Compare a chip's results with the source model's, over any number of inputs."""
 
 from collections.abc import Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 from ge_emu.analysis.evaluator import Evaluator
 from ge_emu.analysis.inputs import AnyFeeds, Inputs
+from ge_emu.analysis.real_graph import options_for, with_real_graph
 from ge_emu.analysis.report.commands import Invocation
 from ge_emu.analysis.report.context import last_comparison
 from ge_emu.analysis.result import Comparison
@@ -12,9 +13,11 @@ from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.tasks.labels import LabelSource
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
-from ge_emu.base.errors import unknown_name
+from ge_emu.ascend_files.om_file import is_huawei_file
+from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.files import PathLike
 from ge_emu.base.progress import ProgressLog
+from ge_emu.compiler.model import load
 from ge_emu.compiler.stages import warn
 from ge_emu.frontend.onnx_file import Source
 from ge_emu.options import Options
@@ -35,6 +38,7 @@ def compare(
     layers: str = "worst",
     ray: bool | str | None = None,
     dump: PathLike | None = None,
+    om: PathLike | None = None,
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
@@ -42,24 +46,40 @@ def compare(
 
     `reference` is another model to run in fp32, such as the float one of a deploy model.
     `dump` is the folder that a card dumped into, when it ran the first of these inputs.
+    `om` is the file that Huawei's atc made of the model, to judge in place of our compile.
     """
     criteria = Criteria.of(thresholds, task, task_options, labels)
     check_threads(threads)
     if layers not in LAYERS:
         raise unknown_name("choice of layers", layers, LAYERS)
+    if ray and om is not None:
+        raise GeError("a real .om is run in this process alone", advice="Leave ray out.")
     ProgressLog()("Compiling the model")
-    variant = Variant.compile(model, options).judged_against(reference)
+    variant = _variant(model, options, om).judged_against(reference)
     warn(variant.findings)
     inputs = Inputs(feeds, variant.compiled, is_read_once=True)
     evaluator = Evaluator(inputs, criteria, threads, ray)
     on_card = None if dump is None else evaluator.study_dump(variant, dump)
     evaluation = evaluator.evaluate(variant, every_layer=layers == "all")
     evaluation.refuse_if_ambiguous()
-    if layers != "none":
+    in_file = None if om is None else evaluator.study_real_graph(evaluation, str(om))
+    # The layers are our compile's, so they explain nothing of a graph that differs from it.
+    if layers != "none" and not (in_file and in_file.first_difference):
         evaluator.study(evaluation)
     invocation = Invocation.of(
         model, variant.compiled.options, options, feeds, criteria, threads, reference
     )
     comparison = last_comparison(evaluation, evaluator, invocation)
     comparison.dump = on_card
+    comparison.om = in_file
     return comparison
+
+
+def _variant(model: Source, options: Mapping[str, Any], om: PathLike | None) -> Variant:
+    """The model compiled here. With an .om, by that file's options, and with its graph."""
+    if om is None:
+        return Variant.compile(model, options)
+    if not is_huawei_file(om):
+        raise GeError(f"{om} is no .om of Huawei's atc", advice="Leave om out.")
+    real = load(om)
+    return with_real_graph(Variant.compile(model, options_for(real, options)), real, str(om))

@@ -11,6 +11,7 @@ from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.inputs import Inputs
 from ge_emu.analysis.layers.quantized import study_quantization
 from ge_emu.analysis.ray_runner import run_on_ray
+from ge_emu.analysis.real_graph import RealGraphStudy, study_real_graph
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.sample_result import SampleResult
 from ge_emu.analysis.sample_runner import SampleRunner
@@ -176,6 +177,11 @@ class Evaluator:
             raise GeError("a dump is of one input: give the one that the card ran")
         with using_threads(self.threads):
             return study_dump(variant, self.inputs.first(), folder, self.threads)
+
+    def study_real_graph(self, evaluation: Evaluation, name: str) -> RealGraphStudy:
+        """Find where the variant's real .om, called `name`, leaves our graph on the worst input."""
+        with using_threads(self.threads):
+            return study_real_graph(evaluation.variant, evaluation.worst_sample, name, self.threads)
 
     def reference_outputs(self, variant: Variant, sample: Sample) -> Outputs:
         """The reference's outputs and their parts, for one input."""

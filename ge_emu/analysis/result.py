@@ -11,6 +11,7 @@ from ge_emu.analysis.dumps.study import DumpStudy
 from ge_emu.analysis.layers.quantized import Int8Study
 from ge_emu.analysis.layers.rows import RangeEvent, Row
 from ge_emu.analysis.msit_csv import msit_csv
+from ge_emu.analysis.real_graph import RealGraphStudy
 from ge_emu.analysis.tasks.base import TaskMetrics
 from ge_emu.analysis.verdict.checks import Check, usage_of
 from ge_emu.analysis.verdict.closeness import ShapeChange
@@ -53,6 +54,7 @@ class Comparison:
     aipp_error: float | None  # from the preprocessing that was given, if any
     int8: Int8Study | None  # of a deploy model, on the worst input
     dump: DumpStudy | None = None  # of a card, on the first input
+    om: RealGraphStudy | None = None  # of the real .om that was judged, on the worst input
     reading: str  # how the task read the outputs
     part_errors: dict[str, float]  # of the outputs' parts
     # If every output that fails only has things in another order: by output, "rows" or "ids".
@@ -115,6 +117,7 @@ class Comparison:
         entries["checks"] = [asdict(check) | {"passed": check.passed} for check in self.checks]
         entries["int8"] = asdict(self.int8) if self.int8 else None
         entries["dump"] = self.dump.to_dict() if self.dump else None
+        entries["om"] = self.om.to_dict() if self.om else None
         return json_result(entries)
 
     def to_csv(self) -> str:

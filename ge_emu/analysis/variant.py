@@ -68,6 +68,7 @@ class Variant:
     # The model that gives the reference's outputs, if this is a mended or quantised form of it.
     original: "Variant | None" = None
     original_name: str | None = None  # for the verdict, if the user named that model
+    real: CompiledModel | None = None  # a real .om, whose results are judged in place of ours
     _compilation: Compilation
     _kept: frozenset[str] = frozenset()
     _gears: dict[int, "Variant"] = field(default_factory=dict, init=False)
@@ -117,6 +118,7 @@ class Variant:
             self._gears[index] = replace(
                 self,
                 compiled=self.compiled.gears[index],
+                real=self.real and self.real.gears[index],
                 fused=_keeping(self._fuse(source_model), self._kept),
                 source_model=source_model,
             )
@@ -181,7 +183,12 @@ class Variant:
     def possible_parts(self) -> set[str]:
         """The source's tensors that both sides can give as extra outputs."""
         in_source = reachable_tagged(self.source_model.graph)
-        return in_source.keys() & reachable_tagged(self.float_graph)
+        parts = in_source.keys() & reachable_tagged(self.float_graph)
+        if self.real:
+            ours = reachable_tagged(self.float_graph)
+            in_file = reachable_tagged(pipeline.plain_copy(self.real.graph))
+            return {tag for tag in parts & in_file.keys() if in_file[tag].shape == ours[tag].shape}
+        return parts
 
     @functools.cached_property
     def judged(self) -> list[Judged]:
@@ -249,7 +256,7 @@ class Variant:
 
     def start_chip(self, threads: int | None) -> Run:
         """Start a session that gives what a Session would, and the outputs' parts."""
-        graph = pipeline.plain_copy(self.compiled.graph)
+        graph = pipeline.plain_copy((self.real or self.compiled).graph)
         context = replace(self.fused.context, fusions=Counter())
         with collector.collecting_first(graph):
             parts = expose_tagged(graph, self.parts)

@@ -252,6 +252,8 @@ def _passing(comparison: "Comparison") -> str:
 
 def _outcome(comparison: "Comparison", is_blocked: bool) -> list[str]:
     """The verdict's first sentences: whether the model passes, and why."""
+    if not comparison.accurate and comparison.om and comparison.om.first_difference:
+        return [f"{comparison.om.file} fails on {comparison.soc}.", shortfall(comparison)]
     if not comparison.accurate:
         sentences = [_why_not_accurate(comparison)]
         if not isinstance(comparison.cause, causes.NothingCompared):
@@ -277,6 +279,8 @@ def verdict(comparison: "Comparison", with_blockers: bool = True) -> str:
         sentences.append(_WEIGHTS_UNMEASURED)
     if comparison.dump:
         sentences.append(comparison.dump.verdict)
+    if comparison.om:
+        sentences.append(comparison.om.verdict)
     if comparison.not_finite and not isinstance(cause, causes.SourceOverflow):
         name = comparison.not_finite[0]
         sentences.append(f"The source model is at fault for Inf or NaN of its own in {name!r}.")

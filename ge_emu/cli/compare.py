@@ -26,6 +26,7 @@ def _describe(comparison: "Comparison", every_layer: bool) -> None:
     summaries.say_outputs(comparison)
     summaries.say_quantization(comparison, every_layer)
     summaries.say_dump(comparison, every_layer)
+    summaries.say_real_graph(comparison, every_layer)
     summaries.say_overflows(comparison)
     summaries.say_layers(comparison, every_layer)
     common.say_findings(comparison.findings)
@@ -43,6 +44,10 @@ def compare(
         str, Option(metavar="INPUTS", help="Compare the layers on the worst input, all or none.")
     ] = "worst",
     dump: Dump = None,
+    om: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The .om that Huawei's atc made, to judge in place of ours."),
+    ] = None,
     cut: Annotated[
         Path | None,
         Option(
@@ -69,6 +74,7 @@ def compare(
         layers=layers_from,
         ray=ray_choice(ray),
         dump=dump,
+        om=om,
         threads=data.threads,
         **judging.arguments(),
         **options,

@@ -67,6 +67,7 @@ def _describe(file: "Inspection", every_kernel: bool) -> None:
     if file.gears:
         say(f"Gears: {'; '.join(file.gears)}. The kernels are the largest's.")
     say(f"Memory: {_memory(file)}.")
+    say(file.refusal or "ge-emu can run it.")
     types = Counter(kernel.op_type for kernel in file.kernels).most_common()
     if not types:
         say("It has no kernels.")

@@ -78,6 +78,16 @@ def say_dump(comparison: "Comparison", every_layer: bool) -> None:
     say_table(rows)
 
 
+def say_real_graph(comparison: "Comparison", every_layer: bool) -> None:
+    """Print the results in which a real .om leaves our graph, or all that the two share."""
+    kernels = comparison.om.kernels if comparison.om else []
+    if not every_layer:
+        kernels = [kernel for kernel in kernels if kernel.differs][:_SHOWN]
+    rows = [[k.node, k.op_type, *_numbers(k.difference)] for k in kernels]
+    if rows:
+        say_table([["node", "op", "the .om from ours, on the same inputs"], *rows])
+
+
 def say_overflows(comparison: "Comparison") -> None:
     """Print the overflows, the harmful ones first."""
     overflows = sorted(comparison.overflows, key=lambda overflow: not overflow.harmful)

@@ -63,18 +63,23 @@ class Inspection:
     io_bytes: int | None
     weight_bytes: int
     kernels: list[Kernel]
+    refusal: str | None = None  # why ge-emu cannot run it
     # The rest are in neither its repr nor its JSON.
     nodes: list[OmNode] = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)
     weights: list[OmWeight] = field(repr=False)
     options: dict[str, Any] | None = field(default=None, repr=False)  # of ge-emu's own files
 
+    @property
+    def can_run(self) -> bool:
+        return self.refusal is None
+
     def to_dict(self) -> dict[str, Any]:
         result = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
         result["inputs"] = [_spec_dict(spec) for spec in self.inputs]
         result["outputs"] = [_spec_dict(spec) for spec in self.outputs]
         result["kernels"] = [asdict(kernel) for kernel in self.kernels]
-        return json_result(result)
+        return json_result(result | {"can_run": self.can_run})
 
     def to_onnx(self) -> onnx.ModelProto:
         """A model to look at in Netron. It has the kernels and no weights, so it cannot run."""

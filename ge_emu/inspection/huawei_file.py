@@ -24,6 +24,7 @@ from ge_emu.chips.catalogue import CHIPS, KERNELS
 from ge_emu.compiler.chip_view.kernels import Kernel, StoredTensor, main_type
 from ge_emu.compiler.chip_view.memory import whole_blocks
 from ge_emu.compiler.model import TensorSpec
+from ge_emu.compiler.real_om.rebuild import rebuild
 from ge_emu.compiler.shapes import GEAR_INPUT
 from ge_emu.dialect.op import REGISTRY
 from ge_emu.graph import graphs
@@ -44,7 +45,12 @@ _MOST_GEAR_VALUES = 64  # that are multiplied, since a damaged file may have mil
 def read_huawei_file(path: PathLike) -> Inspection:
     file = read_om(path)
     with naming_damage(path):
-        return _inspection(file)
+        found = _inspection(file)
+    try:
+        rebuild(file, "It")
+    except GeError as error:
+        found.refusal = str(error)
+    return found
 
 
 def _inspection(file: OmFile) -> Inspection:

@@ -138,7 +138,7 @@ def _count_sums(nodes: list[ir.Node]) -> int:
     return sum(op.role is Role.ARITHMETIC and not issubclass(op, Elementwise) for op in kinds)
 
 
-def _is_beyond_rounding(card: np.ndarray, emulated: np.ndarray, slack: float) -> bool:
+def is_beyond_rounding(card: np.ndarray, emulated: np.ndarray, slack: float) -> bool:
     """Whether two tensors differ by more than one kernel's rounding, plus a relative `slack`."""
     if card.shape != emulated.shape:
         return True
@@ -249,7 +249,7 @@ class _DumpComparer:
             name = value.name or ""
             if self._first[value] is not placed:  # the same tensor again, in another format
                 before = self._first[value].load()
-                if _is_beyond_rounding(card, before, 0):
+                if is_beyond_rounding(card, before, 0):
                     yield (
                         _spoilt_conversion(placed, relative_distance(card, before)),
                         placed,
@@ -277,7 +277,7 @@ class _DumpComparer:
                 emulator_error=emulator_error,
                 difference=relative_distance(card, emulated),
                 added=relative_distance(card, alone),
-                differs=_is_beyond_rounding(card, alone, slack),
+                differs=is_beyond_rounding(card, alone, slack),
             )
             yield layer, placed, alone
 

@@ -78,12 +78,9 @@ def convolution(kernel: KernelWriter, has_bias: bool, is_fused: bool) -> Edge:
 
 def _transposed(kernel: KernelWriter, x: int, weights: int, has_bias: bool, is_fused: bool) -> Edge:
     sizes = _sizes(kernel, x, weights)
-    if is_fused:
-        windows = read_transposed_windows(kernel, sizes)
-    else:
-        windows = _stated_windows(kernel, x)
+    read = read_transposed_windows(kernel, sizes) if is_fused else _stated_windows(kernel, x)
+    windows = [replace(window, after=max(window.after, 0)) for window in read]
     extras = []  # what lengthens each axis to the output's size
-    windows = [replace(window, after=max(window.after, 0)) for window in windows]
     for window, axis in zip(windows, sizes):
         spread = (axis.input - 1) * window.stride + (axis.filter - 1) * window.dilation + 1
         extras.append(axis.output - spread + window.before + window.after)

@@ -156,7 +156,7 @@ class _Describer:
         self._made[op.name, 0] = Made(Edge(name), port, is_from_aipp=op.name in self._aipp)
 
     def _aipp_channels(self, data: Operator) -> int:
-        """The channels that AIPP gives. They are in the descriptors of the kernels that apply it."""
+        """The channels that AIPP gives, from the descriptors of the kernels that apply it."""
         counts = set()
         for op in self._gear.ops.values():
             if f"{data.name}:0" not in op.reads:

@@ -26,7 +26,7 @@ from ge_emu.compiler.real_om.graph import Description, GearOps, Refused, describ
 from ge_emu.compiler.real_om.ports import NCHW, Unreadable, require
 from ge_emu.compiler.saved import CompiledGear
 from ge_emu.compiler.settings import Settings, resolve
-from ge_emu.compiler.shapes import BATCH_GEARS
+from ge_emu.compiler.shapes import BATCH_GEARS, GEAR_OPTIONS
 from ge_emu.frontend.ge_importer import import_ge_graph
 from ge_emu.graph import graphs
 from ge_emu.graph.layouts import FORMAT_CODES
@@ -44,6 +44,8 @@ _FLAGS = (
     *("precision_mode", "precision_mode_v2", "op_select_implmode", "optypelist_for_implmode"),
     *("input_format", "input_fp16_nodes", "output_type", "out_nodes"),
 )
+# The options that a rebuilt model has from its file.
+RECORDED_OPTIONS = ("soc", "insert_op_conf", "input_shape", *GEAR_OPTIONS, *_FLAGS)
 _ADVICE = "Compile its source model with ge-emu instead."
 
 

@@ -7,12 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ge_emu.ascend_files import kernel_code
 from ge_emu.ascend_files.kernel_code import ADD_SCALAR, FILL, MULTIPLY_BY_SCALAR
 from ge_emu.compiler.real_om.ports import Unreadable, require
 from ge_emu.compiler.real_om.writing import KernelWriter
 
 Scalars = dict[str, set[float | None]]  # by kind of instruction
+_MOST_PARTS = 100
 # Members whose code multiplies by no constant, and adds none.
 _WITHOUT_SCALARS = {
     *("aipp", "conv2d", "fully_connection", "mat_mul", "mat_mul_v2", "strided_write"),
@@ -35,7 +38,18 @@ def _only(values: set[float | None], wanted: str) -> float:
     constants = [value for value in values if value is not None]
     require(len(constants) == 1, f"its machine code has {len(constants)} candidates for {wanted}")
     require(math.isfinite(constants[0]), f"{wanted} is not finite in its machine code")
-    return constants[0]
+    return _before_rounding(constants[0])
+
+
+def _before_rounding(constant: float) -> float:
+    """The simplest fraction that rounds to a constant, if the code has that in fp16.
+
+    An op's attribute is the source model's number here, such as 1/6, as it is where atc keeps it.
+    """
+    if abs(constant) > 1 or float(np.float16(constant)) != constant:
+        return constant
+    fractions = (round(constant * parts) / parts for parts in range(1, _MOST_PARTS + 1))
+    return next((value for value in fractions if float(np.float16(value)) == constant), constant)
 
 
 def hard_sigmoid(kernel: KernelWriter, words: Sequence[str]) -> dict[str, Any]:
@@ -64,7 +78,7 @@ def leaky_relu(kernel: KernelWriter, words: Sequence[str]) -> dict[str, Any]:
 
 
 def eltwise(kernel: KernelWriter, words: Sequence[str]) -> dict[str, Any]:
-    """Check that Caffe's Eltwise is a plain sum. It could also multiply, weigh, or take the larger."""
+    """Check that Caffe's Eltwise is a plain sum, and no product, maximum or weighted sum."""
     scalars = _scalars(kernel, [w for w in words if w != "leaky_relu"], "eltwise", "Eltwise's mode")
     others = scalars.keys() & {kernel_code.MULTIPLY, MULTIPLY_BY_SCALAR, kernel_code.MAXIMUM}
     require(kernel_code.ADD in scalars and not others, "its Eltwise is not shown to be a plain sum")

@@ -90,7 +90,7 @@ def _in_source_axes(
 
 
 def _transdata(kernel: KernelWriter) -> Edge:
-    """A change of format, which changes the plain array only if it changes the order of its axes."""
+    """A change of format, which changes the plain array only if it reorders the axes."""
     before = kernel.port(0)
     after = kernel.output
     x = kernel.input(0)

@@ -47,7 +47,7 @@ class AxisSizes:
 
 @dataclass(frozen=True)
 class _Loaded:
-    """What the code says of one axis. A tile inside the map has no pad, so these are the largest."""
+    """What the code says of one axis. Its pads are the largest that any tile has."""
 
     stride: int
     dilation: int
