@@ -14,6 +14,7 @@ from ge_emu.analysis.tags import find_tagged, reachable_tagged
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.base.errors import GeError, counted, listing
+from ge_emu.base.findings import WARNING, Finding
 from ge_emu.compiler.model import CompiledModel, TensorSpec, aipp_of
 from ge_emu.compiler.real_om.rebuild import RECORDED_OPTIONS
 from ge_emu.compiler.verdict import Findings
@@ -88,8 +89,8 @@ def options_for(real: CompiledModel, given: Mapping[str, Any]) -> dict[str, Any]
     if "precision_mode_v2" in given:  # the two exclude each other
         del options["precision_mode"]
     if not real.gears:
-        shapes = {value.name: _source_shape(value, options) for value in real.graph.inputs}
-        options["input_shape"] = shapes
+        inputs = pipeline.plain_copy(real.graph).inputs
+        options["input_shape"] = {value.name: _source_shape(value, options) for value in inputs}
     return options | dict(given)
 
 
@@ -98,8 +99,7 @@ def _source_shape(value: ir.Value, options: Mapping[str, Any]) -> list[int]:
     aipp = aipp_of(value)
     if aipp is None:
         return list(map(int, Tensor(value).shape))
-    stored = Tensor(aipp.outputs[0])
-    batch, channels, *plane = map(int, stored.shape)
+    batch, channels, *plane = map(int, Tensor(aipp.outputs[0]).shape)
     if options.get("input_format") == "NHWC":
         return [batch, *plane, channels]
     return [batch, channels, *plane]
@@ -124,7 +124,11 @@ def with_real_graph(variant: Variant, real: CompiledModel, name: str) -> Variant
         _tag(gear.graph, results)
     # The file exists, so whatever would stop our atc did not stop the real one.
     findings = [*real.findings, *(f for f in variant.findings if f not in ours.blockers)]
-    return replace(variant, real=real, findings=Findings(findings))
+    judged = replace(variant, real=real, findings=Findings(findings))
+    if lost := sorted(variant.parts - judged.parts):
+        message = f"{name} has no tensor for {listing(lost, 3)}, so these parts of outputs are only"
+        judged.findings.append(Finding(None, WARNING, f"{message} judged within them", "option"))
+    return judged
 
 
 def _port_text(spec: TensorSpec) -> str:

@@ -55,6 +55,13 @@ def _refuse_huawei_model(name: str, data: bytes) -> None:
         )
 
 
+def not_an_om(name: object) -> NotOnnx:
+    return NotOnnx(
+        f"{name} is no .om, or it is cut off or encrypted whole",
+        advice="Copy it again, and check that a download did not save a web page in its place.",
+    )
+
+
 def _invalid(reason: object) -> GeError:
     return GeError(
         f"the model is not valid ONNX: {reason}",
@@ -88,6 +95,8 @@ def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, d
             with reading(source) as path:
                 proto, offsets = _read_file(path)
         except DecodeError as error:
+            if name.endswith(".om"):
+                raise not_an_om(name) from error
             raise NotOnnx(
                 f"{name} is cut off, or is not an ONNX model", code="E10041", advice=_COPY_AGAIN
             ) from error

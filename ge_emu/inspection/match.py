@@ -14,7 +14,7 @@ from ge_emu.base.files import PathLike
 from ge_emu.compiler.chip_view.kernels import Kernel
 from ge_emu.compiler.stages import Compilation
 from ge_emu.frontend.air_file import is_air
-from ge_emu.frontend.onnx_file import NotOnnx, Source
+from ge_emu.frontend.onnx_file import NotOnnx, Source, not_an_om
 from ge_emu.inspection.air_contents import describe_air_file
 from ge_emu.inspection.compiled_file import describe_compiled
 from ge_emu.inspection.contents import ATC, OMG, Inspection, OmWeight
@@ -37,10 +37,7 @@ def inspect(path: PathLike) -> Inspection:
     try:
         model = ge_emu.load(path)
     except NotOnnx as error:  # ge-emu's own files are ONNX inside
-        raise GeError(
-            f"{path} is no .om, or it is cut off or encrypted whole",
-            advice="Copy it again, and check that a download did not save a web page in its place.",
-        ) from error
+        raise not_an_om(path) from error
     return describe_compiled(model)
 
 

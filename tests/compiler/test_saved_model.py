@@ -126,7 +126,7 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
         ge_emu.load(saved)
     (tmp_path / "real.om").write_bytes(b"IMOD" + bytes(300))
     with pytest.raises(ge_emu.GeError, match=r"Huawei \.om"):
-        ge_emu.load(tmp_path / "real.om")
+        ge_emu.compile(tmp_path / "real.om")
 
 
 def test_a_model_keeps_its_options_when_their_files_are_gone(tmp_path):

@@ -202,9 +202,10 @@ def test_the_bytes_of_a_saved_model(saved):
     survives(lambda damaged: use(saved(damaged), feeds), flipped(data))
 
 
-def test_air_files(tmp_path):
+@pytest.mark.parametrize("fuzzer", ["air_fuzzer.py", "om_fuzzer.py"])
+def test_air_and_om_files(tmp_path, fuzzer):
     """The fuzzer runs in a process of its own, since it caps its memory and its time."""
-    script = Path(__file__).parents[1] / "support/air_fuzzer.py"
+    script = Path(__file__).parents[1] / "support" / fuzzer
     command = [sys.executable, script, tmp_path, str(ROUNDS)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

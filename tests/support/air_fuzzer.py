@@ -72,14 +72,14 @@ def is_refused(path):
         return True
 
 
-def main(folder, rounds):
+def fuzz(path, rounds, damages, is_refused):
+    """Print how many damaged files are refused. One that ends the run is left at `path`."""
     warnings.simplefilter("ignore")
     os.environ.pop("GE_EMU_VERIFY", None)  # it would blame our passes for the damage
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    path = folder / "damaged.air"  # which is left there if it ends the run
     refused = 0
     for seed in range(rounds):
-        for damage in (mutated, flipped):
+        for damage in damages:
             path.write_bytes(damage(random.Random(seed)))
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # which ends the process
             refused += is_refused(path)
@@ -87,4 +87,4 @@ def main(folder, rounds):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    fuzz(Path(sys.argv[1], "damaged.air"), int(sys.argv[2]), (mutated, flipped), is_refused)

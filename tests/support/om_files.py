@@ -40,6 +40,7 @@ class Om:
     def __init__(self, is_new, **attrs):
         self.is_new, self.attrs, self.names, self.texts = is_new, attrs, {}, []
         self.graphs, self.tasks, self.weights, self.results = {}, b"", bytes(512), {}
+        self.binaries = b""
 
     def coded(self, attrs):
         for key, value in attrs.items():
@@ -54,8 +55,10 @@ class Om:
                     value = [self.texts.index(text) for text in value]
             yield key, value
 
-    def tensor(self, shape, layout="NCHW", dtype=2, origin=None):
-        attrs = dict(self.coded({"origin_shape": list(origin or shape)}))
+    def tensor(self, shape, layout="NCHW", dtype=2, origin=None, **attrs):
+        if origin or shape:
+            attrs["origin_shape"] = list(origin or shape)
+        attrs = dict(self.coded(attrs))
         sizes = field(1, b"".join(map(varint, shape)))
         return field(2, dtype) + field(3, sizes) + field(4, layout) + entries(5, attrs)
 
@@ -99,7 +102,7 @@ class Om:
         parts = {
             1: self.weights,
             0: b"".join(graphs) + entries(11, attrs),
-            3: b"ELF",
+            3: self.binaries or b"ELF",
             2: self.tasks,
         }
         body, offset = struct.pack("<I4x" if self.is_new else "<I", len(parts)), 0

@@ -73,6 +73,7 @@ _MEMBERS = {
     "softplus": _Member("Softplus", _UNARY),
     "sqrt": _Member("Sqrt", _UNARY),
     "sub": _Member("Sub", Sockets(2)),
+    "swish": _Member("Swish", _UNARY, scalars.swish),
     "tanh": _Member("Tanh", _UNARY),
 }
 _WORDS = {*_MEMBERS, *cube.BY_WORD, *cube.PRODUCT_WORDS, AIPP, _TRANSDATA, _FIXPIPE, _IN_PLACE}

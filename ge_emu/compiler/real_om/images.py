@@ -1,5 +1,8 @@
 """An input with static AIPP. The kernels are rebuilt as if AIPP's result were the input."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from ge_emu.ascend_files.aipp_config import AippConfig
 from ge_emu.ascend_files.om_aipp import aipp_block, aipp_settings
 from ge_emu.ascend_files.om_file import Attributes, Descriptor, Operator
@@ -27,15 +30,25 @@ def block_of(data: Operator, position: int) -> str | None:
     return aipp_block(settings | {"related_input_rank": position})
 
 
+def result_shape(values: Mapping[str, Any], image: Sequence[int]) -> tuple[int, ...]:
+    """The NCHW shape that AIPP's settings make of an image's NHWC shape."""
+    require(len(image) == 4, "its image is not in NHWC")
+    batch, height, width, channels = image
+    if values.get("crop"):
+        height, width = (values.get(name, 0) for name in CROP[2:])
+    if values.get("padding"):
+        top, bottom, left, right = (values.get(name, 0) for name in SIDES)
+        height += top + bottom
+        width += left + right
+    return batch, channels, height, width
+
+
 def result_of(config: AippConfig, image: Descriptor, channels: int) -> OmPort:
     """The feature map that AIPP makes of an image."""
     require(not config.is_dynamic, "dynamic AIPP is not rebuilt")
-    require(image.format == NHWC and len(image.shape) == 4, "its image is not in NHWC")
-    batch, *plane, _ = image.shape
-    if config.values.get("crop"):
-        plane = config.all(CROP)[2:]
-    top, bottom, left, right = config.all(SIDES)
-    shape = (batch, channels, plane[0] + top + bottom, plane[1] + left + right)
+    require(image.format == NHWC, "its image is not in NHWC")
+    batch, _, *plane = result_shape(config.values, OmPort.of(image).shape)
+    shape = (batch, channels, *plane)
     require(min(shape) > 0, "its AIPP does not state the size of its crop")
     stored = tuple(map(int, Blocked(channels).stored_shape(shape)))
     desc = Descriptor(PROTO_CODES[FLOAT16.name], stored, Blocked.name, Attributes([]), 0)

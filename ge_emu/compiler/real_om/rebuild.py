@@ -13,9 +13,11 @@ from typing import Any
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
+from ge_emu.ascend_files.aipp_config import read_aipp
 from ge_emu.ascend_files.kernel_code import FIRST_CORE, FIXPIPE_CORE
-from ge_emu.ascend_files.om_file import OmFile, naming_damage
+from ge_emu.ascend_files.om_file import OmFile, Operator, naming_damage
 from ge_emu.base.errors import GeError, Unsupported
+from ge_emu.base.files import Lines
 from ge_emu.base.findings import WARNING, Finding
 from ge_emu.chips.catalogue import CHIPS
 from ge_emu.compiler.aipp import insert_aipp
@@ -23,7 +25,7 @@ from ge_emu.compiler.gears import WeightPool
 from ge_emu.compiler.real_om import images
 from ge_emu.compiler.real_om.gears import Outline, outline_of
 from ge_emu.compiler.real_om.graph import Description, GearOps, Refused, describe
-from ge_emu.compiler.real_om.ports import NCHW, Unreadable, require
+from ge_emu.compiler.real_om.ports import NCHW, NHWC, Unreadable, require
 from ge_emu.compiler.saved import CompiledGear
 from ge_emu.compiler.settings import Settings, resolve
 from ge_emu.compiler.shapes import BATCH_GEARS, GEAR_OPTIONS
@@ -105,35 +107,40 @@ def _chip(file: OmFile) -> tuple[str, list[Finding]]:
 
 def _settings(file: OmFile, outline: Outline, soc: str) -> Settings:
     """The options that the file shows it was compiled with."""
-    blocks = [images.block_of(op, place) for place, op in enumerate(outline.inputs.values())]
-    options: dict[str, Any] = {"soc": soc, "insert_op_conf": list(filter(None, blocks)) or None}
-    if outline.gear_option:
-        separator = "," if outline.gear_option == BATCH_GEARS else ";"
-        options[outline.gear_option] = separator.join(ops.gear for ops in outline.gears)
-        options["input_shape"] = _stated_shapes(file, outline)
+    options: dict[str, Any] = {"soc": soc}
     line = file.attrs.one("atc_cmdline", "")
     for flag in _FLAGS:
         if stated := re.search(rf"\s--{flag}[= ]\s*(\S{{1,4000}})", line):
             # A value that ge-emu does not take is left out. What it did is in the graph.
             with contextlib.suppress(GeError):
-                resolve({"soc": soc, **_flags(options), flag: stated[1]})
+                resolve(options | {flag: stated[1]})
                 options[flag] = stated[1]
+    blocks = [images.block_of(op, place) for place, op in enumerate(outline.inputs.values())]
+    if any(blocks):
+        options["insert_op_conf"] = list(filter(None, blocks))
+    if not outline.gear_option:
+        return resolve(options)
+    separator = "," if outline.gear_option == BATCH_GEARS else ";"
+    options[outline.gear_option] = separator.join(ops.gear for ops in outline.gears)
+    # atc fills the gears' values in by the order of its --input_shape.
+    order = [name for op in file.ops for name in op.attrs.many("user_designate_shape_order", str)]
+    names = [name for name in (*order, *outline.inputs) if name in outline.inputs]
+    is_nhwc = options.get("input_format") == NHWC
+    options["input_shape"] = {name: _stated_shape(outline.inputs[name], is_nhwc) for name in names}
     return resolve(options)
 
 
-def _flags(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name in _FLAGS}
-
-
-def _stated_shapes(file: OmFile, outline: Outline) -> dict[str, list[int]]:
-    """The inputs' shapes with -1 where gears fill them in, in the order of atc's --input_shape."""
-    order = [name for op in file.ops for name in op.attrs.many("user_designate_shape_order", str)]
-    shapes = {}
-    for name in dict.fromkeys(name for name in (*order, *outline.inputs) if name in outline.inputs):
-        op = outline.inputs[name]
-        fixed = [size for desc in op.outputs[:1] for size in desc.shape]
-        shapes[name] = op.attrs.many("_mbatch_origin_input_dims", int) or fixed
-    return shapes
+def _stated_shape(data: Operator, is_nhwc: bool) -> list[int]:
+    """An input's shape as atc was given it, with -1 where gears fill it in."""
+    fixed = [size for desc in data.outputs[:1] for size in desc.shape]
+    shape = data.attrs.many("_mbatch_origin_input_dims", int) or fixed
+    block = images.block_of(data, 0)
+    if block is None:
+        return shape
+    # With AIPP, atc has made that the image's shape.
+    (config,) = read_aipp(Lines("insert_op_conf", [block]))
+    batch, channels, *plane = images.result_shape(config.values, shape)
+    return [batch, *plane, channels] if is_nhwc else [batch, channels, *plane]
 
 
 def _compiled(

@@ -94,6 +94,14 @@ def exp(kernel: KernelWriter, words: Sequence[str]) -> dict[str, Any]:
     return {}
 
 
+def swish(kernel: KernelWriter, words: Sequence[str]) -> dict[str, Any]:
+    """Check that Swish has no scale: atc made it of one Sigmoid and one Mul."""
+    types = kernel.op.attrs.many("_datadump_original_op_types", str)
+    counts = [types.count(name) - words.count(name.lower()) for name in ("Sigmoid", "Mul")]
+    require(counts == [words.count("swish")] * 2, "the scale of its Swish is not known")
+    return {}
+
+
 def check_stated(kernel: KernelWriter) -> None:
     """Refuse an op that stands alone, if its code can be read and lacks its attributes' values."""
     code = kernel.code_if_readable
