@@ -173,7 +173,7 @@ class AtcNet:
             return om.tensor(port.stored, port.layout, CODES[port.dtype], port.shape, **stated)
 
         for number, op in enumerate(self.ops):
-            key = op.attrs.get("_kernelname", op.name).encode()
+            key = str(op.attrs.get("_kernelname", op.name)).encode()
             if op.code:
                 binary = elf(op.code, self.core)
                 om.binaries += struct.pack("<III", 0x5D776EFD, len(key), len(binary)) + key + binary

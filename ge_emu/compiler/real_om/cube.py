@@ -14,6 +14,7 @@ from ge_emu.compiler.real_om.ports import NCHW, NHWC, require
 from ge_emu.compiler.real_om.windows import (
     AxisSizes,
     AxisWindow,
+    check_transposed_windows,
     check_windows,
     read_transposed_windows,
     read_windows,
@@ -78,7 +79,11 @@ def convolution(kernel: KernelWriter, has_bias: bool, is_fused: bool) -> Edge:
 
 def _transposed(kernel: KernelWriter, x: int, weights: int, has_bias: bool, is_fused: bool) -> Edge:
     sizes = _sizes(kernel, x, weights)
-    read = read_transposed_windows(kernel, sizes) if is_fused else _stated_windows(kernel, x)
+    if is_fused:
+        read = read_transposed_windows(kernel, sizes)
+    else:
+        read = _stated_windows(kernel, x)
+        check_transposed_windows(kernel, sizes, read)
     windows = [replace(window, after=max(window.after, 0)) for window in read]
     extras = []  # what lengthens each axis to the output's size
     for window, axis in zip(windows, sizes):

@@ -149,6 +149,18 @@ def _loaded(code: KernelCode, sizes: Sequence[AxisSizes]) -> tuple[list[_Loaded]
     return [down, across], max(widths)
 
 
+def check_transposed_windows(
+    kernel: KernelWriter, sizes: Sequence[AxisSizes], stated: Sequence[AxisWindow]
+) -> None:
+    """Refuse a transposed convolution whose code has other dilations than its attributes."""
+    code = kernel.code_if_readable
+    for window in filter(None, code.windows if code else ()):
+        if (bits(window, 20, 8), bits(window, 12, 8)) == (sizes[0].filter, sizes[1].filter):
+            axes = zip((bits(window, 36, 8), bits(window, 28, 8)), stated, sizes)
+            is_same = all(read == given.dilation or a.filter == 1 for read, given, a in axes)
+            require(is_same, "its attributes and its machine code disagree on its dilations")
+
+
 def read_transposed_windows(kernel: KernelWriter, sizes: Sequence[AxisSizes]) -> list[AxisWindow]:
     """The windows of a fused transposed convolution. A negative `after` lengthens the output.
 
