@@ -238,6 +238,17 @@ def test_static_aipp_on_the_card(tmp_path):
     assert_close({"y": y}, stock(source(), {"x": x}), 3e-3)
 
 
+def test_an_image_in_yuv420sp_has_half_the_bytes_of_its_shape(load):
+    net = aipp_net()
+    data = net.ops[0]
+    data.attrs["aipp"] |= {"input_format": 1, "load_start_pos_h": 2}
+    data.output.size = 180
+    assert load(net).inputs == [ge_emu.TensorSpec("x", np.uint8, (1, 15, 12, 1), "NHWC")]
+    data.output.size = 360
+    with pytest.raises(GeError, match="does not fit the size of its image"):
+        load(net)
+
+
 @pytest.mark.virtual_card(soc="Ascend310")
 def test_gears_on_the_card(tmp_path):
     start()

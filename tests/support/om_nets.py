@@ -76,6 +76,7 @@ class Port:
     dtype: str = "float16"
     axes: str = "NCHW"
     attrs: dict = field(default_factory=dict)
+    size: int = 0
 
     def as_(self, **changes):
         return Port(**vars(self) | changes)
@@ -170,7 +171,8 @@ class AtcNet:
             if port is None:
                 return b""
             stated = {"origin_format": port.axes, **port.attrs}
-            return om.tensor(port.stored, port.layout, CODES[port.dtype], port.shape, **stated)
+            tensor = om.tensor(port.stored, port.layout, CODES[port.dtype], port.shape, **stated)
+            return tensor + tagged(10, port.size)
 
         for number, op in enumerate(self.ops):
             key = str(op.attrs.get("_kernelname", op.name)).encode()

@@ -47,9 +47,9 @@ def result_of(config: AippConfig, image: Descriptor, channels: int) -> OmPort:
     """The feature map that AIPP makes of an image."""
     require(not config.is_dynamic, "dynamic AIPP is not rebuilt")
     require(image.format == NHWC, "its image is not in NHWC")
-    batch, _, *plane = result_shape(config.values, OmPort.of(image).shape)
+    batch, _, *plane = result_shape(config.values, image.shape)
     shape = (batch, channels, *plane)
-    require(min(shape) > 0, "its AIPP does not state the size of its crop")
+    require(min(shape) > 0, "its AIPP gives no image of a fixed size")
     stored = tuple(map(int, Blocked(channels).stored_shape(shape)))
     desc = Descriptor(PROTO_CODES[FLOAT16.name], stored, Blocked.name, Attributes([]), 0)
     return OmPort(desc, FLOAT16, Blocked.name, shape)
