@@ -61,7 +61,7 @@ _WITH_SCALAR = {(0x97, 0): ADD_SCALAR, (0x97, 1): MULTIPLY_BY_SCALAR}
 # These two have a number in the place of their second register.
 _FILL = (0x82, 0)
 _RELU = (0x83, 3)
-_FLOATS = {1: np.dtype("<f2"), 3: np.dtype("<f4")}  # by mode
+_FLOATS: dict[int, np.dtype] = {1: np.dtype("<f2"), 3: np.dtype("<f4")}  # by mode
 
 
 @dataclass

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,8 @@ import onnx
 import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
-from ge_emu.ascend_files.om_file import is_huawei_file, read_om
-from ge_emu.base.errors import GeError, listing, unknown_name
+from ge_emu.ascend_files.om_file import OmFile, is_huawei_file, read_om
+from ge_emu.base.errors import GeError, GeWarning, listing, unknown_name
 from ge_emu.base.files import PathLike
 from ge_emu.base.findings import Finding, NearMiss, blockers, ordered
 from ge_emu.base.plugins import load_entry_points
@@ -341,9 +342,19 @@ def _unpickled(packed: Packed) -> CompiledModel:
     return CompiledModel(*saved.read_gears(*packed.parts()))
 
 
+def load_real_om(file: OmFile, name: object) -> CompiledModel:
+    """Rebuild a file of Huawei's atc, and warn if it has to round as another chip does."""
+    load_entry_points()
+    model = CompiledModel(*rebuild(file, name))
+    for finding in model.findings:
+        if finding.node is None:
+            warnings.warn(finding.message, GeWarning, stacklevel=3)
+    return model
+
+
 def load(path: Source) -> CompiledModel:
     """Open a model that `save` wrote, or an .om of Huawei's atc."""
     load_entry_points()
     if isinstance(path, str | os.PathLike) and is_huawei_file(path):
-        return CompiledModel(*rebuild(read_om(path), path))
+        return load_real_om(read_om(path), path)
     return CompiledModel(*saved.read_gears(path))

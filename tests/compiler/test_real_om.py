@@ -152,7 +152,8 @@ def test_a_fused_transposed_convolution(load):
 
 
 def test_a_model_in_nhwc_that_names_no_chip(load, tmp_path):
-    load(tensorflow_net()).save(tmp_path / "saved.om")
+    with pytest.warns(ge_emu.GeWarning, match="rounds as on Ascend310"):
+        load(tensorflow_net()).save(tmp_path / "saved.om")
     model = ge_emu.load(tmp_path / "saved.om")
     assert [spec.format for spec in (*model.inputs, *model.outputs)] == ["NHWC", "ND"]
     assert "does not name its chip" in model.findings[0].message
@@ -265,7 +266,9 @@ def test_gears_on_the_card(tmp_path):
 @pytest.mark.virtual_card(soc="Ascend310")
 def test_the_card_loads_it_from_memory():
     start()
-    data = tensorflow_net().data()
+    net = tensorflow_net()
+    net.attrs["soc_version"] = "Ascend310"
+    data = net.data()
     model_id = ok(acl.mdl.load_from_mem(acl.util.bytes_to_ptr(data), len(data)))
     desc = acl.mdl.create_desc()
     ok(acl.mdl.get_desc(desc, model_id))

@@ -18,7 +18,6 @@ from ge_emu.card.models.offline_model import OfflineModel
 from ge_emu.card.streams import Use
 from ge_emu.chips.catalogue import find_chip
 from ge_emu.compiler import model as compiled_models
-from ge_emu.compiler.real_om.rebuild import rebuild
 from ge_emu.frontend.onnx_file import NotOnnx
 from ge_emu.runtime.session import Session
 
@@ -43,8 +42,8 @@ def parse_model(source: str | bytes) -> OfflineModel:
         if isinstance(source, str):
             return OfflineModel(compiled_models.load(source))
         if source.startswith(MAGIC):
-            gears = rebuild(parse_om("this memory", source), "this memory")
-            return OfflineModel(compiled_models.CompiledModel(*gears))
+            file = parse_om("this memory", source)
+            return OfflineModel(compiled_models.load_real_om(file, "this memory"))
         return OfflineModel(compiled_models.load(onnx.ModelProto.FromString(source)))
     except DecodeError:
         raise AclError(Code.MODEL_DATA, Mistake.NO_MODEL_IN_MEMORY) from None
