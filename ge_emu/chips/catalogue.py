@@ -93,6 +93,7 @@ class Chip:
     nearest_ties: str = "up"  # where align_corners falls midway between two pixels
     fixed_kernels: Mapping[str, str] = field(default_factory=dict)  # their names with fixed shapes
     fp16_aipp: bool = False
+    code_flags: int | None = None  # in the ELF header of its kernels, if their code can be read
     skipped_passes: Sequence[str] = ()
     heavy_matmul: bool = False  # matrix products are in FRACTAL_NZ
     heavy_transposed_matmul: bool = False  # and so is a batched one with adj_x1

@@ -447,8 +447,8 @@ def a_model_for_a_larger_chip_of_the_family(wrong):
     loaded(soc="Ascend310P1" if wrong else "Ascend310P3", input_shape="x:2,3,8,10").run(X)
 
 
-@mistake("Huawei .om file, .* compile its ONNX", 145006)
-def a_model_from_the_real_atc(wrong):
+@mistake("m.om is damaged: its table has 0 partitions", 145006)
+def a_damaged_model_from_the_real_atc(wrong):
     build("m.om")
     wrong and Path("m.om").write_bytes(b"IMOD" + bytes(300))
     return acl.mdl.load_from_file("m.om")[1]

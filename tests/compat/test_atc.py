@@ -200,7 +200,7 @@ def test_the_other_modes(atc):
         graphs = json.loads(Path("m.json").read_text())["graph"]
         assert len(graphs) == count and op_type in [op["type"] for op in graphs[0]["op"]]
     Path("real.om").write_bytes(b"IMOD" + bytes(300))
-    assert "is a Huawei .om file" in atc("--mode=6 --om=real.om")[1]
+    assert "real.om is damaged" in atc("--mode=6 --om=real.om")[1]
 
 
 def test_single_ops(atc):

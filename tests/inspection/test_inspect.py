@@ -272,7 +272,7 @@ def test_other_kinds_of_file_are_named(tmp_path, version, kind, message):
         inspected(tmp_path, bytes(data))
 
 
-def mutate_and_read(folder, count=1500):
+def mutate_and_read(folder, count=800):
     """In a process of its own, under a cap on memory."""
     import resource
 

@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 import ge_emu.op_defs  # noqa: F401
 from ge_emu.ascend_files.aipp_config import read_aipp
-from ge_emu.ascend_files.kernel_code import FIRST_CORE, FIXPIPE_CORE
 from ge_emu.ascend_files.om_file import OmFile, Operator, naming_damage
 from ge_emu.base.errors import GeError, Unsupported
 from ge_emu.base.files import Lines
@@ -39,8 +38,6 @@ from ge_emu.passes.dtypes.selection import keep_dtypes
 
 _FIRST_CHIP = "Ascend310"
 _SS928 = "OPTG"
-# The families whose machine code has been seen in real files.
-_CORES = {"310": FIRST_CORE, "310B": FIXPIPE_CORE}
 # The flags of the recorded line that name no file, and that a compile of the source would need.
 _FLAGS = (
     *("precision_mode", "precision_mode_v2", "op_select_implmode", "optypelist_for_implmode"),
@@ -77,7 +74,7 @@ def _rebuild(file: OmFile) -> list[CompiledGear]:
     pool = WeightPool()
     gears = []
     for ops in outline.gears:
-        description = describe(file, ops, aipp, _CORES.get(settings.chip.family))
+        description = describe(file, ops, aipp, settings.chip.code_flags)
         try:
             gears.append(_compiled(file, outline, ops, description, settings))
         except GeError as error:
