@@ -3,11 +3,13 @@
 import functools
 
 import numpy as np
+import onnx_ir as ir
 
 from ge_emu.chips.catalogue import Chip
 from ge_emu.dialect import (
     FLOAT32,
     FLOATS,
+    INDEX_TYPES,
     INT32,
     INT64,
     INTEGERS,
@@ -117,6 +119,14 @@ def check_divisor(divisor: Array) -> None:
         raise GeError("integer division by zero")
 
 
+def lower_quotient(g: Emitter, x1: Tensor, x2: Tensor) -> ir.Value:
+    """Write a Div. The lowest integer over -1 wraps, where onnxruntime would kill the process."""
+    if x1.dtype not in INDEX_TYPES or holds(lambda: -1 not in x2.value):
+        return g.Div(x1, x2)
+    negates = g.Equal(x2, np.array(-1, x2.dtype))
+    return g.Where(negates, g.Neg(x1), g.Div(x1, g.Where(negates, np.array(1, x2.dtype), x2)))
+
+
 class Division(Binary, abstract=True):
     """A quotient or a remainder. With `in_float32`, int32 is divided in fp32, as some chips do."""
 
@@ -131,8 +141,9 @@ class Division(Binary, abstract=True):
 
     def lower_division(self, g: Emitter, x1: Tensor, x2: Tensor) -> Lowered:
         if not self.in_float32:
-            attrs = {"fmod": self.attrs["fmod"]} if "fmod" in self.attrs else {}
-            return g.node(self.onnx, [x1, x2], attrs)
+            if self.onnx == "Mod":
+                return g.Mod(x1, x2, fmod=self.attrs["fmod"])
+            return lower_quotient(g, x1, x2)
         dividend, divisor = (g.cast(x, FLOAT32) for x in (x1, x2))
         # Through int64, which truncates as it converts.
         quotient = g.cast(g.cast(g.Div(dividend, divisor), INT64), FLOAT32)

@@ -14,7 +14,7 @@ from ge_emu.dialect import (
     Tensor,
 )
 from ge_emu.graph.dtypes import FLOAT64
-from ge_emu.op_defs.arithmetic import Binary, check_divisor
+from ge_emu.op_defs.arithmetic import Binary, check_divisor, lower_quotient
 
 
 class Flooring(Binary, abstract=True):
@@ -41,7 +41,10 @@ class FloorDiv(Flooring):
 
     def lower(self, g: Emitter, x1: Tensor, x2: Tensor) -> Lowered:
         if x1.dtype in INTEGERS:
-            return g.Div(g.Sub(x1, g.Mod(x1, x2)), x2)
+            # Div rounds toward zero. Taking the remainder off x1 first could overflow.
+            quotient = lower_quotient(g, x1, x2)
+            is_floor = g.Equal(g.Sub(x1, g.Mul(quotient, x2)), g.Mod(x1, x2))
+            return g.Sub(quotient, g.cast(g.Not(is_floor), x1.dtype))
         # In fp32, a quotient just below a whole number would round up to it.
         return g.cast(g.Floor(g.Div(g.cast(x1, FLOAT64), g.cast(x2, FLOAT64))), x1.dtype)
 

@@ -249,20 +249,19 @@ class AdaptiveAvgPool2d(ArithmeticForm):
         if self.output_size == [1, 1]:
             return out.add("ReduceMean", x, (x.rank - 2, x.rank - 1), keep_dims=True)
         sizes = fixed_sizes(*x.shape[-2:])
-        rows, columns = (self._members(*pair) for pair in zip(sizes, self.output_size))
-        sums = out.add("BatchMatMulV2", x, columns.T.astype(x.dtype))
-        sums = out.add("BatchMatMulV2", rows.astype(x.dtype), sums)
-        return out.add("RealDiv", sums, np.outer(rows.sum(1), columns.sum(1)).astype(x.dtype))
+        rows, columns = (self._shares(*pair) for pair in zip(sizes, self.output_size))
+        means = out.add("BatchMatMulV2", x, columns.T.astype(x.dtype))
+        return out.add("BatchMatMulV2", rows.astype(x.dtype), means)
 
     @staticmethod
-    def _members(size: int, count: int) -> Array:
-        """A matrix [count, size] that says which elements each window has."""
+    def _shares(size: int, count: int) -> Array:
+        """A matrix [count, size] of each element's share in each window's mean."""
         if max(size, count) > 2**13:
             raise Unsupported("it is modelled for up to 8192 rows and columns")
-        members = np.zeros((count, size), bool)
-        for row, window in zip(members, _bins(size, count)):
-            row[window] = True
-        return members
+        shares = np.zeros((count, size))
+        for row, window in zip(shares, _bins(size, count)):
+            row[window] = 1 / max(len(row[window]), 1)  # a sum would overflow fp16
+        return shares
 
     def reference(self, x: Array) -> Array:
         for axis, count in zip((-2, -1), self.output_size):

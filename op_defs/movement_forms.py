@@ -158,7 +158,19 @@ class Slice(OfOneTensor):
     offsets = Input(INDEX_TYPES, weight=True)
     size = Input(like=offsets, weight=True)
 
+    @staticmethod
+    def _is_outside(x: Tensor, offsets: Tensor, size: Tensor) -> bool:
+        return any(
+            start < 0 or count < -1 or (dims.is_static(total) and start + max(count, 0) > total)
+            for start, count, total in zip(offsets.ints, size.ints, x.shape)
+        )
+
     def rewrite(self, out: Writer, x: Tensor, offsets: Tensor, size: Tensor) -> Imported:
+        if holds(lambda: self._is_outside(x, offsets, size)):
+            raise GeError(
+                f"the size {dims.show(size.sizes)} at the offsets {dims.show(offsets.sizes)} "
+                f"does not lie within {dims.show(x.shape)}"
+            )
         takes_rest = out.add("Less", size, np.zeros((), size.dtype))
         last = np.array(_TO_THE_END, size.dtype)
         end = out.add("SelectV2", takes_rest, last, out.add("Add", offsets, size))

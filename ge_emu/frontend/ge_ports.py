@@ -4,6 +4,7 @@ GE's ops go by their tensors' formats, mix some dtypes, and have ports that ours
 helping nodes that this needs are written here, so that ONNX's stricter rules hold for ONNX.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from ge_emu.base.errors import Unsupported
 from ge_emu.dialect.op import Op, is_builtin
 from ge_emu.dialect.writer import Writer
 from ge_emu.graph import dims
-from ge_emu.graph.dtypes import CARRIED, INDEX_TYPES, DType
-from ge_emu.graph.tensor import Tensor, holds
+from ge_emu.graph.dtypes import CARRIED, INDEX_TYPES, INT32, INT64, DType
+from ge_emu.graph.tensor import Tensor, Unknown, holds
+from ge_emu.op_defs.conv_transpose import ConvTranspose
 from ge_emu.op_defs.movement import BroadcastTo, Expand
 from ge_emu.op_defs.window import Windowed
 
@@ -26,6 +28,13 @@ _MIXTURES: dict[str, list[tuple[DType, ...]]] = {
     "Mul": [CARRIED, INDEX_TYPES],
     "Sub": [INDEX_TYPES],
     "Range": [INDEX_TYPES],
+}
+# By op, the port at which GE's takes int32, and ours only ONNX's int64.
+_WIDE_PORTS = {
+    "NonMaxSuppressionV6": "max_output_size",
+    "Resize": "sizes",
+    "ReverseSequence": "seq_lengths",
+    "Trilu": "k",
 }
 
 
@@ -65,10 +74,13 @@ def write_node(
         if op.signature.name in ("Add", "Sub", "Mul"):
             _match_index_constant(out, ports)
         _widen_mixture(out, op, ports)
+        _widen_indices(out, op, ports)
         if op is Expand and holds(lambda: ports["shape"] and -1 in ports["shape"].sizes):
             op = BroadcastTo
         if op.signature.name == "PRelu" and stated.get("x") not in CHANNELS_LAST:
             _spread_slopes(out, ports)
+        if issubclass(op, ConvTranspose):
+            _reach_input_size(op, ports, attrs)
     arguments = [
         [member for member in given if member] if isinstance(given, list) else given
         for given in ports.values()
@@ -110,6 +122,29 @@ def _widen_mixture(out: Writer, op: type[Op], ports: Ports) -> None:
             for name, tensor in ports.items():
                 if tensor and tensor.dtype != group[0]:
                     ports[name] = out.add("Cast", tensor, dst_type=group[0])
+
+
+def _widen_indices(out: Writer, op: type[Op], ports: Ports) -> None:
+    name = _WIDE_PORTS.get(op.signature.name, "")
+    given = ports.get(name)
+    if given and given.dtype == INT32:
+        ports[name] = out.add("Cast", given, dst_type=INT64)
+
+
+def _reach_input_size(op: type[ConvTranspose], ports: Ports, attrs: dict[str, Any]) -> None:
+    """Lengthen a transposed convolution to its `input_size`, where a stride leaves that open."""
+    wanted, x, weights = (ports[name] for name in ("input_size", "x", "filter"))
+    if not (wanted and x and weights) or any(attrs.get("output_padding") or ()):
+        return
+    with contextlib.suppress(Unknown):
+        conv = op(attrs)
+        if not len(wanted.sizes) == x.rank == weights.rank == len(conv.axes):
+            return
+        window = conv.window(weights)
+        least = conv.output_sizes(window, conv.to_first(x.shape)[2:])
+        extras = [dims.simple(a - b) for a, b in zip(conv.to_first(wanted.sizes)[2:], least)]
+        if dims.is_static(*extras) and all(0 <= n < s for n, s in zip(extras, window.strides)):
+            attrs["output_padding"] = list(conv.from_first([0, 0, *extras]))
 
 
 def _match_index_constant(out: Writer, ports: Ports) -> None:

@@ -17,6 +17,8 @@ ONE_BIN = {"spatial_scale": 1.0, "pooled_height": 1, "pooled_width": 1, "sample_
 POOL_3D = {"ksize": [1, 1, 1, 2, 1], "strides": [1] * 5, "pads": [0, 0, 0, 0, 1, 0]}
 ROW_3D = {"x": F([2, 4]).reshape(1, 1, 1, 2, 1)}
 NORM = {"x": H([[0, 2]]), "gamma": F([1, 2]), "beta": F([0, 1])}
+SPREAD = {"input_size": [1, 1, 4, 1], "x": ROW_3D["x"][0], "filter": F([[[[1]]]])}
+BY_MINUS_ONE = {"x1": np.int32([-(2**31), 5]), "x2": np.int32([-1, -1])}
 HALVES = {"x": F([1, 2, 3, 4]), "cos": F([1, 1, 0, 0]), "sin": F([0, 1, 1, 0])}
 
 # Each result is worked out by hand.
@@ -41,6 +43,11 @@ CASES = [
     ("AvgPool3D", ROW_3D, POOL_3D, F([1, 3]).reshape(1, 1, 1, 2, 1)),
     ("MaxPool3D", ROW_3D, POOL_3D | {"padding": "VALID"}, F(4).reshape([1] * 5)),
     ("Div", {"x1": np.int32([-7]), "x2": np.int32([2])}, {}, np.int32([-4])),
+    ("FloorDiv", {"x1": np.int8([-128, 127, 6]), "x2": np.int8([3, -3, -2])}, {}, np.int8([-43, -43, -3])),
+    ("AdaptiveAvgPool2d", {"x": np.full((1, 4, 4), 4e4, H)}, {"output_size": [1, 2]}, H([[[4e4, 4e4]]])),
+    ("Trilu", {"x": np.ones((2, 2), F), "k": np.int32(-1)}, {}, F([[0, 0], [1, 0]])),
+    ("Conv2DTranspose", SPREAD, {"strides": [1, 1, 2, 1], "pads": [0] * 4}, F([2, 0, 4, 0]).reshape(1, 1, 4, 1)),
+    *((name, BY_MINUS_ONE, {}, np.int32([-(2**31), -5])) for name in ("FloorDiv", "RealDiv")),
     ("FloorMod", {"x1": F([-7, 7]), "x2": F([2, -2])}, {}, F([1, -1])),
     ("ClipByValueV2", {"x": F(0), "clip_value_min": F(2), "clip_value_max": F(1)}, {}, F(2)),
     ("RotaryPositionEmbedding", HALVES, {}, F([1, -2, 1, 0])),
@@ -66,6 +73,8 @@ def test_batch_norm_gives_back_its_statistics():
         ("Bucketize", {"x": F([1])}, {"boundaries": [1.0], "dtype": "int64"}, "dtype is modelled"),
         ("MatMulV2", {"x1": F([[2]]), "x2": F([[3]]), "offset_w": [1]}, {}, "input offset_w"),
         ("RotaryPositionEmbedding", HALVES, {"mode": 1}, "attribute mode is 1"),
+        ("Slice", {"x": F([1, 2]), "offsets": [1], "size": [2]}, {}, "does not lie within"),
+        ("Slice", {"x": F([1, 2]), "offsets": [-1], "size": [1]}, {}, "does not lie within"),
         ("Aipp", {"images": np.zeros((1, 2, 2, 3), np.uint8)}, {}, "aipp_config_path is not read"),
     ],
 )
