@@ -215,11 +215,12 @@ class _AirReader:
         needed = set(graphs.reachable(starts, self._producers))
         for name, op in self._ops.items():
             op_type = _text(op.type)
-            if name in needed or op_type in _INPUT_TYPES:
-                try:
+            try:
+                self._refuse_writing(op_type, op)  # which counts even if nothing reads the op
+                if name in needed or op_type in _INPUT_TYPES:
                     self._add(name, op_type, op)
-                except GeError as error:
-                    raise error.at(f"node {name!r} ({op_type})", node=name) from error.__cause__
+            except GeError as error:
+                raise error.at(f"node {name!r} ({op_type})", node=name) from error.__cause__
         self.described.inputs.sort(key=lambda stated: self._places[stated.name])
 
     def _producers(self, name: str) -> Iterator[str]:
@@ -259,13 +260,14 @@ class _AirReader:
         location = attrs.get("file_path") or attrs.get("location")
         if not isinstance(location, str) or type(attrs.get("dtype")) is not int:
             raise Unsupported("it is modelled only with file_path, shape and dtype")
-        offset = attrs.get("offset", 0)
-        if type(offset) is not int:
-            raise GeError(f"attribute offset takes int, not {offset!r:.80}")
+        place = {key: attrs.get(key, 0) for key in ("offset", "length")}
+        for key, value in place.items():
+            if type(value) is not int:
+                raise GeError(f"attribute {key} takes int, not {value!r:.80}")
         dtype = onnx_type(parse_dtype(attrs["dtype"]))
         shape = ir.Shape(_checked_shape(attrs.get("shape")))
         tensor = ir.ExternalTensor(
-            self._located(location), offset, None, dtype, shape=shape, name=name
+            self._located(location), place["offset"], place["length"], dtype, shape=shape, name=name
         )
         return self._data.weight(tensor, self._is_streamed)
 
@@ -280,15 +282,18 @@ class _AirReader:
         beside = PurePosixPath(stated).name
         return beside if os.path.lexists(self._folder / beside) else stated
 
+    def _refuse_writing(self, op_type: str, op: Any) -> None:
+        """Raise if the op writes into an input."""
+        edge = next(iter(_data_edges(op)), None) if op_type.startswith(_IN_PLACE) else None
+        target = self._ops.get(edge.producer) if edge else None
+        if target is not None and _text(target.type) in _INPUT_TYPES:
+            raise Unsupported(
+                f"it writes into the input {_text(target.name)!r}, which is not modelled",
+                advice="Have the network return the new value, and export it again.",
+            )
+
     def _add_node(self, name: str, op_type: str, op: Any) -> None:
         edges = _data_edges(op)
-        if op_type.startswith(_IN_PLACE) and edges and edges[0]:
-            target = edges[0].producer
-            if _text(self._ops[target].type) in _INPUT_TYPES:
-                raise Unsupported(
-                    f"it writes into the input {target!r}, which is not modelled",
-                    advice="Have the network return the new value, and export it again.",
-                )
         # One that has subgraphs is refused for its type, with the other unknown types.
         attrs = {} if op.subgraph else _attributes(op)
         if ours := [attr.name for attr in NODE_ATTRIBUTES if attr.name in attrs]:

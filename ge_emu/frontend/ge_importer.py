@@ -140,7 +140,7 @@ class _GeImporter:
             self._tensors[edge] = result
         for port, name in enumerate(op.unmodelled_outputs, len(results)):
             self._unmodelled[Edge(node.name, port)] = name
-        self._pass_on_format(node, formats, results)
+        self._pass_on_format(node, list(zip(inputs, formats)), results)
 
     def _input_formats(self, node: GeNode) -> list[str]:
         """Each input's stated format or, if that says nothing, the one that it was made in."""
@@ -152,8 +152,12 @@ class _GeImporter:
             formats.append(self._formats.get(edge, stated) if edge and says_nothing else stated)
         return formats
 
-    def _pass_on_format(self, node: GeNode, formats: list[str], results: list[Tensor]) -> None:
+    def _pass_on_format(
+        self, node: GeNode, inputs: list[tuple[Tensor | None, str]], results: list[Tensor]
+    ) -> None:
         """Note the outputs that have their channels last, as the node's data has."""
+        # A scalar or a vector may be marked too, and says nothing of the data's axes.
+        formats = (name for x, name in inputs if x and not holds(lambda: x.rank < 2))
         own = next((name for name in formats if name in (*CHANNELS_FIRST, *CHANNELS_LAST)), None)
         own = own or node.attrs.get("data_format")
         if not isinstance(own, str) or own not in CHANNELS_LAST or node.type in _REORDERING:

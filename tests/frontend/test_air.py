@@ -98,6 +98,15 @@ def test_a_weight_file_elsewhere_or_too_short_is_refused(path, tmp_path):
         ge_emu.compile(with_weight_file(path, "short"))
 
 
+def test_the_format_of_a_scalar_does_not_pass_on(path):
+    air = Air()
+    x = air.data("x", [1, 2, 2, 2], layout="NHWC")
+    y = air.op("Mul", np.array(-1, np.float32), x, formats=["NCHW", "ND"])
+    air.save(path, air.op("PRelu", y, np.float32([1, 2])))
+    results = run(path, {"x": np.ones((1, 2, 2, 2), np.float32)})
+    assert results["output0"][0, 0, 0].tolist() == [-1, -2]
+
+
 POOL = {"ksize": [1] * 4, "strides": [1] * 4, "pads": [1, 0, 0, 1]}
 
 
@@ -111,6 +120,7 @@ POOL = {"ksize": [1] * 4, "strides": [1] * 4, "pads": [1, 0, 0, 1]}
         (lambda op, x: op("BatchMatMulV2", x, x, "", x), "input offset_w"),
         (lambda op, x: op("MaxPoolWithArgmaxV1", x, **POOL).replace(":0", ":1"), "output argmax"),
         (lambda op, x: op("Assign", x, x), "writes into the input 'x'"),
+        (lambda op, x: op("Assign", x, x) and op("Relu", x), "writes into the input 'x'"),
         (lambda op, x: op("Relu", x, formats=["FRACTAL_NZ"]), "format FRACTAL_NZ"),
         (lambda op, x: op("Relu", "gone:0"), "'gone', which is not there"),
         (lambda op, x: op("Relu", "loop:0", name="loop"), "has a cycle"),
