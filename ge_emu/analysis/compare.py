@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from ge_emu.analysis.evaluator import Evaluator
 from ge_emu.analysis.inputs import AnyFeeds, Inputs
-from ge_emu.analysis.real_graph import options_for, with_real_graph
+from ge_emu.analysis.real_graph import naming_the_file, options_for, with_real_graph
 from ge_emu.analysis.report.commands import Invocation
 from ge_emu.analysis.report.context import last_comparison
 from ge_emu.analysis.result import Comparison
@@ -82,4 +82,6 @@ def _variant(model: Source, options: Mapping[str, Any], om: PathLike | None) -> 
     if not is_huawei_file(om):
         raise GeError(f"{om} is no .om of Huawei's atc", advice="Leave om out.")
     real = load(om)
-    return with_real_graph(Variant.compile(model, options_for(real, options)), real, str(om))
+    with naming_the_file(real, str(om)):
+        variant = Variant.compile(model, options_for(real, options))
+    return with_real_graph(variant, real, str(om))

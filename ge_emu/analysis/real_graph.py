@@ -1,7 +1,8 @@
 """Sets the graph of a real .om beside our compile of its source, to find where they part."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -62,13 +63,14 @@ class RealGraphStudy:
         if first is None:
             return f"The graph in {self.file} agrees with ge-emu's own in {results}.{coarse}"
         later = sum(kernel.differs for kernel in self.kernels) - 1
+        others = f", and in {later} more of {results}" if later else ""
         nodes = listing([repr(name) for name in first.origin[-4:]])
         place = f"the {first.op_type} {nodes}"
         if len(first.origin) > 1:
             place = f"{counted(len(first.origin), 'node')}, which end in {nodes}"
         return (
             f"The graph in {self.file} first leaves ge-emu's own at {place}, by "
-            f"{first.difference:.2g} on the same inputs, and in {later} more of {results}. "
+            f"{first.difference:.2g} on the same inputs{others}. "
             f"Its atc did something else there, or it is from another model.{coarse}"
         )
 
@@ -92,6 +94,16 @@ def options_for(real: CompiledModel, given: Mapping[str, Any]) -> dict[str, Any]
         inputs = pipeline.plain_copy(real.graph).inputs
         options["input_shape"] = {value.name: _source_shape(value, options) for value in inputs}
     return options | dict(given)
+
+
+@contextlib.contextmanager
+def naming_the_file(real: CompiledModel, name: str) -> Iterator[None]:
+    """Say in an error of the source's compile that its shapes and options were the file's."""
+    try:
+        yield
+    except GeError as error:
+        inputs = listing(list(map(_port_text, real.inputs)))
+        raise error.at(f"compiled as {name} was, whose inputs are {inputs}") from error.__cause__
 
 
 def _source_shape(value: ir.Value, options: Mapping[str, Any]) -> list[int]:

@@ -94,6 +94,30 @@ def test_the_window_is_read_from_the_code(load, code, plane, window):
     assert_computes(load(conv_net(code=code, plane=plane, **defaults)), source(window=window))
 
 
+def shortcut_net(size, code):
+    """ResNet's 1 x 1 convolution with a stride of 2."""
+    net = AtcNet()
+    x = net.to_chip(net.input("x", (1, 3, size, size)))
+    inputs = [x, net.constant(WEIGHTS[..., :1, :1], "FRACTAL_Z"), net.constant(BIAS)]
+    y = x.as_(shape=(1, 20, size // 2, size // 2))
+    return net.finish(net.fused("conv2d_relu", inputs, y, code + load_window((1, 1), (1, 2))))
+
+
+def test_a_filter_of_one_row_has_its_stride_in_the_sizes(load):
+    want = source(window="strides=[2,2]", corner=WEIGHTS[..., :1, :1])
+    want.graph.node[0].input[1] = "corner"
+    assert_computes(load(shortcut_net(8, set_map(8, 4))), want)
+
+
+def test_an_op_on_channels_follows_a_model_in_nhwc(load):
+    net = AtcNet()
+    x = net.to_chip(net.input("x", X.shape, "NHWC"))
+    net.finish(net.op("LRN", [x], x, "norm", depth_radius=1, alpha=1.0, beta=1.0, bias=1.0))
+    squares = np.pad(X * X, [(0, 0), (0, 0), (0, 0), (1, 1)])
+    want = X / (1 + squares[..., :-2] + squares[..., 1:-1] + squares[..., 2:])
+    assert_close(ge_emu.Session(load(net), threads=1).run({"x": X}), {"y": want}, 3e-3)
+
+
 def with_z(net, y):
     return [other_map(net, y)]
 
@@ -211,6 +235,8 @@ COMPUTED = [*set_map(8, 8, 1, 1, 1, 1), *constant(2, 0), 0x00042001, load_window
         (lambda: fixpipe_net(fixpipe(1)), "do not fit its inputs"),
         (lambda: vector_net("add_mul_add"), "wired in \\d ways"),
         (square_product, "square"),
+        (lambda: shortcut_net(4, set_map(4, 2)), "more than one stride"),
+        (lambda: shortcut_net(8, set_map(8, 4, top=1)), "do not give its output's size"),
         (lambda: alone(same_size_code(2)), "attributes and its machine code disagree"),
         (lambda: alone(CODE, _is_fusion_op=True), "lists no members"),
     ],
@@ -317,6 +343,8 @@ def test_compare_names_the_node_at_which_the_file_leaves_our_graph(cli, tmp_path
     )
     with pytest.raises(GeError, match="has the inputs x float32"):
         ge_emu.compare(source("y = Add(c, z)"), om="1.om")
+    with pytest.raises(GeError, match=r"compiled as 1\.om was, whose inputs are x float32"):
+        ge_emu.compare(parse("(float[2] a) => (float[2] y) { y = Relu(a) }"), om="1.om")
 
 
 @pytest.mark.parametrize("make", [aipp_net, gears_net, lambda: gears_net(has_aipp=True)])

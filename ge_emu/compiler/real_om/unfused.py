@@ -12,7 +12,7 @@ import numpy as np
 
 from ge_emu.compiler.real_om import cube, scalars
 from ge_emu.compiler.real_om.fused import write_elementwise
-from ge_emu.compiler.real_om.ports import NCHW, OmPort, require
+from ge_emu.compiler.real_om.ports import NCHW, NHWC, OmPort, require
 from ge_emu.compiler.real_om.writing import Held, KernelWriter
 from ge_emu.dialect.op import REGISTRY, Op
 from ge_emu.dialect.vector import Elementwise
@@ -43,10 +43,15 @@ def write_unfused(kernel: KernelWriter) -> list[Edge]:
     require(name in REGISTRY, f"ge-emu has no definition of {op.type}")
     definition = REGISTRY[name]
     attrs = _attributes(kernel, definition)
-    if issubclass(definition, Elementwise) and name == op.type:
+    if issubclass(definition, Elementwise) and name == op.type and not _has_channels(definition):
         scalars.check_stated(kernel)
         return [kernel.add(name, *map(kernel.operand, kernel.used), **attrs)]
     return _in_source_axes(kernel, definition, attrs)
+
+
+def _has_channels(definition: type[Op]) -> bool:
+    """Whether the op has to know which axis the channels are."""
+    return definition.is_channels_first or "data_format" in definition.declared
 
 
 def _attributes(kernel: KernelWriter, definition: type[Op]) -> dict[str, Any]:
@@ -78,13 +83,20 @@ def _in_source_axes(
                 inputs.insert(place, np.array(value, np.int64))
     while inputs and inputs[-1] is None:
         inputs.pop()
-    if "data_format" in definition.declared and kernel.used:
-        axes = kernel.port(kernel.used[0]).desc.origin_format
-        if axes in definition.declared["data_format"].choices:
+    formats = []
+    if kernel.used:
+        data = kernel.port(kernel.used[0])
+        axes = data.desc.origin_format
+        is_turned = data.is_plain and {data.axes, axes} == {NCHW, NHWC}
+        require(not is_turned, f"its input lies in {data.format}, and its attributes count {axes}")
+        declared = definition.declared.get("data_format")
+        if declared and axes in declared.choices:
             attrs["data_format"] = axes
+        elif _has_channels(definition) and axes == NHWC:
+            formats = [NHWC]  # so the importer transposes it, or refuses the op
     if "Softmax" in name and not kernel.port(0).is_plain:
         require(len(attrs.get("axes", [-1])) == 1, "its axes may be those of its stored format")
-    node = kernel.add(name, *inputs, **attrs).producer
+    node = kernel.add(name, *inputs, formats=formats, **attrs).producer
     results = (Edge(node, port) for port in range(len(op.outputs)))
     return list(map(kernel.edge, map(kernel.as_output, results, map(OmPort.of, op.outputs))))
 

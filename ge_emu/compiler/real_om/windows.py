@@ -11,7 +11,7 @@ Every reading must give the output's size that the graph states.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ge_emu.ascend_files.kernel_code import KernelCode, bits
@@ -19,6 +19,7 @@ from ge_emu.compiler.real_om.ports import Unreadable, require
 from ge_emu.compiler.real_om.writing import KernelWriter
 
 _GEOMETRY = "its strides, pads and dilations"
+_STRIDE_LIMIT = 64  # its field has 6 bits
 _ANY_BOTTOM = 255  # the FixPipe cores pad as many rows as a tile needs
 
 
@@ -78,8 +79,7 @@ def check_windows(
 ) -> None:
     """Refuse a convolution whose code can be read, and disagrees with its attributes."""
     code = kernel.code_if_readable
-    # With a filter of one row, a kernel may skip rows as it fetches them, and not in its window.
-    if code is None or (sizes[0].filter == 1 and stated[0].stride > 1):
+    if code is None or (sizes[0].filter == 1 and stated[0].stride > 1):  # see _skips_rows
         return
     try:
         windows = _forward(code, sizes)
@@ -95,6 +95,8 @@ def check_windows(
 
 def _forward(code: KernelCode, sizes: Sequence[AxisSizes]) -> list[AxisWindow]:
     loaded, width = _loaded(code, sizes)
+    if _skips_rows(loaded, sizes[0]):
+        loaded[0] = replace(loaded[0], stride=_stride_from_sizes(sizes[0]))
     windows = list(map(_fitted, loaded, sizes))
     # A kernel may leave out the last columns, if no window reaches them.
     across = windows[1]
@@ -102,6 +104,25 @@ def _forward(code: KernelCode, sizes: Sequence[AxisSizes]) -> list[AxisWindow]:
     is_whole = min(reach - across.before, sizes[1].input) <= width <= sizes[1].input
     require(is_whole, f"its machine code reads {width} columns of {sizes[1].input}")
     return windows
+
+
+def _skips_rows(loaded: Sequence[_Loaded], height: AxisSizes) -> bool:
+    """Whether the kernel fetches only the rows that it needs, so its window moves down by 1.
+
+    CANN builds it so for a filter of one row that has a stride down the height, and no pads.
+    """
+    is_padded = any(axis.before or axis.after for axis in loaded)
+    is_shorter = height.output < height.input
+    return height.filter == 1 and loaded[0].stride == 1 and is_shorter and not is_padded
+
+
+def _stride_from_sizes(sizes: AxisSizes) -> int:
+    """The one stride with which a filter of size 1 gives the output's size."""
+    strides = [n for n in range(2, _STRIDE_LIMIT) if (sizes.input - 1) // n + 1 == sizes.output]
+    if not strides:
+        raise Contradiction("no stride gives its output's size")
+    require(len(strides) == 1, "it skips rows, and more than one stride gives its output's size")
+    return strides[0]
 
 
 def _extent(dilation: int, sizes: AxisSizes) -> int:
@@ -174,7 +195,7 @@ def read_transposed_windows(kernel: KernelWriter, sizes: Sequence[AxisSizes]) ->
     for loaded, axis in zip((down, across), sizes):
         extent = _extent(loaded.dilation, axis)
         before = extent - 1 - loaded.before
-        strides = range(1, 64) if axis.input > 1 else [max(axis.output, 1)]
+        strides = range(1, _STRIDE_LIMIT) if axis.input > 1 else [max(axis.output, 1)]
         afters = {s: (axis.input - 1) * s + extent - before - axis.output for s in strides}
         fitting = [s for s, after in afters.items() if -s < after < extent]
         if loaded is across and axis.input > 1:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,11 +134,17 @@ class KernelWriter:
         require(port.shape in (shape[:1], shape, (1, *shape)), unknown)
         return self.reshape(self.input(index), shape)
 
-    def add(self, op_type: str, *inputs: Held | Edge | np.ndarray | None, **attrs: Any) -> Edge:
-        """Add a node, and return its first output."""
+    def add(
+        self,
+        op_type: str,
+        *inputs: Held | Edge | np.ndarray | None,
+        formats: Sequence[str] = (),
+        **attrs: Any,
+    ) -> Edge:
+        """Add a node, and return its first output. `formats` are those of its first inputs."""
         name = f"{self.op.name}#{len(self.nodes)}"
         edges = [None if given is None else self.edge(given) for given in inputs]
-        self.nodes.append(GeNode(name, op_type, edges, attrs))
+        self.nodes.append(GeNode(name, op_type, edges, attrs, formats))
         return Edge(name)
 
     def edge(self, given: Held | Edge | np.ndarray) -> Edge:
