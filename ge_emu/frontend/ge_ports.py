@@ -134,11 +134,12 @@ def _widen_indices(out: Writer, op: type[Op], ports: Ports) -> None:
 def _reach_input_size(op: type[ConvTranspose], ports: Ports, attrs: dict[str, Any]) -> None:
     """Lengthen a transposed convolution to its `input_size`, where a stride leaves that open."""
     wanted, x, weights = (ports[name] for name in ("input_size", "x", "filter"))
-    if not (wanted and x and weights) or any(attrs.get("output_padding") or ()):
+    if not (wanted and x and weights and wanted.dtype in INDEX_TYPES):
         return
     with contextlib.suppress(Unknown):
         conv = op(attrs)
-        if not len(wanted.sizes) == x.rank == weights.rank == len(conv.axes):
+        ranks = {len(wanted.sizes), x.rank, weights.rank, len(conv.axes)}
+        if len(ranks) > 1 or any(conv.output_padding):
             return
         window = conv.window(weights)
         least = conv.output_sizes(window, conv.to_first(x.shape)[2:])
