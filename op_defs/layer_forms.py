@@ -62,9 +62,14 @@ class LayerNormV4(ArithmeticForm):
             for given, absent in ((gamma, 1), (beta, 0))
         ]
         axes = {"begin_norm_axis": first, "begin_params_axis": first}
-        y, mean, variance = out.add(LayerNorm, x, *weights, epsilon=self.epsilon, **axes)
-        shifted = out.add("Add", variance, np.array(self.epsilon, x.dtype))
-        return [y, mean, out.add("Rsqrt", shifted)]
+        y, mean, _ = out.add(LayerNorm, x, *weights, epsilon=self.epsilon, **axes)
+        # The variance overflows fp16 long before rstd does. Few graphs read this output.
+        wide = np.promote_types(x.dtype, FLOAT32)
+        wide_weights = [out.add("Cast", weight, dst_type=wide) for weight in weights]
+        wide_x = out.add("Cast", x, dst_type=wide)
+        *_, variance = out.add(LayerNorm, wide_x, *wide_weights, epsilon=self.epsilon, **axes)
+        rstd = out.add("Rsqrt", out.add("Add", variance, np.array(self.epsilon, wide)))
+        return [y, mean, out.add("Cast", rstd, dst_type=x.dtype)]
 
     def reference(
         self, x: Array, sizes: Array, gamma: Array | None, beta: Array | None
@@ -248,20 +253,30 @@ class AdaptiveAvgPool2d(ArithmeticForm):
             raise GeError(f"cannot pool {dims.show(x.shape)} to {self.output_size}")
         if self.output_size == [1, 1]:
             return out.add("ReduceMean", x, (x.rank - 2, x.rank - 1), keep_dims=True)
-        sizes = fixed_sizes(*x.shape[-2:])
-        rows, columns = (self._shares(*pair) for pair in zip(sizes, self.output_size))
-        means = out.add("BatchMatMulV2", x, columns.T.astype(x.dtype))
-        return out.add("BatchMatMulV2", rows.astype(x.dtype), means)
+        axes = x.rank - 2, x.rank - 1
+        for axis, size, count in zip(axes, fixed_sizes(*x.shape[-2:]), self.output_size):
+            x = self._pooled_along(out, x, axis, size, count)
+        return x
 
     @staticmethod
-    def _shares(size: int, count: int) -> Array:
-        """A matrix [count, size] of each element's share in each window's mean."""
+    def _pooled_along(out: Writer, x: Tensor, axis: int, size: int, count: int) -> Tensor:
+        """The mean of each window. A product with their shares would spread one Inf to all."""
         if max(size, count) > 2**13:
             raise Unsupported("it is modelled for up to 8192 rows and columns")
-        shares = np.zeros((count, size))
-        for row, window in zip(shares, _bins(size, count)):
-            row[window] = 1 / max(len(row[window]), 1)  # a sum would overflow fp16
-        return shares
+        windows = [np.arange(size, dtype=np.int32)[window] for window in _bins(size, count)]
+        # The windows have two or three lengths, and those of one length are gathered together.
+        means = []
+        order: list[int] = []
+        for length in sorted(set(map(len, windows))):
+            numbers = [number for number, window in enumerate(windows) if len(window) == length]
+            indices = np.stack([windows[number] for number in numbers])
+            members = out.add("GatherV2", x, indices, np.int32(axis))
+            means.append(out.add("ReduceMean", members, (axis + 1,)))
+            order += numbers
+        if len(means) == 1:
+            return means[0]
+        joined = out.add("ConcatD", means, concat_dim=axis, N=len(means))
+        return out.add("GatherV2", joined, np.argsort(order).astype(np.int32), np.int32(axis))
 
     def reference(self, x: Array) -> Array:
         for axis, count in zip((-2, -1), self.output_size):

@@ -45,6 +45,7 @@ CASES = [
     ("Div", {"x1": np.int32([-7]), "x2": np.int32([2])}, {}, np.int32([-4])),
     ("FloorDiv", {"x1": np.int8([-128, 127, 6]), "x2": np.int8([3, -3, -2])}, {}, np.int8([-43, -43, -3])),
     ("AdaptiveAvgPool2d", {"x": np.full((1, 4, 4), 4e4, H)}, {"output_size": [1, 2]}, H([[[4e4, 4e4]]])),
+    ("AdaptiveAvgPool2d", {"x": F([[[np.inf, 1, 2, 3, 5]]])}, {"output_size": [1, 3]}, F([[[np.inf, 2, 4]]])),
     ("Trilu", {"x": np.ones((2, 2), F), "k": np.int32(-1)}, {}, F([[0, 0], [1, 0]])),
     ("Conv2DTranspose", SPREAD, {"strides": [1, 1, 2, 1], "pads": [0] * 4}, F([2, 0, 4, 0]).reshape(1, 1, 4, 1)),
     *((name, BY_MINUS_ONE, {}, np.int32([-(2**31), -5])) for name in ("FloorDiv", "RealDiv")),
@@ -108,3 +109,8 @@ def test_the_rotary_op_of_onnx_blocks_only_a_chip_that_lacks_it():
     assert run(model, {"x": HALVES["x"]}, soc="Ascend910_9382")["y"].tolist() == [1, -2, 1, 0]
     blockers = [f.kind for f in ge_emu.check(model, soc="Ascend310B4") if f.severity == "error"]
     assert blockers == ["no-kernel"]
+
+
+def test_rstd_of_a_spread_whose_square_overflows_fp16(backend):
+    results = run_op("LayerNormV4", {"x": H([[-512, 512]]), "normalized_shape": [2]}, {}, backend)
+    assert results["rstd"].tolist() == [[1 / 512]]

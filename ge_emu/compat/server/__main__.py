@@ -8,6 +8,7 @@ import resource
 import socket
 import sys
 import threading
+import warnings
 
 # The numbers under which the library hands them over.
 _CONTROL_SOCKET = 3
@@ -35,6 +36,7 @@ def main(process: int) -> None:
     from ge_emu.compat.server.served_card import ServedCard
     from ge_emu.compat.server.shared_file import SharedFile
 
+    warnings.formatwarning = lambda message, *place, **more: f"ge-emu: warning: {message}\n"
     gc.freeze()
     gc.enable()
     settings = CardSettings.inherited()
