@@ -46,13 +46,20 @@ Source = PathLike | onnx.ModelProto | InMemory
 MAX_INLINE_BYTES = 2**31 - 2**26
 
 
-def refuse_huawei_model(name: str, data: bytes) -> None:
+def _refuse_huawei_model(name: str, data: bytes) -> None:
     """Raise if `data` is the start of a real .om file."""
     if data.startswith(b"IMOD"):
         raise GeError(
-            f"{name} is a Huawei .om file, which only an Ascend card can run: "
-            "compile its ONNX source with ge-emu, or look inside it with `ge-emu inspect`"
+            f"{name} is a Huawei .om file, which is compiled already: give its source model here",
+            advice="`run`, `bench`, `inspect`, `compare --om` and `ge_emu.load` take the .om.",
         )
+
+
+def not_an_om(name: object) -> NotOnnx:
+    return NotOnnx(
+        f"{name} is no .om, or it is cut off or encrypted whole",
+        advice="Copy it again, and check that a download did not save a web page in its place.",
+    )
 
 
 def _invalid(reason: object) -> GeError:
@@ -66,10 +73,10 @@ def _read_file(path: Path) -> tuple[onnx.ModelProto, dict[str, int]]:
     with path.open("rb") as file:
         if path.is_file() and path.stat().st_size > LARGE_BYTES:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                refuse_huawei_model(str(path), mapping[:4])
+                _refuse_huawei_model(str(path), mapping[:4])
                 return parse_without_large_weights(mapping)
         data = file.read()
-    refuse_huawei_model(str(path), data[:4])
+    _refuse_huawei_model(str(path), data[:4])
     return onnx.ModelProto.FromString(data), {}
 
 
@@ -88,6 +95,8 @@ def read_outline(source: PathLike | onnx.ModelProto) -> tuple[onnx.ModelProto, d
             with reading(source) as path:
                 proto, offsets = _read_file(path)
         except DecodeError as error:
+            if name.endswith(".om"):
+                raise not_an_om(name) from error
             raise NotOnnx(
                 f"{name} is cut off, or is not an ONNX model", code="E10041", advice=_COPY_AGAIN
             ) from error
