@@ -113,6 +113,20 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """A frame is good from the reference's state, so the error comes with the chip's own."""
+
+    step: int  # of that frame, in its recording
+
+
+@dataclass(frozen=True)
+class FaultyCompanions:
+    """The outputs are much better if these other models of the task run in fp32."""
+
+    files: list[str]
+
+
+@dataclass(frozen=True)
 class NotStudied:
     """The layers were not compared, so the cause is unknown."""
 
@@ -129,6 +143,8 @@ Cause = (
     | OutOfRange
     | ChangedLength
     | Rounding
+    | Drift
+    | FaultyCompanions
     | NotStudied
 )
 # No choice of dtypes helps against these.
@@ -139,4 +155,5 @@ IN_ANY_PRECISION = (
     | Departures
     | QuantizationLoss
     | SourceOverflow
+    | FaultyCompanions
 )

@@ -57,7 +57,7 @@ def compare(
     ProgressLog()("Compiling the model")
     variant = _variant(model, options, om).judged_against(reference)
     warn(variant.findings)
-    inputs = Inputs(feeds, variant.compiled, is_read_once=True)
+    inputs = Inputs.of(feeds, variant, criteria.task, threads, is_read_once=True)
     evaluator = Evaluator(inputs, criteria, threads, ray)
     on_card = None if dump is None else evaluator.study_dump(variant, dump)
     evaluation = evaluator.evaluate(variant, every_layer=layers == "all")

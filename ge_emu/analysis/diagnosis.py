@@ -28,8 +28,18 @@ def harmful_departures(layers: Layers, findings: Iterable[Finding]) -> list[Find
     return [finding for finding in departures(findings) if finding.node not in harmless]
 
 
-def diagnose(comparison: Comparison, variant: Variant, total: SampleResult) -> causes.Cause:
-    """The cause of a comparison's failure. Those that no dtype can mend come first."""
+def diagnose(
+    comparison: Comparison,
+    variant: Variant,
+    total: SampleResult,
+    outer: causes.Drift | causes.FaultyCompanions | None = None,
+) -> causes.Cause:
+    """The cause of a comparison's failure. Those that no dtype can mend come first.
+
+    `outer` is a cause outside the model's one run, if one has been found.
+    """
+    if isinstance(outer, causes.FaultyCompanions):
+        return outer
     if cause := _in_any_precision(comparison, total):
         return cause
     event = _deciding_event(comparison)
@@ -37,6 +47,8 @@ def diagnose(comparison: Comparison, variant: Variant, total: SampleResult) -> c
         return causes.Reordered(comparison.reordered, has_task=comparison.task is not None)
     if event:
         return causes.OutOfRange(event)
+    if outer:
+        return outer
     if decider := total.layers.length_decider:
         remedy = remedy_at(variant, decider.involved, Remedy.NONE)
         return causes.ChangedLength(decider.node, decider.op_type, remedy)

@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ge_emu.analysis import wording
-from ge_emu.analysis.causes import AmbiguousReading, NothingCompared, Void, Workflow
+from ge_emu.analysis.causes import (
+    AmbiguousReading,
+    Drift,
+    FaultyCompanions,
+    NothingCompared,
+    Void,
+    Workflow,
+)
 from ge_emu.analysis.diagnosis import diagnose, harmful_departures
 from ge_emu.analysis.layers.quantized import Int8Study
 from ge_emu.analysis.layers.rows import Layers, Row
@@ -19,6 +26,7 @@ from ge_emu.analysis.verdict.checks import Check, usage_of
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.worst_inputs import WorstInputs
 from ge_emu.base.errors import GeError
+from ge_emu.base.findings import Finding
 from ge_emu.runtime.feeds import Sample
 
 
@@ -38,6 +46,8 @@ class Evaluation:
         self.is_made_up = False
         self.option: str | None = None  # of the task's reading that decides
         self.int8: Int8Study | None = None
+        self.blockers_of_companions: list[Finding] = []
+        self.outer_cause: Drift | FaultyCompanions | None = None  # which no layer shows
 
     @property
     def count(self) -> int:
@@ -115,7 +125,8 @@ class Evaluation:
             overflows=list(total.layers.overflows.values()),
             underflows=list(total.layers.underflows.values()),
             failure=total.run_failure or failure,
-            findings=variant.findings,
+            findings=variant.findings.with_more(self.blockers_of_companions),
+            blockers_of_companions=self.blockers_of_companions,
             departures=harmful_departures(total.layers, variant.findings),
             not_finite=self._not_finite_in_reference(),
             changed_shapes=self.worst_result.changed_shapes(self.criteria, self.option)
@@ -131,7 +142,9 @@ class Evaluation:
         )
         if not comparison.accurate:
             comparison.cause = (
-                nothing_compared or self._ambiguity() or diagnose(comparison, variant, total)
+                nothing_compared
+                or self._ambiguity()
+                or diagnose(comparison, variant, total, self.outer_cause)
             )
         return comparison
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from ge_emu.analysis.deployment import Deployment
 from ge_emu.analysis.dumps.study import DumpStudy, study_dump
+from ge_emu.analysis.encoder_decoder import ENCODER
 from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.inputs import Inputs
 from ge_emu.analysis.layers.quantized import study_quantization
@@ -15,6 +16,7 @@ from ge_emu.analysis.real_graph import RealGraphStudy, study_real_graph
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.sample_result import SampleResult
 from ge_emu.analysis.sample_runner import SampleRunner
+from ge_emu.analysis.tasks.stream import Stream
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.sums import using_threads
@@ -51,6 +53,11 @@ class Evaluator:
         threads: int | None = None,
         ray: bool | str | None = None,
     ) -> None:
+        if ray and (inputs.team or isinstance(criteria.task, Stream)):
+            raise GeError(
+                "Ray cannot share out frames that follow each other, or the work of several models",
+                advice="Leave out --ray.",
+            )
         self.inputs = inputs
         self.criteria = criteria
         self.threads = threads
@@ -100,6 +107,18 @@ class Evaluator:
         samples = itertools.islice(self.inputs, max(wanted) + 1)
         return (sample for index, sample in enumerate(samples) if index in wanted)
 
+    def _with_earlier_frames(
+        self, samples: Iterator[Sample], runner: SampleRunner
+    ) -> Iterator[Sample]:
+        """Yield some frames of a stream. Those between them still bring the chip to its state."""
+        frames = iter(self.inputs)
+        for sample in samples:
+            for frame in frames:
+                if frame.number == sample.number:
+                    break
+                runner.skip(frame)
+            yield sample
+
     def evaluate(
         self,
         variant: Variant,
@@ -130,9 +149,15 @@ class Evaluator:
     ) -> Evaluation:
         self.criteria.check_names([spec.name for spec in variant.compiled.outputs])
         evaluation = Evaluation(variant, self.criteria, "all" if every_layer else "none")
+        if self.inputs.team:
+            evaluation.blockers_of_companions = list(self.inputs.team.blockers(variant))
         progress = ProgressLog()
         of_all = f" of {count}" if count else ""
         with using_threads(self.threads), self._runner(variant, every_layer) as runner:
+            if isinstance(self.criteria.task, Stream) and (
+                count != self.inputs.count or self._held_back
+            ):
+                samples = self._with_earlier_frames(samples, runner)
             if self._ray:
                 results = run_on_ray(
                     variant, self.criteria, self.threads, every_layer, samples, self._ray
@@ -161,6 +186,10 @@ class Evaluator:
                     evaluation.total.layers = runner.layers(
                         sample, evaluation.worst_result, with_rows
                     )
+                    if not evaluation.accurate:
+                        evaluation.outer_cause = runner.outer_cause(
+                            evaluation.worst_inputs.ranked[0].sample, evaluation.worst_result
+                        )
                 if with_rows:
                     evaluation.layers_from = "worst"
             needs_int8_study = (
@@ -204,4 +233,6 @@ class Evaluator:
     def deployment(self, variant: Variant) -> Deployment:
         """The shapes that the variant's atc line needs for these inputs."""
         task = self.criteria.task
-        return Deployment.of(variant.compiled, self.inputs, bool(task and task.feeds_outputs_back))
+        is_encoder = self.inputs.team and self.inputs.team.role == ENCODER
+        inputs_grow = bool(task and task.feeds_outputs_back and not is_encoder)
+        return Deployment.of(variant.compiled, self.inputs, inputs_grow)

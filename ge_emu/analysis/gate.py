@@ -130,7 +130,7 @@ def gate(
         chip_options: Options = {**options, "soc": soc}
         variant = Variant.compile(source, chip_options).judged_against(reference)
         if evaluator is None:
-            inputs = Inputs(feeds, variant.compiled, is_read_once=len(socs) == 1)
+            inputs = Inputs.of(feeds, variant, criteria.task, threads, is_read_once=len(socs) == 1)
             evaluator = Evaluator(inputs, criteria, threads, ray)
         invocation = Invocation.of(
             model, variant.compiled.options, chip_options, feeds, criteria, threads, reference

@@ -2,12 +2,18 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Protocol, runtime_checkable
 
-from ge_emu.analysis.variant import shapes_of
+from ge_emu.analysis.companions import Requests
+from ge_emu.analysis.encoder_decoder import EncoderDecoder
+from ge_emu.analysis.streams import Frames
+from ge_emu.analysis.tasks.base import Task
+from ge_emu.analysis.tasks.generate import Generate
+from ge_emu.analysis.tasks.stream import Stream
+from ge_emu.analysis.variant import Variant, shapes_of
 from ge_emu.base.errors import GeError
-from ge_emu.compiler.model import CompiledModel
+from ge_emu.compiler.model import CompiledModel, TensorSpec
 from ge_emu.runtime.feeds import FeedFiles, Feeds, InputChecker, Sample, random_feeds
 from ge_emu.runtime.pictures import Pictures
 
@@ -18,8 +24,8 @@ Shapes = tuple[tuple[int, ...], ...]  # of one sample, in the order of the model
 class InputSource(Protocol):
     """Inputs that can be read only once the model is known, such as a command's files."""
 
-    def samples(self, model: CompiledModel) -> Iterable[Feeds]:
-        """The inputs, as a collection that can be read again."""
+    def samples(self, model: CompiledModel, loose: Sequence[TensorSpec] = ()) -> Iterable[Feeds]:
+        """The inputs, as a collection that can be read again. `loose` is as for FeedFiles."""
 
     def flags(self) -> list[str]:
         """The words that give a command the same inputs."""
@@ -50,18 +56,37 @@ class _TemporaryCopy:
             yield pickle.load(self._file)
 
 
-def _as_collection(feeds: AnyFeeds, model: CompiledModel) -> Iterable[Feeds]:
+def _as_collection(
+    feeds: AnyFeeds, model: CompiledModel, loose: Sequence[TensorSpec] = ()
+) -> Iterable[Feeds]:
     if feeds is None:
         return [random_feeds(model.example_inputs(), 0)]
     if isinstance(feeds, Pictures):
-        return FeedFiles([str(feeds.path)], model, feeds)
+        return FeedFiles([str(feeds.path)], model, feeds, loose)
     if isinstance(feeds, InputSource):
-        return feeds.samples(model)
+        return feeds.samples(model, loose)
     if isinstance(feeds, Mapping):
         return [feeds]
     if not isinstance(feeds, Iterable) or isinstance(feeds, str):
         raise GeError("feeds must be a dict of arrays by name, or an iterable of such dicts")
     return feeds
+
+
+class _Unchecked:
+    """What the user gave, as named samples that need not fit a model, and can be read again."""
+
+    def __init__(self, feeds: AnyFeeds, model: CompiledModel, names: Sequence[TensorSpec]) -> None:
+        self._given = _as_collection(feeds, model, names)
+        if isinstance(self._given, Iterator):
+            self._given = _TemporaryCopy(self)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for number, feeds in enumerate(self._given):
+            if not isinstance(feeds, Mapping):
+                raise GeError(f"an input is a dict of arrays by name, not {type(feeds).__name__}")
+            sample = feeds.having(feeds) if isinstance(feeds, Sample) else Sample(feeds)
+            sample.name = sample.name or f"input {number}"
+            yield sample
 
 
 class Inputs:
@@ -72,6 +97,7 @@ class Inputs:
     """
 
     def __init__(self, feeds: AnyFeeds, model: CompiledModel, is_read_once: bool = False) -> None:
+        self.team: EncoderDecoder | None = None  # if the model is one of several
         self._checker = InputChecker(model)
         self._given = _as_collection(feeds, model)
         self._peeked: list[Sample] = []  # taken from an iterator, which cannot give it again
@@ -81,6 +107,28 @@ class Inputs:
         first = self.first()
         self.first_shapes = shapes_of(first)
         self.is_made_up = first.is_made_up
+
+    @classmethod
+    def of(
+        cls,
+        feeds: AnyFeeds,
+        variant: Variant,
+        task: Task | None,
+        threads: int | None,
+        is_read_once: bool = False,
+    ) -> "Inputs":
+        """The inputs for a task, which may fill in a model's state, or its encoder's results."""
+        model = variant.compiled
+        if isinstance(task, Stream):
+            given = _Unchecked(feeds, model, model.inputs)
+            return cls(Frames(given, variant, task.states, threads), model)
+        if isinstance(task, Generate) and task.companions:
+            team = EncoderDecoder(variant, task)
+            given = _Unchecked(feeds, team.first_model.compiled, team.user_inputs)
+            inputs = cls(Requests(given, team, threads), model)
+            inputs.team = team
+            return inputs
+        return cls(feeds, model, is_read_once)
 
     @property
     def count(self) -> int | None:

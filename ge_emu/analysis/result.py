@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ge_emu.analysis.report.page import CardProfile
     from ge_emu.analysis.tuning.result import Tuning
 
-_NOT_IN_JSON = ("cause", "workflow", "context")
+_NOT_IN_JSON = ("cause", "workflow", "context", "blockers_of_companions")
 
 
 @dataclass(kw_only=True)
@@ -47,6 +47,9 @@ class Comparison:
     underflows: list[RangeEvent]
     failure: str | None  # why there is no result, as for an index that rounding put out of range
     findings: Findings
+    blockers_of_companions: list[
+        Finding
+    ]  # those of the findings that are in the task's other models
     # Where atc's graph is not ONNX's, if that alone fails the model, with no rounding.
     departures: list[Finding]
     not_finite: list[str]  # the outputs in which the reference itself has NaN or +Inf

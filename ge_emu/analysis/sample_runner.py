@@ -1,8 +1,12 @@
 """Runs one input on the chip and on the reference, and measures the difference."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 
+from ge_emu.analysis.causes import Drift, FaultyCompanions
+from ge_emu.analysis.companions import Companions
+from ge_emu.analysis.encoder_decoder import Request
 from ge_emu.analysis.layers.analysis import LayerAnalysis
 from ge_emu.analysis.layers.recorder import RangeStats, Site
 from ge_emu.analysis.layers.rows import Layers, Row
@@ -12,6 +16,7 @@ from ge_emu.analysis.runnable import Run
 from ge_emu.analysis.sample_result import SampleResult
 from ge_emu.analysis.tasks.base import Trial
 from ge_emu.analysis.tasks.scores import Scores
+from ge_emu.analysis.tasks.stream import CarriedState, Frame
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.checks import helps, usage_of
 from ge_emu.analysis.verdict.criteria import Criteria
@@ -71,6 +76,8 @@ class SampleRunner:
         self._sessions: dict[Variant, _GearSessions] = {}
         self._pools = RecentPools(_GEARS_WITH_THREADS)
         self._worst_errors: dict[str, float] = {}  # by output
+        self._state = CarriedState()  # the chip's, in a stream
+        self._companions: Companions | None = None
 
     def _sessions_for(self, feeds: Feeds) -> _GearSessions:
         gear = self.variant.gear_for(feeds)
@@ -91,6 +98,7 @@ class SampleRunner:
         for sessions in self._sessions.values():
             sessions.reference.release()
         self._sessions.clear()
+        self._companions = None
         self._pools = RecentPools(_GEARS_WITH_THREADS)
 
     def on_reference(self, feeds: Feeds) -> Outputs:
@@ -102,16 +110,22 @@ class SampleRunner:
         """The chip's outputs and their parts."""
         return self._sessions_for(feeds).chip()(feeds)
 
+    def skip(self, frame: Sample) -> None:
+        """Run a frame of a stream on the chip, only for the state that it leaves."""
+        with contextlib.suppress(GeError):  # a frame that is judged will show what is wrong
+            self._state.take(frame, self.on_chip(self._state.feeds(frame)))
+
     def run(self, sample: Sample) -> SampleResult:
         """Run one input on both sides, and measure everything that the verdict needs."""
         sessions = self._sessions_for(sample)
         want = self.on_reference(sample)
         chip = sessions.chip()
         try:
-            got = chip(sample)
+            got = chip(self._state.feeds(sample))
         except GeError as error:  # the reference runs, so rounding broke an index or a shape
             result = SampleResult(run_failure=str(error), aipp=check_aipp(self.variant, sample))
         else:
+            self._state.take(sample, got)
             result = self.judge(sample, want, got)
             result.outputs = dict(self._output_rows(sessions.variant, want, got))
             result.reordered = _reordered_outputs(result, want, got)
@@ -121,18 +135,51 @@ class SampleRunner:
             result.layers = self.layers(sample, result)
         return result
 
-    def judge(self, sample: Sample, want: Outputs, got: Outputs) -> SampleResult:
-        """Measure the chip's results against the reference's, by the tensors and by the task."""
+    def judge(
+        self, sample: Sample, want: Outputs, got: Outputs, in_fp32: Collection[str] = ()
+    ) -> SampleResult:
+        """Measure the chip's results against the reference's, by the tensors and by the task.
+
+        `in_fp32` has the roles of those companions that neither side runs on the chip.
+        """
         criteria = self._criteria
         gear = self.variant.gear_for(sample)
         result = SampleResult()
         result.tensors = criteria.on_tensors(criteria.relevant(gear.judged), got, want)
+        if isinstance(sample, Frame):
+            for name, closeness in result.tensors.closeness.items():
+                closeness.judge_if_quiet(sample.sizes.get(name, 0))
         if criteria.task:
             outputs = _as_a_session_gives(gear, got)
             expected = {name: want[name] for name in outputs}
             trial = Trial(sample, expected, outputs, self.on_reference, self.on_chip)
-            result.task = Scores.of(criteria.task, trial)
+            if isinstance(sample, Request):
+                if self._companions is None:
+                    self._companions = Companions(sample.team, self.variant, self._threads)
+                result.task = self._companions.scores(trial, in_fp32)
+            else:
+                result.task = Scores.of(criteria.task, trial)
         return result
+
+    def outer_cause(self, sample: Sample, result: SampleResult) -> Drift | FaultyCompanions | None:
+        """The cause of an input's failure, if that lies in earlier frames or in other models."""
+        if result.run_failure or not isinstance(sample, Frame | Request):
+            return None
+        want = self.on_reference(sample)
+        got = self.on_chip(sample)
+
+        def usage(in_fp32: Collection[str] = ()) -> float:
+            return usage_of(self.judge(sample, want, got, in_fp32).checks(self._criteria))
+
+        before = usage_of(result.checks(self._criteria))
+        if isinstance(sample, Frame):
+            return Drift(sample.step) if usage() <= 1 < before else None
+        roles = sample.team.roles_on_chip
+        if not (roles and helps(before, usage(roles))):
+            return None
+        if len(roles) > 1:
+            roles = [role for role in roles if helps(before, usage([role]))] or roles
+        return FaultyCompanions([str(sample.team.files[role]) for role in roles])
 
     def _checked_aipp(self, sample: Sample, result: SampleResult, got: Outputs) -> AippCheck | None:
         """Measure how AIPP differs from the user's preprocessing, and test whether that matters."""

@@ -169,6 +169,16 @@ def because(cause: causes.Cause, workflow: Workflow) -> str:
                 f"rounding changes the result of {op_type} {node!r}, which decides a shape: "
                 f"{advice(remedy, workflow)}"
             )
+        case causes.Drift(step):
+            text = f"its error builds up in the state: alone, frame {step} would be good"
+            if workflow is Workflow.COMPARE:
+                text += ". Run `ge-emu tune` to find the nodes to keep in fp32"
+            return text
+        case causes.FaultyCompanions(files):
+            return (
+                f"of {listing(files)}: the tokens are much better with that in fp32. Run `ge-emu "
+                "fix` on it. To judge one model at a time, give --task-option alone=true"
+            )
     raise AssertionError(f"{cause} has a sentence of its own")
 
 
@@ -199,10 +209,10 @@ def _why_not_accurate(comparison: "Comparison") -> str:
         return f"{opening}, because {reason}. {OTHER_INPUTS}"
     if isinstance(cause, causes.AmbiguousReading):
         return f"The model does not pass on {comparison.soc}, because {reason}."
+    if isinstance(cause, causes.OutOfRange | causes.FaultyCompanions):
+        return f"{opening} because {reason}."
     if isinstance(cause, causes.IN_ANY_PRECISION):
         return f"{opening}, in any precision, because {reason}."
-    if isinstance(cause, causes.OutOfRange):
-        return f"{opening} because {reason}."
     return f"{opening}, because {reason}."
 
 

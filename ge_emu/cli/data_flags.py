@@ -1,6 +1,6 @@
 """The flags that say what a model is fed, and how its outputs are judged."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
@@ -12,7 +12,7 @@ from ge_emu.cli.common import Seed, Threads, say_on_stderr
 
 if TYPE_CHECKING:
     from ge_emu.analysis.tasks import TaskSpec
-    from ge_emu.compiler.model import CompiledModel
+    from ge_emu.compiler.model import CompiledModel, TensorSpec
     from ge_emu.runtime.feeds import FeedFiles, Sample
 
 
@@ -58,7 +58,9 @@ class Data:
     seed: Seed = 0
     threads: Threads = None
 
-    def read(self, model: "CompiledModel") -> "FeedFiles | list[Sample]":
+    def read(
+        self, model: "CompiledModel", loose: "Sequence[TensorSpec]" = ()
+    ) -> "FeedFiles | list[Sample]":
         """The inputs to run, as a collection that can be read again."""
         from ge_emu.runtime.feeds import FeedFiles, random_feeds
         from ge_emu.runtime.pictures import Pictures
@@ -69,16 +71,18 @@ class Data:
         pictures = Pictures("", self.resize or "stretch", mean, std, order, self.pixel_max)
         is_stated = self.resize or pictures.says_preprocessing
         if self.inputs:
-            return FeedFiles(self.inputs, model, pictures if is_stated else None)
+            return FeedFiles(self.inputs, model, pictures if is_stated else None, loose)
         if is_stated:
             raise GeError("--resize, --mean and the like are for pictures: give some with --input")
         feeds = random_feeds(model.example_inputs(), self.seed)
         say_on_stderr(f"note: no --input, so the input is random (seed {self.seed})")
         return [feeds]
 
-    def samples(self, model: "CompiledModel") -> "Iterable[Sample]":
+    def samples(
+        self, model: "CompiledModel", loose: "Sequence[TensorSpec]" = ()
+    ) -> "Iterable[Sample]":
         """Read the inputs for a workflow, and say which shape the first raw files were given."""
-        samples = self.read(model)
+        samples = self.read(model, loose)
         if not isinstance(samples, list):
             next(iter(samples))
             for path, shape in samples.deduced_shapes.items():
@@ -127,7 +131,7 @@ class Judging:
         str | None,
         Option(
             metavar="NAME",
-            help="Judge by classify, detect, segment, ctc, embed, generate, audio or "
+            help="Judge by classify, detect, segment, ctc, embed, generate, audio, stream or "
             "FILE.py:FUNCTION.",
         ),
     ] = None

@@ -38,6 +38,10 @@ class Findings(list[Finding]):
     def passed(self) -> bool:
         return not blockers(self)
 
+    def with_more(self, errors: Iterable[Finding]) -> "Findings":
+        """These findings, behind the errors of other models that this one needs."""
+        return Findings([*errors, *self], self._name, self._nodes)
+
     def prechecked(self) -> "Findings":
         """The findings that `atc --mode=3` knows of."""
         return Findings((f for f in self if f.kind in _PRECHECKED), self._name, self._nodes)

@@ -85,7 +85,8 @@ class Fixer:
         )
         if feeds is None:
             feeds = drawn_inputs(self.reference, threads)
-        self.evaluator = Evaluator(Inputs(feeds, self.reference.compiled), criteria, threads)
+        inputs = Inputs.of(feeds, self.reference, criteria.task, threads)
+        self.evaluator = Evaluator(inputs, criteria, threads)
         self.deployment = self.evaluator.deployment(self.reference)
         self.source_evaluation: Evaluation | None = None  # made when it is first needed
         with using_threads(threads):

@@ -131,6 +131,8 @@ def _why_not_applied(fixer: Fixer, name: str) -> NotApplied:
 def _unmended(fixer: Fixer, comparison: Comparison | None) -> list[str]:
     """The sentences on why the result does not pass, with a hint if open sizes may be why."""
     findings = fixer.current.findings
+    if comparison:
+        findings = [*findings, *comparison.blockers_of_companions]
     sentences = wording.unmended(findings, comparison)
     untried = fixer.choice.allowed - fixer.rounds.dropped.keys()
     has_untried_fix = any(f.fix in untried for f in (*departures(findings), *blockers(findings)))

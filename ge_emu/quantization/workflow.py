@@ -58,7 +58,7 @@ def quantize(
     float_model.widens = criteria.goes_by_worst_input and not settings.origin
     check_has_layers(float_model)
     in_float = stay_in_float(float_model, variant, imported, named)
-    evaluator = Evaluator(Inputs(batches, variant.compiled), criteria, threads)
+    evaluator = Evaluator(Inputs.of(batches, variant, criteria.task, threads), criteria, threads)
     quantizer = Quantizer(variant, float_model, set(in_float), evaluator, fallback)
     outcome = quantizer.run()
 

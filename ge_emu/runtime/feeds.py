@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -39,13 +39,13 @@ class Sample(dict[str, Any]):
     # By input: what AIPP should make of it, if the user has said how the model wants it.
     preprocessed: Mapping[str, np.ndarray] = {}
 
-    def having(self, arrays: Feeds) -> "Sample":
+    def having(self, arrays: Feeds) -> Self:
         """A sample with this one's name and other facts, but with other arrays."""
-        other = Sample(arrays)
+        other = type(self)(arrays)
         vars(other).update(vars(self))
         return other
 
-    def copied(self) -> "Sample":
+    def copied(self) -> Self:
         return self.having(copy.deepcopy(dict(self)))
 
 
@@ -210,16 +210,22 @@ class FeedFiles:
     """The samples that `[NAME=]PATH` arguments give, read one at a time, and again on each pass.
 
     A folder holds one file for each sample, and a single file serves every sample. A .npz names
-    its inputs. `names` has the samples' names.
+    its inputs. `names` has the samples' names. With `loose`, the files may give any of those
+    inputs in place of the model's, and it is for the caller to check the samples.
     """
 
     def __init__(
-        self, arguments: Sequence[str], model: CompiledModel, pictures: Pictures | None = None
+        self,
+        arguments: Sequence[str],
+        model: CompiledModel,
+        pictures: Pictures | None = None,
+        loose: Sequence[TensorSpec] = (),
     ) -> None:
         self._model = model
         self._pictures = pictures or Pictures()
         self._image_inputs: dict[str, ImageInput] = {}
-        self._specs = {spec.name: spec for spec in model.inputs}
+        self._specs = {spec.name: spec for spec in loose or model.inputs}
+        self._is_loose = bool(loose)
         self._arguments = [self._parse_argument(argument) for argument in arguments]
         # A column has one argument's files, and a row of the columns is a sample.
         columns = [inputs_under(path, bool(pictures)) for _, path in self._arguments]
@@ -285,6 +291,8 @@ class FeedFiles:
         assigned = self._assign_inputs(tuple(argument for argument, _, _ in unnamed), free)
         for name, (_, path, array) in zip(assigned, unnamed):
             self._add(sample, name, path, array)
+        if self._is_loose:
+            return sample
         try:
             return sample.having(checked(sample, list(self._specs.values()), self._model.graph))
         except GeError as error:

@@ -1,5 +1,6 @@
 """The user's task: the metrics that its field uses, from both sides' outputs."""
 
+import os
 import traceback
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +17,13 @@ from ge_emu.analysis.tasks.ctc import Ctc
 from ge_emu.analysis.tasks.detect import Detect
 from ge_emu.analysis.tasks.embed import Embed
 from ge_emu.analysis.tasks.generate import Generate
+from ge_emu.analysis.tasks.stream import Stream
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.runtime.feeds import Feeds
 
-TASKS = {task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate, Audio)}
+TASKS = {
+    task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate, Audio, Stream)
+}
 TaskFunction = Callable[[Outputs, Outputs], object]  # takes the reference's, then the chip's
 TaskSpec = str | TaskFunction | None
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
@@ -103,11 +107,21 @@ class FunctionTask(Task):
         }
 
 
+def as_text(value: object) -> object:
+    """A path, a list or a dict as a flag would give it. Other values stay as they are."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}:{entry}" for key, entry in value.items())
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _typed(name: str, value: object, annotation: Any) -> object:
     """A task option in the type of its field. A flag gives every value as text."""
     if name == "labels":  # Labels checks its many forms
         return value
     kind = next(iter(typing.get_args(annotation)), annotation)
+    value = str(value) if name == "start" and isinstance(value, int) else as_text(value)
     if isinstance(value, kind):
         return value
     try:

@@ -26,7 +26,13 @@ _STATE = re.compile(r"(past|present)(?:_key_values?)?(?![a-z])[._]?(.*)")
 _ENCODERS = re.compile("encoder|cross")  # their keys and values never change
 
 
-def _state_pairs(feeds: Feeds, outputs: Outputs) -> dict[str, str]:
+def is_cache(name: str) -> bool:
+    """Whether an input takes what the step before has left."""
+    match = _STATE.fullmatch(name)
+    return match is not None and match[1] == "past"
+
+
+def state_pairs(feeds: Feeds, outputs: Outputs) -> dict[str, str]:
     """The `present` output that fills each `past` input."""
 
     def states(names: Iterable[str], kind: str) -> dict[str, str]:
@@ -51,11 +57,12 @@ def _kl_divergence(want: np.ndarray, got: np.ndarray) -> float:
         return float(np.where(p > -np.inf, np.exp(p) * (p - q), 0).sum())
 
 
-def _next_feeds(
+def next_feeds(
     feeds: Feeds, outputs: Outputs, ids: str, tokens: np.ndarray, pairs: Mapping[str, str]
 ) -> dict[str, Any]:
     """The next step's inputs. With no cache the text grows; with one, the token stands alone."""
-    cache = {past: outputs[present] for past, present in pairs.items()}
+    # A decoder for the later tokens does not give the encoder's part of the cache again.
+    cache = {past: outputs[present] for past, present in pairs.items() if present in outputs}
 
     def continued(name: str, new: np.ndarray, grows: bool) -> dict[str, np.ndarray]:
         parts = [feeds[name], new] if grows else [new]
@@ -88,9 +95,32 @@ class Generate(Task):
     feeds_outputs_back = True
     tokens: int = 30
     end_token: int | None = None
+    # The other files of an encoder and its decoder. `analysis/encoder_decoder.py` runs them.
+    encoder: str = ""
+    decoder: str = ""
+    with_past: str = ""
+    start: str = ""  # the decoder's first tokens, between commas
+    alone: bool = False  # the other files run in fp32 on both sides
 
     def __post_init__(self) -> None:
         check_whole("tokens", self.tokens, 1)
+        if not all(map(str.isdecimal, self.start.replace(",", " ").split())):
+            raise GeError(f"start takes the numbers of tokens between commas, not {self.start!r}")
+        if (self.start or self.alone) and not self.companions:
+            raise GeError(
+                "start and alone are for an encoder and its decoder",
+                advice="Name the other model too, with the option encoder or decoder.",
+            )
+
+    @property
+    def companions(self) -> dict[str, str]:
+        """The other models' files, by their options."""
+        files = {"encoder": self.encoder, "decoder": self.decoder, "with_past": self.with_past}
+        return {option: file for option, file in files.items() if file}
+
+    @property
+    def start_tokens(self) -> list[int]:
+        return [int(word) for word in self.start.replace(",", " ").split()]
 
     def output_name(self, outputs: Outputs) -> str:
         return "logits" if not self.output and "logits" in outputs else super().output_name(outputs)
@@ -100,17 +130,23 @@ class Generate(Task):
         if ids is None:
             raise GeError(
                 f"generate needs an input named input_ids, not {listing([*feeds])}",
-                advice="Export the model with that name, or choose another task.",
+                advice="Export the model with that name. If it is an encoder, name its decoder "
+                "with --task-option decoder=FILE.",
             )
         logits = self.output_array(want)
+        if self.output_name(want) == "last_hidden_state" and not self.output:
+            raise GeError(
+                "generate needs logits, but the model gives last_hidden_state",
+                advice="If it is an encoder, name its decoder with --task-option decoder=FILE.",
+            )
         if logits.ndim not in (2, 3):
             raise GeError(f"generate needs logits, but the output is {list(logits.shape)}")
-        pairs = _state_pairs(feeds, want)
+        pairs = state_pairs(feeds, want)
         cache = f"{counted(len(pairs), 'state')} fed back" if pairs else "no cache"
         text = f"{self.output_name(want)!r} as logits, with {cache}"
         return [Reading("", text, layout=(ids, pairs))]
 
-    def _logits(self, outputs: Outputs) -> np.ndarray:
+    def next_logits(self, outputs: Outputs) -> np.ndarray:
         """The logits for the next token of each sample."""
         logits = self.output_array(outputs)
         return logits[:, -1] if logits.ndim == 3 else logits
@@ -137,7 +173,7 @@ class Generate(Task):
         is_going = np.ones(len(trial.feeds[ids]), bool)
         widest = self.thresholds["token_kl"].limit  # of the steps so far, or what is worth a look
         for step in range(self.tokens):
-            want, got = map(self._logits, results)
+            want, got = map(self.next_logits, results)
             tokens = choices(want, 1)
             picked = choices(got, 1)
             is_going &= tokens >= 0
@@ -153,7 +189,7 @@ class Generate(Task):
             if step + 1 == self.tokens or not is_going.any():
                 break
             totals.read.update(pairs.values())  # the next logits show what is wrong with them
-            feeds = [_next_feeds(*side, ids, tokens.clip(0), pairs) for side in zip(feeds, results)]
+            feeds = [next_feeds(*side, ids, tokens.clip(0), pairs) for side in zip(feeds, results)]
             try:
                 results = [trial.reference(feeds[0]), trial.chip(feeds[1])]
             except GeError as error:

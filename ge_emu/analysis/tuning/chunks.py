@@ -28,6 +28,7 @@ _VERSIONS = 3  # of each chunk's session
 _MOST_THREADS = 4  # each session has its own
 _SNAPSHOT_BYTES = 2**28
 _RUN_COST = 0.05  # of a node, where building it costs 1
+_FRAME_COST = 0.0025  # the same for a frame of a stream, whose tensors are small
 
 
 class _Chunk:
@@ -142,6 +143,17 @@ class Chunks:
             live = {n: x for n, x in (live | results).items() if self._last_use.get(n, -1) > index}
             new_bytes = sum(getattr(x, "nbytes", 0) for x in results.values())
             self._remember(keys[index], _Snapshot(live, new_bytes))
+        return self._results_among(live)
+
+    def run_frame(self, frame: Feeds, names: frozenset[str]) -> Outputs:
+        """The results for an input that will not come again, so that nothing is remembered."""
+        live = dict(frame)
+        for chunk in self._chunks:
+            live |= self._session(chunk, chunk.names & names)(live)
+            self.work += _FRAME_COST * len(chunk.nodes)
+        return self._results_among(live)
+
+    def _results_among(self, live: Outputs) -> Outputs:
         constants = {v.name: v.const_value.numpy() for v in self._results.values() if v.const_value}
         tensors = live | constants
         return {key: tensors[value.name] for key, value in self._results.items()}

@@ -46,7 +46,7 @@ def tune(
     variant = Variant.compile(SharedModel.read(model), options)
     warn(variant.findings)
     invocation = Invocation.of(model, variant.compiled.options, options, feeds, criteria, threads)
-    evaluator = Evaluator(Inputs(feeds, variant.compiled), criteria, threads)
+    evaluator = Evaluator(Inputs.of(feeds, variant, criteria.task, threads), criteria, threads)
     deployment = evaluator.deployment(variant)
     if deployment.options:  # what is tuned must be what the atc line compiles
         variant = Variant.compile(variant.source, variant.compiled.options | deployment.options)

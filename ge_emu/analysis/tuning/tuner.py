@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ge_emu.analysis.causes import IN_ANY_PRECISION
 from ge_emu.analysis.evaluation import Evaluation
 from ge_emu.analysis.evaluator import Evaluator
+from ge_emu.analysis.tasks.stream import CarriedState, Frame
 from ge_emu.analysis.tuning.chunks import Chunks
 from ge_emu.analysis.tuning.search import MARGIN, Search
 from ge_emu.analysis.variant import Variant
@@ -22,6 +23,7 @@ from ge_emu.runtime.onnxruntime_backend import Outputs
 Position = tuple[int, int]  # an input's number, and the task's step on it
 _MOST_TRIALS = 250
 _MOST_ROUNDS = 6
+_JUDGED_FRAMES = 32
 _PRUNING_WORK = 8000  # about ten seconds
 
 
@@ -126,14 +128,41 @@ class Tuner:
             self._usages[key] = max(self._usage_on(position, key) for position in self._used)
         return self._usages[key]
 
+    def _chunks_of(self, gear: Variant) -> Chunks:
+        if gear not in self._chunks:
+            self._chunks[gear] = Chunks(gear, self._evaluator.threads)
+        return self._chunks[gear]
+
+    def _usage_up_to(self, last: Frame, names: frozenset[str]) -> float:
+        """The usage of the frames that end with this one, after a run from the recording's start.
+
+        One frame alone may be good by chance, so several are judged.
+        """
+        evaluator = self._evaluator
+        end = last.number or 0
+        state = CarriedState()
+        usage = 0.0
+        with evaluator.keeping_sessions(self._variant):
+            for frame in evaluator.samples(range(end - last.step, end + 1)):
+                got = self._chunks_of(self._variant.gear_for(frame)).run_frame(
+                    state.feeds(frame), names
+                )
+                state.take(frame, got)
+                if end - (frame.number or 0) < _JUDGED_FRAMES:
+                    want = evaluator.reference_outputs(self._variant, frame)
+                    result = evaluator.judge(self._variant, frame, want, got)
+                    checks = result.checks_as_read(evaluator.criteria, "", self._first.total)
+                    usage = max(usage, usage_of(checks))
+        return usage
+
     def _usage_on(self, position: Position, names: frozenset[str]) -> float:
         sample, want = self._used[position]
         criteria = self._evaluator.criteria
         gear = self._variant.gear_for(sample)
-        if gear not in self._chunks:
-            self._chunks[gear] = Chunks(gear, self._evaluator.threads)
         try:
-            got = self._chunks[gear].run(position, sample, names)
+            if isinstance(sample, Frame):
+                return self._usage_up_to(sample, names)
+            got = self._chunks_of(gear).run(position, sample, names)
         except GeError:  # the reference runs, so it is rounding that broke an index or a shape
             return math.inf
         # A task that feeds outputs back would run the model as it is, and not as it is tried.

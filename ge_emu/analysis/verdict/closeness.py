@@ -20,6 +20,7 @@ _FOREGROUND = 0.05
 _FEW = 8  # elements, below which one that is near zero by chance would decide
 _LEAST_LEAD = 0.02
 _MASK = 5000
+_QUIET = 0.5  # of the root mean square over a whole stream
 _DWARFS = 16  # a peak from which the error of probabilities no longer shows in the output's
 _ERROR = "the relative error"
 # What is this share of an output's peak, or less, is small beside it.
@@ -82,6 +83,18 @@ class Closeness:
         key = metric, self.size
         check = Check(self.subject, metric, float(value), float(limit))
         self.worst[key] = _worse(self.worst.get(key), check)
+
+    def judge_if_quiet(self, usual_size: float) -> None:
+        """Measure one frame's error against the usual size of its stream, if it is far below that.
+
+        The state carries the rounding of loud frames into the silence that follows.
+        """
+        least = _QUIET * usual_size
+        error = self.worst.get((_ERROR, self.size))
+        if error and self.squares < least**2 * self.compared:
+            self.worst.clear()
+            self.size = math.inf
+            self.note(_ERROR, self.widest_gap / least, error.limit)
 
     def checks(self, whole: "Closeness", output_peak: float) -> list[Check]:
         """The tensor's checks. `whole` is the same over all inputs, which show its scale."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 
-from ge_emu.analysis.tasks import TaskSpec, resolve_task
+from ge_emu.analysis.tasks import TaskSpec, as_text, resolve_task
 from ge_emu.analysis.tasks.base import Outputs, Task, Totals
 from ge_emu.analysis.tasks.labels import LabelSource
 from ge_emu.analysis.verdict.checks import THRESHOLDS, Check, threshold_checks, usage_of
@@ -120,7 +120,7 @@ def _task_flags(task: TaskSpec, options: Mapping[str, object]) -> tuple[str | No
         if value is None:
             continue
         if name != "labels":
-            flags += ["--task-option", f"{name}={value}"]
+            flags += ["--task-option", f"{name}={as_text(value)}"]
         elif isinstance(value, str | os.PathLike):
             flags += ["--labels", os.fspath(value)]
         else:
