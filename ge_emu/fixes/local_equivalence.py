@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.fixes.editable_model import EditableModel
-from ge_emu.graph import collector, edits, graphs
+from ge_emu.graph import edits, graphs
 from ge_emu.graph.dtypes import FLOAT32, onnx_type
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import Outputs
@@ -42,16 +42,8 @@ def _rewritten(before: ir.Graph, after: ir.Graph) -> list[str]:
 
 
 def _started(model: ir.Model, like: EditableModel, threads: int | None) -> Reference:
-    return Reference(*EditableModel(model, like.chip, like.options).study(), threads)
-
-
-def _run_once(reference: Reference, feeds: Feeds) -> Outputs:
-    """Run a model and free its session, which would keep the memory of all its results."""
-    try:
-        return reference.run(feeds)
-    finally:
-        reference.release()
-        collector.return_freed_memory()
+    studied = EditableModel(model, like.chip, like.options).study()
+    return Reference(*studied, threads, keeps_memory=False)
 
 
 def _given(name: str) -> str:
@@ -112,7 +104,7 @@ class LocalEquivalence:
 
         `usage` gives the share of the allowed error between two sets of outputs.
         """
-        want = _run_once(self._before, feeds)
+        want = self._before.run(feeds)
         if (error := usage(got, want)) <= 1:  # an earlier change moved the outputs
             return True
         # Each run gives every rewritten tensor, so no more of them are held than must be.
@@ -123,10 +115,10 @@ class LocalEquivalence:
         rng = np.random.default_rng(0)
         for name in self._names:
             given[_given(name)] = _nudged(given[_given(name)], rng, name in self._spectra)
-        return _LAST_BITS * usage(_run_once(self._after, {**feeds, **given}), want) >= error
+        return _LAST_BITS * usage(self._after.run({**feeds, **given}), want) >= error
 
     def _is_alike_alone(self, feeds: Feeds, given: Outputs, want: Outputs, usage: Usage) -> bool:
         """Whether each rewrite gives its tensor, and the `given` tensors give the outputs."""
-        forced = _run_once(self._after, {**feeds, **given})
+        forced = self._after.run({**feeds, **given})
         errors = (relative_distance(forced[_computed(n)], given[_given(n)]) for n in self._names)
         return max(errors, default=0) <= _ROUNDING and usage(forced, want) <= 1
