@@ -155,17 +155,19 @@ class SampleRunner:
             outputs = _as_a_session_gives(gear, got)
             expected = {name: want[name] for name in outputs}
             trial = Trial(sample, expected, outputs, self.on_reference, self.on_chip)
-            if isinstance(sample, Request):
-                if self._companions is None:
-                    self._companions = Companions(sample.team, self.variant, self._threads)
-                result.task = self._companions.scores(trial, in_fp32)
-            else:
-                result.task = Scores.of(criteria.task, trial)
+            result.task = self._scores(trial, in_fp32)
         return result
+
+    def _scores(self, trial: Trial, in_fp32: Collection[str]) -> Scores:
+        assert self._criteria.task
+        if not isinstance(trial.feeds, Request):
+            return Scores.of(self._criteria.task, trial)
+        if self._companions is None:
+            self._companions = Companions(trial.feeds.team, self.variant, self._threads)
+        return self._companions.scores(trial, in_fp32)
 
     def later_steps(self, sample: Sample) -> list[Feeds]:
         """A few of the inputs that the task makes from the reference's outputs, early and late."""
-        assert self._criteria.task
         steps: list[Feeds] = []
         numbers = itertools.count(1)
         results = self.on_reference(sample)
@@ -179,7 +181,8 @@ class SampleRunner:
 
         want = {spec.name: results[spec.name] for spec in self.variant.compiled.outputs}
         # The reference stands for the chip too, so each step runs once.
-        Scores.of(self._criteria.task, Trial(sample, want, want, run, lambda _: results))
+        trial = Trial(sample, want, want, run, lambda _: results)
+        self._scores(trial, sample.team.roles_on_chip if isinstance(sample, Request) else ())
         return steps
 
     def outer_cause(self, sample: Sample, result: SampleResult) -> Drift | FaultyCompanions | None:

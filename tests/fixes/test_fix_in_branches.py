@@ -52,3 +52,24 @@ def test_a_branch_that_no_input_takes_is_named_and_stays_right():
     model = model_of("p = MatMul(x, large) " + branches("c", "yr = MatMul(p, small)", idle))
     change = mended_on(model, [feeds(True)])
     assert "No input takes the else_branch of 'y'" in change.gain
+
+
+def test_the_branch_of_a_merged_decoders_later_tokens_is_rescaled():
+    model = parse(
+        """(int64[1,n] input_ids, float[1,p,16] past_key_values, bool[1] use_cache_branch)
+        => (float[1,n,16] logits, float[1,t,16] present) {
+        e = Gather(table, input_ids)
+        present = Concat<axis=1>(past_key_values, e)
+        logits = If(use_cache_branch) <
+            then_branch = a () => (float[1,n,16] r) { w = MatMul(e, large) r = MatMul(w, small) },
+            else_branch = b () => (float[1,n,16] s) { s = Neg(e) }> }""",
+        table=20 * normal(16, 16, seed=3),
+        **WEIGHTS,
+    )
+    prompt = {
+        "input_ids": np.array([[1, 2]]),
+        "past_key_values": np.zeros((1, 0, 16), np.float32),
+        "use_cache_branch": np.array([False]),
+    }
+    mended = ge_emu.fix(model, prompt, task="generate", task_options={"tokens": 3}, threads=1)
+    assert mended.passed and [change.name for change in mended.changes] == ["rescale"]

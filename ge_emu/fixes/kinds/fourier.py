@@ -109,7 +109,8 @@ def _stft(n: SourceNode, g: FixBuilder) -> Replacement:
     x, step, window, given_length = n.first(4)
     parts = fixed(x.shape[2]) if x.rank == 3 else 1  # PyTorch leaves the last axis out
     n.require(window or given_length)
-    length = fixed(window.shape[0]) if window else given_length.one_int
+    is_length_known = given_length and holds(lambda: given_length.one_int)
+    length = given_length.one_int if is_length_known or not window else fixed(window.shape[0])
     bins = length // 2 + 1 if n.attrs["onesided"] else length
     hop_size = step.one_int * parts
     n.require(hop_size > 0 and 0 < max(length * parts, hop_size) * bins * 2 <= _LARGEST_TABLE)
