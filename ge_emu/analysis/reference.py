@@ -149,7 +149,6 @@ class Reference:
         tensors: The source tensors that `run` gives besides the outputs.
         preprocessed: The inputs that are fed as the source takes them, and so skip AIPP.
         is_restored: Whether `imported` is the float form of a deploy model.
-        keeps_memory: Whether a run leaves its buffers to the next.
         original: The reference that gives the outputs, if `source` was made from another model.
     """
 
@@ -162,13 +161,11 @@ class Reference:
         tensors: Collection[str] = (),
         preprocessed: Collection[str] = (),
         is_restored: bool = False,
-        keeps_memory: bool = True,
         original: "Reference | None" = None,
     ) -> None:
         self._source = source
         self._imported = _without_aipp(imported, preprocessed) if preprocessed else imported
         self._threads = threads
-        self._keeps_memory = keeps_memory
         self._original = original
         self._run: Run | None = None
         self.tensors = set(tensors)
@@ -234,7 +231,7 @@ class Reference:
 
     def _started(self) -> Run:
         if self._run is None:
-            self._run = self._runnable(self.tensors).start(self._threads, self._keeps_memory)
+            self._run = self._runnable(self.tensors).start(self._threads)
         return self._run
 
     def run(self, feeds: Feeds) -> Outputs:

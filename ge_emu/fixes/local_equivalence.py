@@ -5,13 +5,17 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from ge_emu.analysis.layers.analysis import elements_by_tensor
 from ge_emu.analysis.reference import Reference
+from ge_emu.analysis.runnable import Tracer
 from ge_emu.analysis.verdict.metrics import relative_distance
+from ge_emu.base.errors import GeError
 from ge_emu.fixes.editable_model import EditableModel
 from ge_emu.graph import edits, graphs
 from ge_emu.graph.dtypes import FLOAT32, onnx_type
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import Outputs
+from ge_emu.runtime.segments import LOST, Trace
 
 _ROUNDING = 1e-5  # a relative error, of a tensor that a few nodes compute in another way
 _LAST_BITS = 100  # a rewrite may move the outputs so many times as far as one last bit does
@@ -41,9 +45,19 @@ def _rewritten(before: ir.Graph, after: ir.Graph) -> list[str]:
     ]
 
 
-def _started(model: ir.Model, like: EditableModel, threads: int | None) -> Reference:
-    studied = EditableModel(model, like.chip, like.options).study()
-    return Reference(*studied, threads, keeps_memory=False)
+def _traced(model: ir.Model, like: EditableModel, threads: int | None) -> tuple[Tracer, ir.Graph]:
+    """A tracer of a model's outputs, and its graph in GE's ops."""
+    source, imported = EditableModel(model, like.chip, like.options).study()
+    reference = Reference(source, imported, threads)
+    reference.release()
+    return reference.tracer(()), imported
+
+
+def _taken(trace: Trace, name: str) -> np.ndarray:
+    tensor = trace.take(name)
+    if tensor is LOST:
+        raise trace.failure or GeError(f"nothing gives {name!r}")
+    return tensor
 
 
 def _given(name: str) -> str:
@@ -78,8 +92,8 @@ class LocalEquivalence:
         transforms = (node for node in model.graph if node.op_type in ("STFT", "DFT"))
         self._spectra = {node.outputs[0].name for node in transforms}
         edits.expose(model.graph, [values[name] for name in self._names])
-        self._before = _started(model, before, threads)
-        self._after = _started(self._cut(after), after, threads)
+        self._before, self._imported = _traced(model, before, threads)
+        self._after, _ = _traced(self._cut(after), after, threads)
 
     def _cut(self, draft: EditableModel) -> ir.Model:
         """The draft with each rewritten tensor as an extra output, and a new input in its place."""
@@ -94,7 +108,9 @@ class LocalEquivalence:
             graph.inputs.append(given)
             value.name = _computed(name)
             stand_in = ir.node("Identity", [given], outputs=[ir.Value(name=name)])
-            graph.insert_before(graph[0], stand_in)
+            producer = value.producer()
+            assert producer is not None
+            producer.append(stand_in)
             value.replace_all_uses_with(stand_in.outputs[0], replace_graph_outputs=True)
             graph.outputs.append(value)
         return model
@@ -104,21 +120,37 @@ class LocalEquivalence:
 
         `usage` gives the share of the allowed error between two sets of outputs.
         """
-        want = self._before.run(feeds)
+        want, forced, worst = self._forced(feeds, list(got), is_nudged=False)
         if (error := usage(got, want)) <= 1:  # an earlier change moved the outputs
             return True
-        # Each run gives every rewritten tensor, so no more of them are held than must be.
-        given = {_given(name): want[name] for name in self._names}
-        want = {name: want[name] for name in got}
-        if not self._is_alike_alone(feeds, given, want, usage):
+        if worst > _ROUNDING or usage(forced, want) > 1:
             return False
-        rng = np.random.default_rng(0)
-        for name in self._names:
-            given[_given(name)] = _nudged(given[_given(name)], rng, name in self._spectra)
-        return _LAST_BITS * usage(self._after.run({**feeds, **given}), want) >= error
+        _, nudged, _ = self._forced(feeds, list(got), is_nudged=True)
+        return _LAST_BITS * usage(nudged, want) >= error
 
-    def _is_alike_alone(self, feeds: Feeds, given: Outputs, want: Outputs, usage: Usage) -> bool:
-        """Whether each rewrite gives its tensor, and the `given` tensors give the outputs."""
-        forced = self._after.run({**feeds, **given})
-        errors = (relative_distance(forced[_computed(n)], given[_given(n)]) for n in self._names)
-        return max(errors, default=0) <= _ROUNDING and usage(forced, want) <= 1
+    def _forced(
+        self, feeds: Feeds, outputs: list[str], is_nudged: bool
+    ) -> tuple[Outputs, Outputs, float]:
+        """The outputs of `before` and of the cut `after`, and the worst error of a rewrite.
+
+        The two run side by side, so that memory does not grow with the number of rewrites.
+        """
+        rng = np.random.default_rng(0)
+        sizes = elements_by_tensor(self._imported, feeds)
+        before = self._before.start(feeds.__getitem__, [*self._names * 2, *outputs], sizes)
+        originals = {_given(name): name for name in self._names}
+
+        def fetch(name: str) -> object:
+            if name not in originals:
+                return feeds[name]
+            x = _taken(before, originals[name])
+            return _nudged(x, rng, originals[name] in self._spectra) if is_nudged else x
+
+        sizes = {**sizes, **{_computed(name): sizes[name] for name in self._names if name in sizes}}
+        after = self._after.start(fetch, [*map(_computed, self._names), *outputs], sizes)
+        errors = [
+            relative_distance(_taken(after, _computed(name)), _taken(before, name))
+            for name in self._names
+        ]
+        forced = {name: _taken(after, name) for name in outputs}
+        return {name: _taken(before, name) for name in outputs}, forced, max(errors, default=0)

@@ -27,6 +27,7 @@ _LEAST_NODES = 12
 _VERSIONS = 3  # of each chunk's session
 _SPARE_BYTES = 2**27  # of the weights in sessions besides each chunk's last
 _BYTES_BETWEEN_COLLECTIONS = 2**26  # of weights built into sessions, whose copies are in cycles
+_BYTES_BETWEEN_TRIMS = 2**26  # of results, which leave gaps in the heap that nothing reuses
 _MOST_THREADS = 4  # each session has its own
 _SNAPSHOT_BYTES = 2**28
 _RUN_COST = 0.05  # of a node, where building it costs 1
@@ -119,6 +120,7 @@ class Chunks:
         # By the input, and by what each chunk so far keeps.
         self._snapshots: OrderedDict[object, _Snapshot] = OrderedDict()
         self._built_bytes = 0
+        self._result_bytes = 0
         self.work = 0.0  # a measure of the time so far, which is the same on every machine
 
     def _session(self, chunk: _Chunk, kept: frozenset[str]) -> Run:
@@ -178,3 +180,7 @@ class Chunks:
         self._snapshots[key] = snapshot
         while sum(held.new_bytes for held in self._snapshots.values()) > _SNAPSHOT_BYTES:
             self._snapshots.popitem(last=False)
+        self._result_bytes += snapshot.new_bytes
+        if self._result_bytes > _BYTES_BETWEEN_TRIMS:
+            self._result_bytes = 0
+            collector.return_freed_memory()
