@@ -31,7 +31,6 @@ from ge_emu.fixes.named_nodes import NamedNodes
 from ge_emu.fixes.result import Change
 from ge_emu.fixes.rounds import MOST_ROUNDS, Rounds
 from ge_emu.fixes.variations import drawn_inputs
-from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
 from ge_emu.options import Options
 from ge_emu.runtime.feeds import Feeds
@@ -61,7 +60,7 @@ class Fixer:
 
     def __init__(
         self,
-        source: Source,
+        draft: EditableModel,
         feeds: AnyFeeds,
         options: Options,
         criteria: Criteria,
@@ -73,7 +72,7 @@ class Fixer:
         self.has_data = feeds is not None
         self._progress = ProgressLog()
         self._progress("Compiling the source")
-        draft = EditableModel(read_model(source), self.settings.chip, self.settings.options)
+        draft.options = self.settings.options
         draft.asked_for = choice.asked_for
         self._defaults = consumers_of_defaults(draft)
         self._named = NamedNodes(self.settings, draft)

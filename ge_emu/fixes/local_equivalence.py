@@ -11,7 +11,7 @@ from ge_emu.analysis.runnable import Tracer
 from ge_emu.analysis.verdict.metrics import relative_distance
 from ge_emu.base.errors import GeError
 from ge_emu.fixes.editable_model import EditableModel
-from ge_emu.graph import edits, graphs
+from ge_emu.graph import collector, edits, graphs
 from ge_emu.graph.dtypes import FLOAT32, onnx_type
 from ge_emu.runtime.feeds import Feeds
 from ge_emu.runtime.onnxruntime_backend import Outputs
@@ -19,6 +19,7 @@ from ge_emu.runtime.segments import LOST, Trace
 
 _ROUNDING = 1e-5  # a relative error, of a tensor that a few nodes compute in another way
 _LAST_BITS = 100  # a rewrite may move the outputs so many times as far as one last bit does
+_LARGE_BYTES = 2**21  # such tensors leave gaps in the heap that nothing reuses
 
 Usage = Callable[[Outputs, Outputs], float]
 
@@ -144,6 +145,8 @@ class LocalEquivalence:
             if name not in originals:
                 return feeds[name]
             x = _taken(before, originals[name])
+            if x.nbytes >= _LARGE_BYTES:
+                collector.return_freed_memory()
             return _nudged(x, rng, originals[name] in self._spectra) if is_nudged else x
 
         sizes = {**sizes, **{_computed(name): sizes[name] for name in self._names if name in sizes}}

@@ -10,7 +10,6 @@ from ge_emu.analysis.report.context import ChangedModel
 from ge_emu.analysis.result import Comparison
 from ge_emu.analysis.tasks import TaskSpec
 from ge_emu.analysis.tasks.labels import LabelSource
-from ge_emu.analysis.variant import SharedModel
 from ge_emu.analysis.verdict.criteria import Criteria, Thresholds
 from ge_emu.base.findings import INFO, blockers, departures
 from ge_emu.compiler.settings import resolve
@@ -25,7 +24,7 @@ from ge_emu.fixes.kinds.rescale import Rescale
 from ge_emu.fixes.result import Change, Mended
 from ge_emu.fixes.wording import NotApplied
 from ge_emu.frontend.air_file import refuse_air
-from ge_emu.frontend.onnx_file import Source
+from ge_emu.frontend.onnx_file import Source, read_model
 from ge_emu.graph import graphs
 from ge_emu.options import Options
 from ge_emu.runtime.session import check_threads
@@ -55,12 +54,14 @@ def fix(
     criteria = Criteria.of(thresholds, task, task_options, labels)
     choice = FixChoice.of(only, skip)
     check_threads(threads)
-    source, first_changes = _with_true_opset(model, options, choice)
-    plan = plan_aipp(source, feeds, options, aipp, aipp_size)
+    settings = resolve(options)
+    draft = EditableModel(read_model(model), settings.chip, settings.options)
+    first_changes = _raise_opset(draft, choice)
+    plan = plan_aipp(draft, feeds, options, aipp, aipp_size)
     if plan:
         feeds = plan.feeds
         options = cast(Options, {**options, **plan.options})
-    fixer = Fixer(source, feeds, options, criteria, choice, threads)
+    fixer = Fixer(draft, feeds, options, criteria, choice, threads)
     # With a plan, the fixer's source has AIPP already, so its time is not the user's model's.
     microseconds_before = None if plan or first_changes else fixer.microseconds()
     evaluation = fixer.run()
@@ -115,18 +116,11 @@ def fix(
     )
 
 
-def _with_true_opset(
-    model: Source, options: Options, choice: FixChoice
-) -> tuple[Source, dict[str, Change]]:
-    """The model to mend, and the change of opset if it needs one before it can run at all."""
-    source = SharedModel.read(model)
-    if LowOpset.name not in choice.allowed:
-        return source, {}
-    settings = resolve(options)
-    draft = EditableModel(source.as_model(), settings.chip, settings.options)
-    if nodes := LowOpset(draft).raise_opset():
-        return draft, {LowOpset.name: Change(LowOpset.name, nodes, LowOpset.reason(), True)}
-    return source, {}
+def _raise_opset(draft: EditableModel, choice: FixChoice) -> dict[str, Change]:
+    """Raise the draft's opset if it cannot run without that, and return the change."""
+    if LowOpset.name in choice.allowed and (nodes := LowOpset(draft).raise_opset()):
+        return {LowOpset.name: Change(LowOpset.name, nodes, LowOpset.reason(), True)}
+    return {}
 
 
 def _note_ended_findings(fixer: Fixer) -> None:

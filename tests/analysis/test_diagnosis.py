@@ -128,14 +128,13 @@ def test_no_verdict_advises_the_command_that_gave_it():
 
 
 def test_layers_inside_a_subgraph_are_not_denied():
-    text = """(float[4,8] x, bool c) => (float[4,8] y) { %s = If(c) <
-        then_branch = a () => (float[4,8] p) { p = MatMul(x, w) },
-        else_branch = b () => (float[4,8] q) { q = Neg(x) }> %s }"""
-    inputs = [{"x": normal(4, 8, seed=seed), "c": np.array(True)} for seed in range(8)]
-    with pytest.raises(ge_emu.GeError, match="'p', it is inside the If 'y'"):
+    text = """(float[2,4,8] x) => (float[] y) { %s = Scan(x) <num_scan_inputs = 1,
+        body = a (float[4,8] row) => (float[4,8] p) { p = MatMul(row, w) }> %s }"""
+    inputs = [{"x": normal(2, 4, 8, seed=seed)} for seed in range(8)]
+    with pytest.raises(ge_emu.GeError, match="'p', it is inside the Scan 'y'"):
         ge_emu.quantize(parse(text % ("y", ""), w=normal(8, 8)), inputs)
     beside = parse(text % ("z", "y = MatMul(z, w)"), w=normal(8, 8))
-    assert "inside the If" in ge_emu.quantize(beside, inputs, fallback=False).reasons["p"]
+    assert "inside the Scan" in ge_emu.quantize(beside, inputs, fallback=False).reasons["p"]
 
 
 def yuv420(red_row="256 0 359", factor=1 / 255, padding=""):
