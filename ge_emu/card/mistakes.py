@@ -154,6 +154,13 @@ class Mistake(enum.Enum):
         "run can fail with 507011, so compile it for {chip}"
     )
     MODEL_WITH_BLOCKER = "atc would not have built this model: {blocker}"
+    ONNX_MODEL_WITH_BLOCKER = "{subject} runs here, but {refusal}. Try `ge-emu fix` on it"
+    ONNX_MODEL_NOT_LOADED = "{subject} cannot run on the card: {reason}"
+    ONNX_RUN_FAILED = "{subject} fails on the card, and not on the CPU: {reason}"
+    CPU_PROVIDER_FIRST = (
+        "{subject} runs on the chip here, but onnxruntime would give it to CPUExecutionProvider, "
+        "which is listed first"
+    )
     MODEL_DOES_NOT_START = "{error}"
     MODEL_AFTER_FINALIZE = "{calls[finalize]} has been called, after which no model can be used"
     MODEL_MEMORY_TOO_SMALL = "{subject} needs {needed} bytes, not {size}"

@@ -27,6 +27,9 @@ class CardSettings:
     # Holds its processes' allocation logs, and its reports. A toolkit's set_env.sh gives none.
     folder: str = ""
     outer: tuple[str, ...] = ()  # the folders of each `exec` around it, which get its reports too
+    onnxruntime: bool = False  # whether sessions that do not ask for the chip run on it too
+    record: str = ""  # the folder for the models' inputs, if they are to be saved
+    record_owner: str = ""  # the `folder` of the card that asked for that: this one, or an outer
 
     @classmethod
     def of(

@@ -38,11 +38,25 @@ def execute(
     strict: Annotated[
         bool, Option("--strict", help="Exit with 1 if a mistake was reported.")
     ] = False,
+    onnxruntime: Annotated[
+        bool, Option("--onnxruntime", help="Run every onnxruntime session on the chip.")
+    ] = False,
+    record: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Save a sample of each model's inputs.")
+    ] = None,
 ) -> None:
-    """Build or run a program on a virtual card: C++, pyACL, ais_bench, atc and npu-smi."""
+    """Build or run a program on a virtual card: C++, pyACL, ais_bench or onnxruntime."""
     from ge_emu.compat.supervision import die_of, supervise
 
-    with ge_emu.VirtualCard(soc, run_mode=run_mode, devices=devices, memory=memory) as card:
+    card = ge_emu.VirtualCard(
+        soc,
+        run_mode=run_mode,
+        devices=devices,
+        memory=memory,
+        onnxruntime=onnxruntime,
+        record=record,
+    )
+    with card:
         say_on_stderr(
             f"ge-emu: this {card.settings.soc} is an emulator, which is not Huawei's product"
         )
@@ -51,6 +65,8 @@ def execute(
         except OSError as error:
             say_on_stderr(f"error: cannot run {command[0]}: {error.strerror}")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+    for line in card.account:
+        say_on_stderr(line)
     if code < 0:
         sys.stderr.flush()
         die_of(-code)

@@ -92,3 +92,5 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
             if not session.exitstatus:
                 print("ge-emu: the card is strict, so its reports fail this run", file=sys.stderr)
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if card.settings.onnxruntime or card.settings.record:
+            print("\n".join(card.account), file=sys.stderr)

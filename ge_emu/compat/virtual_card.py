@@ -11,14 +11,18 @@ from types import ModuleType
 from typing import Self
 
 from ge_emu.base.errors import GeError, counted
-from ge_emu.base.outputs import write_errors
+from ge_emu.base.files import PathLike
+from ge_emu.base.outputs import check_folder, write_errors
 from ge_emu.base.scratch import scratch_folder
 from ge_emu.card import allocation_log, reports
+from ge_emu.card.run_files import open_files
 from ge_emu.card.settings import CardSettings
 from ge_emu.compat import toolkit
+from ge_emu.compat.account import closing_account
 from ge_emu.compat.python_card import PYACL_NAMES, close_card, existing_card, run_destructors
 
 _MODULES = ("acl", "aclruntime", "ais_bench")
+_IMPORT_HOOK = "ge_emu_import_hook"  # a shim, which `exec` may have had Python load already
 
 installed: list["VirtualCard"] = []  # the last is in force
 
@@ -31,6 +35,10 @@ class VirtualCard:
 
     `run_mode` is "host" or "device", and `memory` is each device's, in MB. Both follow the chip by
     default. If the card is `strict`, `close` raises where there was a report.
+
+    onnxruntime offers CANNExecutionProvider meanwhile, and with `onnxruntime` every session runs on
+    the chip. `record` is a folder for a sample of each model's inputs. A card inside another
+    inherits both. After `close`, `account` has the lines that `exec` prints at its end.
     """
 
     def __init__(
@@ -41,8 +49,14 @@ class VirtualCard:
         devices: int = 1,
         memory: int | None = None,
         strict: bool = False,
+        onnxruntime: bool = False,
+        record: PathLike | None = None,
     ) -> None:
         self.settings = CardSettings.of(soc, run_mode, devices, memory)
+        self._takes_every_session = bool(onnxruntime)
+        self._record = None if record is None else Path(record).absolute()
+        self._has_added_provider = False
+        self.account: list[str] = []
         self.strict = strict
         self._final_reports: list[str] = []
         self._process = os.getpid()
@@ -82,8 +96,10 @@ class VirtualCard:
         """Make `acl`, `aclruntime` and `ais_bench` importable, and set the toolkit's variables."""
         if self in installed:
             return self
+        if self._record:
+            check_folder(self._record)
         folder, root = self._make_folders()
-        self.settings = replace(self.settings, folder=str(folder), outer=_outer_folders())
+        self.settings = self._settings_in(str(folder))
         variables = toolkit.variables(root, root.with_name("thirdpart"), self.settings)
         values = variables.applied_to({"PATH": os.defpath, **os.environ})
         self._outer_environment = {name: os.environ.get(name) for name in values}
@@ -91,9 +107,22 @@ class VirtualCard:
         self._outer_modules = _take_modules()
         sys.path.insert(0, toolkit.SHIMS)
         importlib.invalidate_caches()
+        self._has_added_provider = importlib.import_module(_IMPORT_HOOK).install()
         installed.append(self)
         atexit.register(self._end_with_the_process)
         return self
+
+    def _settings_in(self, folder: str) -> CardSettings:
+        """The settings for this folder, with what they take from the card that is in force."""
+        outer = CardSettings.inherited() or CardSettings.of(None, None, 1, None)
+        return replace(
+            self.settings,
+            folder=folder,
+            outer=_outer_folders(),
+            onnxruntime=self._takes_every_session or outer.onnxruntime,
+            record=str(self._record or outer.record),
+            record_owner=folder if self._record else outer.record_owner,
+        )
 
     def _make_folders(self) -> tuple[Path, Path]:
         """Make the folder that the card's processes share. Returns it, and the toolkit's root."""
@@ -123,7 +152,10 @@ class VirtualCard:
         folder = Path(self.settings.folder)
         leaks = [leak.sentence(PYACL_NAMES) for leak in allocation_log.leaks_in(folder)]
         self._final_reports = reports.read_sentences(folder) + leaks
-        self._uninstall()
+        try:
+            self.account = closing_account(self.settings)
+        finally:
+            self._uninstall()
         for sentence in leaks:
             reports.append_sentence(self.settings.outer, sentence)
             print(sentence, file=sys.stderr)
@@ -131,7 +163,10 @@ class VirtualCard:
     def _uninstall(self) -> None:
         installed.pop()
         atexit.unregister(self._end_with_the_process)
+        open_files.close(self.settings.folder)
         self._scratch.remove()
+        if self._has_added_provider:
+            importlib.import_module(_IMPORT_HOOK).uninstall()
         _take_modules()
         sys.modules.update(self._outer_modules)
         if toolkit.SHIMS in sys.path:

@@ -20,7 +20,7 @@ Sizes = dict[str, tuple[int, ...]]  # by input
 Range = tuple[int, int | None]  # both ends are included
 Ranges = dict[str, dict[int, Range]]  # by input, and by axis
 
-_MOST_GEARS = 100
+MOST_GEARS = 100
 _NUMBER = r"-?[0-9]{1,15}"
 _SIZE = re.compile(rf"\s*({_NUMBER})\s*(?:~\s*({_NUMBER})\s*)?")
 
@@ -136,9 +136,9 @@ def _gear_values(option: str, given: Any) -> list[tuple[int, ...]]:
             )
         given = [map(int, gear) for gear in given]
     gears = [tuple(gear) if isinstance(gear, Iterable) else (gear,) for gear in given]
-    if not 2 <= len(gears) <= _MOST_GEARS:
+    if not 2 <= len(gears) <= MOST_GEARS:
         code = "E10035" if len(gears) < 2 else "E10036"
-        raise GeError(f"{option} takes 2 to {_MOST_GEARS} gears, not {len(gears)}", code=code)
+        raise GeError(f"{option} takes 2 to {MOST_GEARS} gears, not {len(gears)}", code=code)
     if len(set(map(len, gears))) > 1:
         raise GeError(
             f"{option}: the gears differ in their number of values",

@@ -24,6 +24,7 @@ CONSTANT_INPUTS = "ge_emu.constant_inputs"  # on a graph: inputs of the file tha
 OUTPUT_NAMES = "ge_emu.output_names"  # on the main graph: its outputs as atc names them
 FORMAT = "ge_emu.format"  # on an input or an output: the format that a real .om states
 COMMAND = "ge_emu.atc_line"  # on the main graph of a model that `atc` compiled
+COMMAND_FOLDER = "ge_emu.command_folder"  # where that ran, as a path from the saved model
 COUNTS_SIZES = "ge_emu.counts_sizes"  # on a node or an input whose floats are never narrowed
 FIXES = "ge_emu.fixes"  # on a fixed model: the fixes that changed it
 CLIPS = "ge_emu.clips"  # on a graph whose AscendQuants also stand for its Relus and Clips

@@ -74,6 +74,8 @@ class OrtSession:
         options.log_severity_level = 4
         # Idle workers spin, and would take the cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Under `exec`, this keeps the session from the card's CANN provider.
+        options.add_session_config_entry("ge_emu.own_session", "1")
         if library:
             options.register_custom_ops_library(library)
         proto = ir.serde.serialize_model(model) if isinstance(model, ir.Model) else model

@@ -14,6 +14,7 @@ from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.models.gear_results import OutputReads
 from ge_emu.card.models.offline_model import Gear, OfflineModel, dims_of
+from ge_emu.card.models.run_log import RunLog
 from ge_emu.card.streams import DeviceContext, QueuedUse, Stream
 from ge_emu.compiler.model import TensorSpec
 from ge_emu.runtime.feeds import InputChecker
@@ -59,6 +60,7 @@ class LoadedModel:
         self.pending: dict[Stream, deque[QueuedUse]] = {}
         self.running_threads = 0
         self.run_count = 0
+        self.log: RunLog | None = None
         self.output_reads = OutputReads()
 
     @property
@@ -98,6 +100,8 @@ class LoadedModel:
         start = time.perf_counter()
         results = session.run(feeds)
         milliseconds = 1000 * (time.perf_counter() - start)
+        if self.log:
+            self.log.add(feeds)
         if recorder:
             recorder.record(feeds)
         return ModelRun([results[name] for name in self._output_names], milliseconds)
@@ -106,6 +110,7 @@ class LoadedModel:
         """Let the session go. A run that has begun still ends."""
         self._session = None
         self._recorder = None
+        self.log = None
 
 
 def view_as_input(data: np.ndarray, spec: TensorSpec) -> np.ndarray:

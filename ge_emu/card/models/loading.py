@@ -1,5 +1,7 @@
 """Reading a model, checking it against the card, and loading and unloading it."""
 
+import hashlib
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.models.loaded_model import LoadedModel
 from ge_emu.card.models.offline_model import OfflineModel
+from ge_emu.card.models.run_log import RunLog
+from ge_emu.card.run_files import NAME_OF_BYTES, ModelOrigin, file_version
 from ge_emu.card.streams import Use
 from ge_emu.chips.catalogue import find_chip
 from ge_emu.compiler import model as compiled_models
@@ -40,11 +44,13 @@ def parse_model(source: str | bytes) -> OfflineModel:
     subject = source if isinstance(source, str) else MODEL
     try:
         if isinstance(source, str):
-            return OfflineModel(compiled_models.load(source))
+            origin = ModelOrigin(Path(source).stem, os.path.realpath(source), file_version(source))
+            return OfflineModel(compiled_models.load(source), origin)
+        origin = ModelOrigin(NAME_OF_BYTES, "", hashlib.sha256(source).hexdigest())
         if source.startswith(MAGIC):
             file = parse_om("this memory", source)
-            return OfflineModel(compiled_models.load_real_om(file, "this memory"))
-        return OfflineModel(compiled_models.load(onnx.ModelProto.FromString(source)))
+            return OfflineModel(compiled_models.load_real_om(file, "this memory"), origin)
+        return OfflineModel(compiled_models.load(onnx.ModelProto.FromString(source)), origin)
     except DecodeError:
         raise AclError(Code.MODEL_DATA, Mistake.NO_MODEL_IN_MEMORY) from None
     except NotOnnx:
@@ -137,6 +143,7 @@ def _start(
     recorder = _recorder(acl_json, offline, name, device, model_id)
     model = LoadedModel(offline, session, device, model_id, recorder)
     model.allocation = allocation
+    model.log = RunLog(card.settings, offline.origin, offline.compiled)
     return model
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ge_emu.base.errors import GeError
+from ge_emu.card.run_files import ModelOrigin
 from ge_emu.compiler.model import CompiledModel, TensorSpec, aipp_of
 from ge_emu.compiler.shapes import GEAR_INPUT, GEAR_OPTIONS, OPEN, resolve_shapes
 from ge_emu.dialect.node import OpNode
@@ -72,8 +73,9 @@ def dynamic_aipp_op(model: CompiledModel, index: int) -> DynamicAipp:
 class OfflineModel:
     """What an .om says of itself before it is loaded: its ports, gears and needs of memory."""
 
-    def __init__(self, compiled: CompiledModel) -> None:
+    def __init__(self, compiled: CompiledModel, origin: ModelOrigin) -> None:
         self.compiled = compiled
+        self.origin = origin
         self.input_specs = compiled.inputs
         specs = [*self.input_specs, *compiled.outputs]
         for spec in specs:

@@ -176,6 +176,8 @@ def _offline_model(
         path = _with_host_suffix(path, flags)
     line = ["atc", *(f"--{name}={value}" for name, value in flags.items())]
     model.graph.metadata_props[graphs.COMMAND] = printable(shlex.join(line))
+    folder = os.path.relpath(Path.cwd(), Path(path).resolve().parent)
+    model.graph.metadata_props[graphs.COMMAND_FOLDER] = printable(folder)
     model.save(path)
     if flags.get("export_compile_stat") != "0":
         _write_fusion_result(model, say_on_stderr)

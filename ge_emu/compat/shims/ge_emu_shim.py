@@ -27,3 +27,11 @@ def stand_in(name: str, module: str) -> None:
         sys.modules[name] = importlib.import_module(module)
     else:
         remote("modules").mirror_module(name, module)
+
+
+def provider_session() -> type:
+    """The class through which onnxruntime's sessions reach the card."""
+    name = "ge_emu_cann_provider"
+    if name not in sys.modules:
+        stand_in(name, "ge_emu.compat.cann_provider")
+    return sys.modules[name].ProviderSession
