@@ -27,6 +27,7 @@ class CardSettings:
     # Holds its processes' allocation logs, and its reports. A toolkit's set_env.sh gives none.
     folder: str = ""
     outer: tuple[str, ...] = ()  # the folders of each `exec` around it, which get its reports too
+    accounts: tuple[str, ...] = ()  # its folder and those of all cards around it, which count runs
     onnxruntime: bool = False  # whether sessions that do not ask for the chip run on it too
     record: str = ""  # the folder for the models' inputs, if they are to be saved
     record_owner: str = ""  # the `folder` of the card that asked for that: this one, or an outer
@@ -72,4 +73,5 @@ class CardSettings:
 @functools.lru_cache(8)
 def _parsed(text: str) -> CardSettings:
     fields = json.loads(text)
-    return CardSettings(**fields | {"outer": tuple(fields["outer"])})
+    folders = {name: tuple(fields.get(name, ())) for name in ("outer", "accounts")}
+    return CardSettings(**fields | folders)

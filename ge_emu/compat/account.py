@@ -1,6 +1,7 @@
 """The closing account of a card: which models ran on it and how often, and what was recorded."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,11 +77,11 @@ def _recording_lines(settings: CardSettings, use: ModelUse) -> Iterator[str]:
     files = sample.files().values()
     if sample.path is None or not files:
         return
-    megabytes = sum(file.stat().st_size for file in files) / MEGABYTE
+    megabytes = math.ceil(sum(file.stat().st_size for file in files) / MEGABYTE)
     folder = short_path(sample.path)
     yield (
         f"ge-emu: {shlex.quote(str(folder))} has {counted(len(files), 'distinct input')} from "
-        f"{counted(use.runs, 'run')}, in {megabytes:.1f} MB "
+        f"{counted(use.runs, 'run')}, in {megabytes} MB "
         f"(the caps are {samples.MOST_SAMPLES} inputs and {samples.MOST_MEGABYTES} MB):"
     )
     yield from (f"  {line}" for line in next_commands(use, folder, settings.chip))

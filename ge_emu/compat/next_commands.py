@@ -49,7 +49,7 @@ def next_commands(use: ModelUse, folder: Path, chip: Chip) -> list[str]:
     return [
         *lines,
         f"{invocation.command('fix')} -o {shlex.quote(str(mended))}",
-        f"{invocation.command('quantize', model=to_quantize)} -o {shlex.quote(f'{folder}.int8')}",
+        f"{invocation.command('quantize', model=to_quantize)} -o {shlex.quote(f'{folder}.int8/')}",
     ]
 
 

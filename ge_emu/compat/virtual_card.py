@@ -119,6 +119,7 @@ class VirtualCard:
             self.settings,
             folder=folder,
             outer=_outer_folders(),
+            accounts=(folder, *outer.accounts),
             onnxruntime=self._takes_every_session or outer.onnxruntime,
             record=str(self._record or outer.record),
             record_owner=folder if self._record else outer.record_owner,

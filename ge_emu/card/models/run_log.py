@@ -29,7 +29,7 @@ class RunLog:
         compiled: CompiledModel,
         save_model: Callable[[Path], None] = _save_nothing,
     ) -> None:
-        self._folders = list(filter(None, (settings.folder, *settings.outer)))
+        self._folders = settings.accounts
         self._origin = origin
         self._key = settings.folder, origin.key
         self._graph = compiled.graph

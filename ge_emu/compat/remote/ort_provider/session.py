@@ -85,8 +85,7 @@ class SessionMethods:
         """The compiled class's methods, for a run that the closing account must mention."""
         if not self._is_listed:
             self._is_listed = True
-            settings = _card_settings()
-            for folder in filter(None, [settings.get("folder"), *settings.get("outer", ())]):
+            for folder in _card_settings().get("accounts", ()):
                 with contextlib.suppress(OSError), Path(folder, CPU_MODELS_FILE).open("a") as file:
                     file.write(f"{json.dumps(self._model)}\n")
         return self._native()
