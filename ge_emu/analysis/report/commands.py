@@ -30,6 +30,7 @@ class Invocation:
     reference: Path | None
     options: Mapping[str, FlagValue]
     flags: Sequence[str]  # for the plugins, the inputs and the criteria
+    is_of_result: bool = False  # whether `model` is an ONNX file that the workflow writes
 
     @classmethod
     def of(
@@ -63,7 +64,8 @@ class Invocation:
     def of_result(self, model: Path, changed: Mapping[str, object] = {}) -> "Invocation":
         """The same request for a model that a workflow has written. None takes an option away."""
         options = {name: value for name, value in self.options.items() if name not in changed}
-        return replace(self, model=model, options=options | _flag_values(changed, changed))
+        options |= _flag_values(changed, changed)
+        return replace(self, model=model, options=options, is_of_result=True)
 
     def beside_model(self, suffix: str) -> Path:
         """The default path of a file that a command writes for this model."""
@@ -88,7 +90,7 @@ class Invocation:
         options = self.options
         flags: dict[str, object] = {
             "model": self.model,
-            "framework": 1 if is_air(self.model) else 5,
+            "framework": 1 if not self.is_of_result and is_air(self.model) else 5,
             "output": self.model.with_suffix(""),
             "soc_version": soc,
         }
