@@ -38,7 +38,8 @@ class ModelOrigin:
 
     name: str  # its file's stem
     path: str  # absolute, or "" for a model from memory
-    version: str  # differs if the content does
+    version: str  # what `file_version` gave as it was loaded
+    digest: str = ""  # of what the program gave from memory
     is_onnx: bool = False  # or else it is an .om
     needs_copy: bool = False  # whether no file holds the ONNX model as it ran
     options: dict[str, str] = field(default_factory=dict)  # of an ONNX model's compile

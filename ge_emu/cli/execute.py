@@ -65,6 +65,7 @@ def execute(
         except OSError as error:
             say_on_stderr(f"error: cannot run {command[0]}: {error.strerror}")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+            raise typer.Exit(code) from None
     for line in card.account:
         say_on_stderr(line)
     if code < 0:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ge_emu.analysis.report.commands import Invocation
 from ge_emu.base.errors import GeError
-from ge_emu.card.run_files import InputShapes, ModelUse
+from ge_emu.card.run_files import InputShapes, ModelOrigin, ModelUse, file_version
 from ge_emu.card.samples import model_copy
 from ge_emu.chips.catalogue import Chip
 from ge_emu.compat.account import short_path
@@ -25,20 +25,16 @@ Axis = tuple[str, int]  # an input's name, and an index into its shape
 
 def next_commands(use: ModelUse, folder: Path, chip: Chip) -> list[str]:
     """Lines that a shell runs in their order. What they cannot say is in a comment."""
-    remarks = []
-    if use.origin.is_onnx:
-        shapes, remarks = shape_options(use.shapes, chip, use.facts.is_sized_by_data)
-        model = model_copy(folder) if use.origin.needs_copy else short_path(use.origin.path)
-        options = {**use.origin.options, **shapes}
-        if "keep_dtype" in options:
-            options["keep_dtype"] = str(short_path(options["keep_dtype"]))
-        invocation = Invocation(model=model, reference=None, options=options, flags=[])
-    else:
-        try:
+    remarks: list[str] = []
+    try:
+        if use.origin.is_onnx:
+            shapes, remarks = shape_options(use.shapes, chip, use.facts.is_sized_by_data)
+            invocation = _invocation_of_onnx(use.origin, folder, shapes)
+        else:
             invocation = _invocation_of_atc(use)
-        except GeError as error:
-            inputs = shlex.quote(str(folder))
-            return [f"# {error}. Give -i {inputs} to compare, fix or quantize, with its source"]
+    except GeError as error:
+        inputs = shlex.quote(str(folder))
+        return [f"# {error}. Give -i {inputs} to compare, fix or quantize, with its source"]
     invocation = replace(invocation, flags=["-i", str(folder), *invocation.flags])
     lines = [*(f"# {remark}" for remark in remarks), invocation.command("compare")]
     if is_air(invocation.model):  # the others edit ONNX
@@ -51,6 +47,18 @@ def next_commands(use: ModelUse, folder: Path, chip: Chip) -> list[str]:
         f"{invocation.command('fix')} -o {shlex.quote(str(mended))}",
         f"{invocation.command('quantize', model=to_quantize)} -o {shlex.quote(f'{folder}.int8/')}",
     ]
+
+
+def _invocation_of_onnx(origin: ModelOrigin, folder: Path, shapes: dict[str, str]) -> Invocation:
+    model = model_copy(folder) if origin.needs_copy else short_path(origin.path)
+    if not model.is_file() or not (
+        origin.needs_copy or file_version(origin.path) == origin.version
+    ):
+        raise GeError(f"{model} has changed or gone since it ran")
+    options = origin.options | shapes
+    if "keep_dtype" in options:
+        options["keep_dtype"] = str(short_path(options["keep_dtype"]))
+    return Invocation(model=model, reference=None, options=options, flags=[])
 
 
 def _invocation_of_atc(use: ModelUse) -> Invocation:

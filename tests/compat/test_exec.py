@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import ge_emu
 EXAMPLE = Path(__file__).parents[2] / "examples/classify/run.sh"
 EXEC = [sys.executable, "-m", "ge_emu", "exec"]
 NOTICE = "is an emulator, which is not Huawei's product"
+ACCOUNT = re.compile(r"ge-emu: (no model|these models) ran on the card:?|  .*: \d+ runs?")
 START = "import acl; acl.init(); acl.rt.set_device(0)\n"
 
 
@@ -38,7 +40,7 @@ def execute(capfd):
         out, err = capfd.readouterr()
         notice, *rest = err.splitlines()
         assert NOTICE in notice or stop.value.code == 2
-        return stop.value.code, out, rest
+        return stop.value.code, out, [line for line in rest if not ACCOUNT.fullmatch(line)]
 
     return run
 

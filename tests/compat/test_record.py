@@ -97,11 +97,12 @@ def test_one_stem_twice_bytes_and_the_users_files():
 
 def test_the_lines_for_an_om_with_aipp_and_gears_run_from_another_folder(monkeypatch):
     random = np.random.default_rng(0)
-    text = "(float[n,3,16,16] x) => (float[n,16,16,16] y) { y = Conv(x, w) }"
+    text = "(float[n,3,16,16] x) => (float[n,16,16,16] y) { h = Conv(x, w) y = Conv(h, v) }"
     Path("my work").mkdir()
     with monkeypatch.context() as patch:
         patch.chdir("my work")
-        onnx.save(parse(text, 13, w=random.random((16, 3, 1, 1), np.float32)), "net.onnx")
+        w, v = (random.random(shape, np.float32) for shape in [(32, 3, 1, 1), (16, 32, 1, 1)])
+        onnx.save(parse(text, 13, w=w, v=v), "net.onnx")
         Path("aipp.cfg").write_text(AIPP)
         flags = "--input_shape=x:-1,3,16,16 --dynamic_batch_size=1,2 --insert_op_conf=aipp.cfg"
         atc = "ge-emu atc --model=net.onnx --framework=5 --output=../a --soc_version=Ascend310P3"
@@ -117,7 +118,8 @@ def test_the_lines_for_an_om_with_aipp_and_gears_run_from_another_folder(monkeyp
     assert list(map(exit_code, commands(card))) == [0, 0, 0]
 
 
-def test_a_killed_program_is_counted_and_recorded(capfd):
+@pytest.mark.long
+def test_a_killed_program_is_counted_and_recorded():
     ge_emu.compile(parse("(float[1,2] x) => (float[1,2] y) { y = Neg(x) }")).save("neg.om")
     code = """import os, numpy as np
 from ais_bench.infer.interface import InferSession
@@ -130,6 +132,15 @@ os.kill(os.getpid(), 9)"""
     assert inner.account[1:] == outer.account[1:2] == ["  neg.om: 3 runs"]
     assert recorded("inputs/neg") == [0, 1, 2]
     assert outer.account[-1].startswith("  # It does not name its source")
+
+
+def test_a_model_that_has_gone_gets_no_line_that_would_fail():
+    onnx.save(parse(NEG, 13), "neg.onnx")
+    with ge_emu.VirtualCard(record="inputs") as outer, ge_emu.VirtualCard(onnxruntime=True):
+        run_on("neg.onnx", [5])
+        Path("neg.onnx").unlink()
+    assert (recorded("inputs/neg"), commands(outer)) == ([5], [])
+    assert outer.account[-1].startswith("  # neg.onnx has changed or gone")
 
 
 def test_a_build_gets_one_line_and_no_folder(capfd):

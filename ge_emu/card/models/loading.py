@@ -46,7 +46,7 @@ def parse_model(source: str | bytes) -> OfflineModel:
         if isinstance(source, str):
             origin = ModelOrigin(Path(source).stem, os.path.realpath(source), file_version(source))
             return OfflineModel(compiled_models.load(source), origin)
-        origin = ModelOrigin(NAME_OF_BYTES, "", hashlib.sha256(source).hexdigest())
+        origin = ModelOrigin(NAME_OF_BYTES, "", "", hashlib.sha256(source).hexdigest())
         if source.startswith(MAGIC):
             file = parse_om("this memory", source)
             return OfflineModel(compiled_models.load_real_om(file, "this memory"), origin)

@@ -63,15 +63,16 @@ class OnnxSource(InMemory):
         return model
 
     def origin(self, options: Mapping[str, str]) -> ModelOrigin:
-        is_file = isinstance(self.model, str)
         digest = hashlib.sha256(self.model if isinstance(self.model, bytes) else b"")
         for name, array in sorted(self.weights.items()):
             digest.update(name.encode() + array.tobytes())
-        path = str(self.model) if is_file else ""
+        digest.update(repr(sorted(self.fed_weights)).encode())
+        path = self.model if isinstance(self.model, str) else ""
         return ModelOrigin(
             name=Path(path).stem or NAME_OF_BYTES,
             path=path,
-            version=repr((file_version(path), digest.hexdigest(), sorted(self.fed_weights))),
+            version=file_version(path),
+            digest=digest.hexdigest(),
             is_onnx=True,
             needs_copy=self.plain_file is None,
             options=dict(options),

@@ -35,6 +35,12 @@ def _replace_everywhere(name: str, new: object) -> None:
             _replace(module, name, new)
 
 
+def _derive(name: str, *mixins: type, **members: object) -> None:
+    """Replace a compiled class by a subclass of it."""
+    base = getattr(compiled_module(), name)
+    _replace_everywhere(name, type(base)(name, (*mixins, base), members))
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], is_static: bool = False) -> None:
     """Have calls go to `wrapper`, with the original first, if this release has that member."""
     if name not in vars(owner):
@@ -53,9 +59,7 @@ def apply(provider_session: Callable[[], Any]) -> None:
     if _originals:
         return
     compiled = compiled_module()
-    members = {"provider_session": staticmethod(provider_session)}
-    bases = (SessionMethods, compiled.InferenceSession)
-    _replace_everywhere("InferenceSession", type(bases[1])("InferenceSession", bases, members))
+    _derive("InferenceSession", SessionMethods, provider_session=staticmethod(provider_session))
     _offer_provider(compiled)
     _watch_options(compiled)
     _add_device(compiled)
@@ -132,8 +136,9 @@ def _add_io_binding(compiled: Any) -> None:
     collection = sys.modules[_COLLECTION]
     native_class = compiled.SessionIOBinding
 
-    def new_binding(session: Any) -> Any:
-        return CardIoBinding(session) if getattr(session, "runner", None) else native_class(session)
+    def new_binding(cls: type, session: Any) -> Any:
+        is_on_card = getattr(session, "runner", None) is not None
+        return CardIoBinding(session) if is_on_card else native_class.__new__(cls)
 
     def get_outputs(original: Any, binding: Any) -> Any:
         inner = binding._iobinding  # noqa: SLF001
@@ -141,5 +146,5 @@ def _add_io_binding(compiled: Any) -> None:
             return list(map(collection.OrtValue, inner.output_values()))
         return original(binding)
 
-    _replace_everywhere("SessionIOBinding", new_binding)
+    _derive("SessionIOBinding", __new__=new_binding)
     _wrap(collection.IOBinding, "get_outputs", get_outputs)
