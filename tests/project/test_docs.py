@@ -98,7 +98,7 @@ def test_the_walkthroughs_and_the_readme(cli, users_files):
 
     readme = (ROOT / "README.md").read_text()
     lines = re.findall(r"\| `ge-emu (.*)` \|", readme)
-    assert [cli(*shlex.split(line)).code for line in lines] == [0, 1, 0, 0, 0, 0, 0, 0, 1]
+    assert [cli(*shlex.split(line)).code for line in lines] == [0, 1, 0, 0, 0, 0, 0, 0, 0, 1]
     for line in re.search(r"```console\n(.*?)```", readme, re.S)[1].splitlines():
         assert line.removesuffix(" ...") in users_files
     (code,) = re.findall(r"```python\n(.*?)```", readme, re.S)

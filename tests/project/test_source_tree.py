@@ -86,7 +86,7 @@ def test_the_declared_packages_are_the_imported_ones():
     for node in (node for text in SOURCE.values() for node in ast.walk(ast.parse(text))):
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
-    own = {"ge_emu", "ge_emu_shim", *sys.stdlib_module_names}
+    own = {"ge_emu", "ge_emu_shim", "ge_emu_import_hook", "sitecustomize", *sys.stdlib_module_names}
     own |= {"acl", "runner"}  # for the scripts of a kit, which run beside CANN and each other
     assert imported - own == {modules.get(name, name.replace("-", "_")) for name in names}
 
