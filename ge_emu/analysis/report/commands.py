@@ -27,10 +27,10 @@ class Invocation:
     """
 
     model: Path
-    is_air: bool
     reference: Path | None
     options: Mapping[str, FlagValue]
     flags: Sequence[str]  # for the plugins, the inputs and the criteria
+    is_of_result: bool = False  # whether `model` is an ONNX file that the workflow writes
 
     @classmethod
     def of(
@@ -56,7 +56,6 @@ class Invocation:
             flags += ["--threads", str(threads)]
         return cls(
             model=_path_of(model, "MODEL.onnx"),
-            is_air=is_air(model),
             reference=None if reference is None else _path_of(reference, "REFERENCE.onnx"),
             options=_flag_values(given, resolved),
             flags=[*flags, *criteria.flags],
@@ -66,9 +65,7 @@ class Invocation:
         """The same request for a model that a workflow has written. None takes an option away."""
         options = {name: value for name, value in self.options.items() if name not in changed}
         options |= _flag_values(changed, changed)
-        # A new model is ONNX. Reading it to find that out would make it an input of the command.
-        stays_air = self.is_air and model == self.model
-        return replace(self, model=model, is_air=stays_air, options=options)
+        return replace(self, model=model, options=options, is_of_result=True)
 
     def beside_model(self, suffix: str) -> Path:
         """The default path of a file that a command writes for this model."""
@@ -93,7 +90,7 @@ class Invocation:
         options = self.options
         flags: dict[str, object] = {
             "model": self.model,
-            "framework": 1 if self.is_air else 5,
+            "framework": 1 if not self.is_of_result and is_air(self.model) else 5,
             "output": self.model.with_suffix(""),
             "soc_version": soc,
         }
