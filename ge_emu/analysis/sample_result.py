@@ -63,7 +63,7 @@ class SampleResult:
         overall = whole.task.by_option.get(score.reading.option, score)
         checks = _task_checks(criteria, criteria.task, score.totals)
         for subject, part in score.unread.items():
-            if not criteria.limits_for(part.output):
+            if not (criteria.limits_for(part.output) or part.output in overall.totals.scored):
                 peak = whole.tensors.closeness[part.output].peak
                 checks += part.checks(overall.unread.get(subject, part), peak)
         return checks + self.tensors.checks(overall.totals.read, whole.tensors)

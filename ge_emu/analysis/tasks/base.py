@@ -96,7 +96,10 @@ class Totals:
     marks: Marks | None = None  # of one input, so they do not merge
     read: set[str] = field(default_factory=set)  # the outputs that the metrics speak for
     unread: list[Unread] = field(default_factory=list)  # of one input: parts of those
+    # The outputs whose unread parts the metrics speak for after all. A gate still watches those.
+    scored: set[str] = field(default_factory=set)
     leads: Leads = field(default_factory=Leads)
+    by_output: dict[str, "Totals"] = field(default_factory=dict)  # if each is counted apart
 
     def merge(self, other: "Totals") -> None:
         for key, value in other.sums.items():
@@ -107,7 +110,10 @@ class Totals:
         self.lows |= {k: min(v, self.lows.get(k, v)) for k, v in other.lows.items()}
         self.rows += other.rows[: MOST_ROWS - len(self.rows)]
         self.read |= other.read
+        self.scored |= other.scored
         self.leads.merge(other.leads)
+        for name, totals in other.by_output.items():
+            self.by_output.setdefault(name, Totals()).merge(totals)
 
     def mean(
         self, key: str | tuple[str, object], over: str | tuple[str, object] = "count"

@@ -1,7 +1,7 @@
 """Detection: which boxes both sides find, and how far they move."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
@@ -20,6 +20,13 @@ from ge_emu.analysis.tasks.base import (
 from ge_emu.analysis.tasks.boxes import NO_BOXES, Boxes, after_nms, matched, rows_of_same_boxes
 from ge_emu.analysis.tasks.head_finder import HEADS, HeadFinder
 from ge_emu.analysis.tasks.heads import Centred, Head
+from ge_emu.analysis.tasks.instances import (
+    BoxColumns,
+    KeyPoints,
+    Masks,
+    instance_metrics,
+    instances_of,
+)
 from ge_emu.base.errors import GeError, check_whole, unknown_name
 from ge_emu.runtime.feeds import Feeds
 
@@ -97,6 +104,30 @@ def _unread_of_boxes(
         yield Unread(name, "the boxes' rows", want_part, got_part)
 
 
+def _scored(
+    trial: Trial, head: Head, instances: Masks | KeyPoints, image: int, want: Boxes, got: Boxes
+) -> Totals:
+    """Compare the masks or the key points of the boxes that both sides find in an image."""
+    totals = Totals()
+    want_columns = head.other_columns(trial.want)
+    got_columns = head.other_columns(trial.got)
+    assert want_columns is not None and got_columns is not None
+    if want_columns.shape[::2] != got_columns.shape[::2]:
+        return totals
+    corners = dict(zip(want.rows, want.corners))
+    for row, partner in zip(*rows_of_same_boxes(want, got)):
+        if head.keeps_its_order and row in got.rows:
+            partner = row
+        box = BoxColumns(image, corners[row], want_columns[image, row], got_columns[image, partner])
+        totals.merge(Totals(instances.compared(box, trial.want, trial.got)))
+    # Until a mask or a point has been seen, the default verdict decides.
+    if instance_metrics(totals).keys() - {"visibility_change"} and totals.sums:
+        totals.scored.add(head.main)
+        if isinstance(instances, Masks):
+            totals.read.add(instances.prototypes)
+    return totals
+
+
 @dataclass(frozen=True)
 class Detect(Task):
     """Matches the boxes that both sides find after NMS, and compares what goes with each."""
@@ -106,6 +137,9 @@ class Detect(Task):
         "box_agreement": Threshold(0.95, True),
         "mean_iou": Threshold(0.95, True),
         "mean_score_change": Threshold(0.05),
+        "mask_iou": Threshold(0.95, True),
+        "keypoint_similarity": Threshold(0.95, True),
+        "visibility_change": Threshold(0.05),
     }
     head: str = ""
     confidence: float = 0.25
@@ -123,10 +157,16 @@ class Detect(Task):
     def readings(self, feeds: Feeds, want: Outputs) -> list[Reading]:
         if self.output:
             self.output_array(want)
-        return HeadFinder(want, self.head, self.output, self.classes, self.confidence).readings()
+        finder = HeadFinder(want, self.head, self.output, self.classes, self.confidence)
+        readings = []
+        for reading in finder.readings():
+            instances = instances_of(reading.layout, feeds, want)
+            text = reading.text + (instances.text if instances else "")
+            readings.append(replace(reading, text=text, layout=(reading.layout, instances)))
+        return readings
 
     def observe(self, trial: Trial, reading: Reading) -> Totals:
-        head: Head = reading.layout
+        head, instances = reading.layout
         totals = Totals(read={*head.outputs, *_per_box_outputs(head, trial.want)})
         worst_harm = (-1.0, 0.0)
         least_score = self.confidence * _MATCHING_SHARE
@@ -142,8 +182,10 @@ class Detect(Task):
             if harm > worst_harm:
                 worst_harm = harm
                 totals.marks = Marks(True, self._for_page(want), self._for_page(got), image)
+            confident = want.scoring(self.confidence)
+            if instances:
+                totals.merge(_scored(trial, head, instances, image, confident, got_before_nms))
             if not head.keeps_its_order:
-                confident = want.scoring(self.confidence)
                 totals.unread += _unread_of_boxes(trial, head, image, confident, got_before_nms)
         if head.keeps_its_order:
             totals.unread += _unread_of_anchors(trial, head)
@@ -186,4 +228,5 @@ class Detect(Task):
             "mean_shift": totals.mean("shift", "matched"),
             "max_shift": totals.highs.get("shift"),
             "mean_score_change": totals.mean("score", "matched"),
+            **instance_metrics(totals),
         }

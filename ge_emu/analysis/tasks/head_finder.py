@@ -225,6 +225,8 @@ class HeadFinder:
         else:
             plausibility = POSSIBLE if has_more_rows else LAST_RESORT
         text = f"{name!r} has rows of corners, a score and a class"
+        if more := rows.shape[1] - 6:
+            text += f", and then {more} other numbers"
         return self._reading("boxes", Rows(name), text, plausibility)
 
     def _objectness(self, rows: np.ndarray) -> dict[str, int]:
