@@ -172,7 +172,7 @@ class EncoderDecoder:
         parts = []
         for role, file in self.files.items():
             kept = None if self.task.alone else _keep_dtype_file(file)
-            parts.append(f"{file.name} as {role}" + (f" with {kept.name}" if kept else ""))
+            parts.append(f"the {role} {file.name}" + (f" with {kept.name}" if kept else ""))
         where = "in fp32 on both sides" if self.task.alone else "on the chip too"
         return f"ran {listing(parts)} {where}"
 

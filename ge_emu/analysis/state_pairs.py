@@ -103,7 +103,11 @@ def found_pairs(
 
     # Then by their shapes: the inputs that are left out, or are the same on every frame.
     unpaired = [spec for spec in arrays if spec.name not in pairs and spec.name not in varying]
-    choices = {spec.name: free(spec, False) for spec in unpaired}
+    signals = {_stem(name) for name in varying} - {()}
+    choices = {
+        spec.name: [name for name in free(spec, False) if _stem(name) not in signals]
+        for spec in unpaired
+    }
     if len(results) - len(pairs) == 1:  # the last output is the model's result
         choices = {name: outputs for name, outputs in choices.items() if name not in second}
     choices = {name: outputs for name, outputs in choices.items() if outputs}
