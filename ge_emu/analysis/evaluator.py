@@ -39,7 +39,7 @@ class Evaluator:
     - Inputs that are held back reach `evaluate_held_back` alone, so no choice can depend on them.
 
     Example:
-        evaluator = Evaluator(Inputs(feeds, variant.compiled), criteria, threads)
+        evaluator = Evaluator(Inputs.of(feeds, variant, criteria.task, threads), criteria, threads)
         before = evaluator.evaluate(variant)
         if not before.accurate:
             print(evaluator.study(before).comparison().verdict)
