@@ -49,7 +49,9 @@ def test_a_killed_program_leaves_nothing(lives, tmp_path):
     with Path("log").open("w") as log:  # a pipe would wait for whatever is left
         code = subprocess.call(line, stderr=log, env=os.environ | {"TMPDIR": str(temporary)})
     assert (code, processes_in(tmp_path), list(temporary.iterdir())) == (-signal.SIGKILL, {}, [])
-    assert len(Path("log").read_text().splitlines()) == 1  # that it is an emulator
+    _, account = Path("log").read_text().split("\n", 1)
+    # It is killed after a set time, so on a busy machine no run may have ended.
+    assert "  m.om: " in account or "no model ran" in account
 
 
 def test_the_cpu_faults_on_device_memory(lives, on_card):
