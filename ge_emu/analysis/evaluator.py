@@ -16,7 +16,7 @@ from ge_emu.analysis.real_graph import RealGraphStudy, study_real_graph
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.sample_result import SampleResult
 from ge_emu.analysis.sample_runner import SampleRunner
-from ge_emu.analysis.tasks.stream import Stream
+from ge_emu.analysis.tasks.stream import Streaming
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.sums import using_threads
@@ -53,7 +53,7 @@ class Evaluator:
         threads: int | None = None,
         ray: bool | str | None = None,
     ) -> None:
-        if ray and (inputs.team or isinstance(criteria.task, Stream)):
+        if ray and (inputs.team or isinstance(criteria.task, Streaming)):
             raise GeError(
                 "Ray cannot share out frames that follow each other, or the work of several models",
                 advice="Leave out --ray.",
@@ -154,7 +154,7 @@ class Evaluator:
         progress = ProgressLog()
         of_all = f" of {count}" if count else ""
         with using_threads(self.threads), self._runner(variant, every_layer) as runner:
-            if isinstance(self.criteria.task, Stream) and (
+            if isinstance(self.criteria.task, Streaming) and (
                 count != self.inputs.count or self._held_back
             ):
                 samples = self._with_earlier_frames(samples, runner)

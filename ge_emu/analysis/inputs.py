@@ -10,7 +10,7 @@ from ge_emu.analysis.encoder_decoder import EncoderDecoder
 from ge_emu.analysis.streams import Frames
 from ge_emu.analysis.tasks.base import Task
 from ge_emu.analysis.tasks.generate import Generate
-from ge_emu.analysis.tasks.stream import Stream
+from ge_emu.analysis.tasks.stream import Streaming
 from ge_emu.analysis.variant import Variant, shapes_of
 from ge_emu.base.errors import GeError
 from ge_emu.compiler.model import CompiledModel, TensorSpec
@@ -119,7 +119,7 @@ class Inputs:
     ) -> "Inputs":
         """The inputs for a task, which may fill in a model's state, or its encoder's results."""
         model = variant.compiled
-        if isinstance(task, Stream):
+        if isinstance(task, Streaming):
             given = _Unchecked(feeds, model, model.inputs)
             return cls(Frames(given, variant, task.states, threads), model)
         if isinstance(task, Generate) and task.companions:

@@ -39,7 +39,7 @@ class Findings(list[Finding]):
         return not blockers(self)
 
     def with_more(self, errors: Iterable[Finding]) -> "Findings":
-        """These findings, behind the errors of other models that this one needs."""
+        """A copy that starts with the errors of other models, which this one needs."""
         return Findings([*errors, *self], self._name, self._nodes)
 
     def prechecked(self) -> "Findings":

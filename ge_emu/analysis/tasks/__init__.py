@@ -17,12 +17,12 @@ from ge_emu.analysis.tasks.ctc import Ctc
 from ge_emu.analysis.tasks.detect import Detect
 from ge_emu.analysis.tasks.embed import Embed
 from ge_emu.analysis.tasks.generate import Generate
-from ge_emu.analysis.tasks.stream import Stream
+from ge_emu.analysis.tasks.stream import Streaming
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.runtime.feeds import Feeds
 
 TASKS = {
-    task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate, Audio, Stream)
+    task.name: task for task in (Classify, Detect, Segment, Ctc, Embed, Generate, Audio, Streaming)
 }
 TaskFunction = Callable[[Outputs, Outputs], object]  # takes the reference's, then the chip's
 TaskSpec = str | TaskFunction | None

@@ -43,7 +43,7 @@ class CarriedState:
 
 
 @dataclass(frozen=True)
-class Stream(Task):
+class Streaming(Task):
     """Feeds the states back over the inputs in their order, so that drift shows."""
 
     name = "stream"
