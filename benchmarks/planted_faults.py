@@ -135,23 +135,6 @@ def yolo(count, groups=lambda rest: rest[:, None]):
     return boxes(read)
 
 
-def masks(want, got):
-    """Whether the masks of YOLO's confident boxes change, at a quarter of the picture's size."""
-    overlaps = []
-    for a, b in zip(want, got):
-        for row in np.flatnonzero(a["rows"][0, 4:84].max(0) > CONFIDENT):
-            x, y, width, height = a["rows"][0, :4, row] / 4
-            rows, columns = np.indices(a["prototypes"].shape[2:]) + 0.5
-            is_inside = (abs(columns - x) < width / 2) & (abs(rows - y) < height / 2)
-            mine, spoilt = (
-                is_inside & (np.tensordot(side["rows"][0, 84:, row], side["prototypes"][0], 1) > 0)
-                for side in (a, b)
-            )
-            if (mine | spoilt).any():
-                overlaps.append((mine & spoilt).sum() / (mine | spoilt).sum())
-    return np.mean(overlaps or [1]) < 0.85
-
-
 def end_to_end(outputs):
     rows = outputs["rows"][0]
     scores = rows[:, 4:5] * (rows[:, 5:].round() == np.arange(-100, 200))
@@ -197,7 +180,7 @@ MODELS = {
     "yolo11_seg": Model(
         "detect",
         [*parts("rows", 1, 2, 4, 84), Part("prototypes", 1)],
-        [yolo(80, lambda rest: rest[:, :0, None]), masks],
+        [yolo(80), numbers("prototypes")],
     ),
     "yolo11_pose": Model(
         "detect",
