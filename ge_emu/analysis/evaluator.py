@@ -17,7 +17,7 @@ from ge_emu.analysis.real_graph import RealGraphStudy, study_real_graph
 from ge_emu.analysis.reference import Reference
 from ge_emu.analysis.sample_result import SampleResult
 from ge_emu.analysis.sample_runner import SampleRunner
-from ge_emu.analysis.tasks.stream import Stream
+from ge_emu.analysis.tasks.stream import Streaming
 from ge_emu.analysis.variant import Variant
 from ge_emu.analysis.verdict.criteria import Criteria
 from ge_emu.analysis.verdict.sums import using_threads
@@ -41,7 +41,7 @@ class Evaluator:
     - Inputs that are held back reach `evaluate_held_back` alone, so no choice can depend on them.
 
     Example:
-        evaluator = Evaluator(Inputs(feeds, variant.compiled), criteria, threads)
+        evaluator = Evaluator(Inputs.of(feeds, variant, criteria.task, threads), criteria, threads)
         before = evaluator.evaluate(variant)
         if not before.accurate:
             print(evaluator.study(before).comparison().verdict)
@@ -55,7 +55,7 @@ class Evaluator:
         threads: int | None = None,
         ray: bool | str | None = None,
     ) -> None:
-        if ray and (inputs.team or isinstance(criteria.task, Stream)):
+        if ray and (inputs.team or isinstance(criteria.task, Streaming)):
             raise GeError(
                 "Ray cannot share out frames that follow each other, or the work of several models",
                 advice="Leave out --ray.",
@@ -173,7 +173,7 @@ class Evaluator:
         progress = ProgressLog()
         of_all = f" of {count}" if count else ""
         with using_threads(self.threads), self._runner(variant, every_layer) as runner:
-            if isinstance(self.criteria.task, Stream) and (
+            if isinstance(self.criteria.task, Streaming) and (
                 count != self.inputs.count or self._held_back
             ):
                 samples = self._with_earlier_frames(samples, runner)
