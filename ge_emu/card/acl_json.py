@@ -7,11 +7,10 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ge_emu.analysis.dumps.writing import MODES, DumpFolder, DumpWriter
 from ge_emu.ascend_files.dump_file import spelt
 from ge_emu.base.errors import GeError, unknown_name
 from ge_emu.base.files import parse_json, read_text
@@ -19,6 +18,10 @@ from ge_emu.base.outputs import Default, check_folder, write_text
 from ge_emu.card.errors import AclError, Code
 from ge_emu.card.mistakes import Mistake
 from ge_emu.compiler.model import CompiledModel
+
+# The code for dumps is imported only for one, since a program's first call waits for this module.
+if TYPE_CHECKING:
+    from ge_emu.analysis.dumps.writing import DumpFolder
 
 T = TypeVar("T")
 
@@ -98,6 +101,8 @@ class AclJson:
         print(f"ge-emu: note: {self._path}: {key!r} has no effect here", file=sys.stderr)
 
     def _read_dump(self, dump: dict[str, Any]) -> None:
+        from ge_emu.analysis.dumps.writing import MODES, DumpFolder
+
         for key in sorted(dump.keys() - _DUMP_KEYS):
             if dump[key] not in _MODELLED_VALUES.get(key, ()):
                 self._note_no_effect(key)
@@ -128,6 +133,8 @@ class DumpRecorder:
     def __init__(
         self, settings: AclJson, model: CompiledModel, name: str, device: int, model_id: int
     ) -> None:
+        from ge_emu.analysis.dumps.writing import DumpWriter
+
         self._settings = settings
         self._model = model
         self._name = spelt(name)
