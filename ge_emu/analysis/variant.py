@@ -271,6 +271,7 @@ class Variant:
         )
         pipeline.fuse_graph(graph, context)
         pipeline.choose_dtypes(graph, context)
+        graph = pipeline.plain_copy(graph)
         return Runnable.of(graph, lambda g: pipeline.fuse_for_host(g, context)).start(threads)
 
 

@@ -35,7 +35,7 @@ micromamba create --quiet --yes --prefix "$work/conda-forge" --channel conda-for
 try conda "$work/conda-forge/bin/python" "$checkout"/dist/*manylinux*"$(uname -m)".whl
 
 # A board's own Python is old, and has no ge-emu. Each program checks its own results.
-cp source/tests/data/programs/*_checks.py .
+cp source/tests/data/programs/{pyacl,ais_bench}_checks.py .
 mkdir models
 wheel/bin/python -c 'import ge_emu, onnx.parser
 text = """<ir_version: 10, opset_import: ["" : 17]> m (float[2,3] x) => (float[2,3] y) { y = Neg(x) }"""

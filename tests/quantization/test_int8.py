@@ -258,3 +258,13 @@ def test_fix_makes_msmodelslims_offsets_floats():
     mended = ge_emu.fix(path, {"x": np.load(path.with_name("input.npy"))})
     offsets = [a for node in mended.model.graph.node for a in node.attribute if a.name == "offset"]
     assert mended.passed and sorted(a.f for a in offsets) == [-128, -128, -103, -15]
+
+
+def test_a_deploy_model_with_a_standard_node_is_studied():
+    text = """(float[16,32] x) => (float[16,32] y) {
+        p = MatMul(x, w) noise = RandomNormalLike(p) y = Add(p, noise) }"""
+    feeds = {"x": normal(16, 32)}
+    source = parse(text, w=normal(32, 32))
+    deploy = ge_emu.quantize(source, feeds, fallback=False).model
+    study = ge_emu.compare(deploy, feeds, reference=source).int8
+    assert len(study.layers) == 1 and study.chip_error < 0.002 < study.quantization_error
