@@ -23,23 +23,21 @@ _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)( const)?")
 
 def look_up(binary: str, address: int) -> SourcePlace:
     """The source of the instruction at `address`, as far as the binary tells."""
-    try:
-        return _place(binary, Path(binary).stat().st_mtime_ns, address)
-    except Exception:  # noqa: BLE001 - pyelftools raises all kinds, and the report must be made
-        return SourcePlace(f"{binary}+{address:#x}", 0)
+    place = None
+    with contextlib.suppress(Exception):  # pyelftools raises all kinds, and the report must be made
+        place = _place(binary, Path(binary).stat().st_mtime_ns, address)
+    return place or SourcePlace(f"{binary}+{address:#x}", 0)
 
 
 @functools.lru_cache(4096)
-def _place(binary: str, version: int, address: int) -> SourcePlace:
+def _place(binary: str, version: int, address: int) -> SourcePlace | None:
     debug_info = _debug_info(binary, version)
     function = debug_info.function_at(address)
     place = debug_info.line_at(address)
     # A line of the standard library that was inlined says less than the function around it.
     if place and not (function and place.is_in_standard_library):
         return place
-    return (
-        SourcePlace(binary, 0, function) if function else SourcePlace(f"{binary}+{address:#x}", 0)
-    )
+    return SourcePlace(binary, 0, function) if function else None
 
 
 @functools.lru_cache(4)

@@ -309,7 +309,8 @@ class Memory:
             return self.span(call, address, size, subject)
         start = self.span(call, address, 0, subject)
         room = start.room
-        if room is None or size <= room:
+        assert room is not None
+        if size <= room:
             return self.span(call, address, size, subject)
         block = start.block
         memory = block or start.host_buffer

@@ -46,9 +46,13 @@ class Scheduler:
         self._reporter = reporter
         self.subscribed: dict[Stream, None] = {}  # an ordered set
         self._due: dict[int, deque[StreamTask]] = defaultdict(deque)  # callbacks, by thread
-        self._blocking: list[StreamTask] = []  # blocking callbacks that are running
         self._running: list[StreamTask] = []  # all callbacks that are running
         self._last_listened: dict[int, float] = {}  # when each thread was last in `run_callbacks`
+
+    @property
+    def _blocking(self) -> list[StreamTask]:
+        """The blocking callbacks that are running."""
+        return [task for task in self._running if task.is_blocking_callback]
 
     def submit(self, task: StreamTask) -> StreamTask:
         """Queue a task on its stream, and report its races with other streams."""
@@ -346,15 +350,12 @@ class Scheduler:
 
     def _run_callback(self, task: StreamTask, unlocked: Unlocked) -> None:
         task.thread = self._application.current_thread()
-        if task.is_blocking_callback:
-            self._blocking.append(task)
         self._running.append(task)
         try:
             unlocked(task.run)
         finally:
             self._running.remove(task)
             if task.is_blocking_callback:
-                self._blocking.remove(task)
                 self._finish(task)
             self._lock.notify_all()
 

@@ -8,7 +8,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ge_emu.card.errors import AclError, Code
+from ge_emu.card.memory import Span
 from ge_emu.card.mistakes import Mistake
 from ge_emu.card.reports import CallNames
 from ge_emu.compat.ascendcl import pointers, values
@@ -82,13 +85,12 @@ class BoundFunction:
         if self._twin is None:
             raise AclError(Code.API_NOT_SUPPORTED, Mistake.NOT_MODELLED)
         arguments: list[object] = []
-        targets: list[tuple[CParameter, int]] = []
+        targets: list[tuple[CParameter, Span | None]] = []
         for index, parameter in enumerate(self._parameters):
             value = self._types[index].from_buffer_copy(words, index * WORD_BYTES).value
             convert = self._converters[index]
-            if parameter.is_result:
-                pointers.check_target(card, value, parameter)
-                targets.append((parameter, value))
+            if parameter.is_result:  # a bad one is refused before the call has any effect
+                targets.append((parameter, pointers.result_span(card, value, parameter)))
             else:
                 arguments.append(convert(card, value) if convert else value)
         if self._adapter:
@@ -98,9 +100,10 @@ class BoundFunction:
         if self._returns != _ERROR:
             return self._word(card, result)
         results: Sequence[object] = result if isinstance(result, tuple) else [result]
-        for (parameter, address), value in zip(targets, results):
-            if address:
-                pointers.write(card, address, values.pointee(parameter.type), value, parameter.name)
+        for (parameter, span), value in zip(targets, results):
+            if span:
+                data = values.to_bytes(values.pointee(parameter.type), value)
+                span.write(np.frombuffer(data, np.uint8))
         return 0
 
     def failure(self, card: ServedCard, code: Code) -> int:

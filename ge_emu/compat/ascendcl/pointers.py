@@ -48,11 +48,12 @@ def read_array(card: ServedCard, address: int, c_type: str, count: int, subject:
     return [values.from_bytes(c_type, element.tobytes()) for element in data]
 
 
-def check_target(card: ServedCard, address: int, parameter: CParameter) -> None:
-    """Refuse a pointer that cannot take its result, before the call has any effect."""
-    if address or not parameter.is_optional:
-        size = ctypes.sizeof(values.c_type(values.pointee(parameter.type)))
-        checked_span(card, address, size, subject_of(parameter.name), is_read=False)
+def result_span(card: ServedCard, address: int, parameter: CParameter) -> Span | None:
+    """The checked bytes that will take a result, or None for an optional pointer that is null."""
+    if parameter.is_optional and not address:
+        return None
+    size = ctypes.sizeof(values.c_type(values.pointee(parameter.type)))
+    return checked_span(card, address, size, subject_of(parameter.name), is_read=False)
 
 
 def write(card: ServedCard, address: int, c_type: str, value: object, name: str) -> None:
